@@ -1,0 +1,43 @@
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+
+# uv does not read pip's settings, which are how a lab names its mirror.
+UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(if $(PIP_CERT),SSL_CERT_FILE="$$PIP_CERT") $(BIN)/uv
+
+.PHONY: setup demo ui test test-quick test-full lint benchmarks constraints
+
+setup: $(READY)
+
+$(READY): pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "bitwatch needs Python 3.11 or newer: try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --constraint constraints.txt uv
+	$(UV) pip install --quiet --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+demo: $(READY)
+	$(BIN)/bitwatch demo
+
+ui: $(READY)
+	$(BIN)/bitwatch ui
+
+test: $(READY)
+	$(BIN)/pytest -m 'not full'
+
+test-quick: $(READY)
+	$(BIN)/pytest -m 'not full and not slow'
+
+test-full: $(READY)
+	$(BIN)/pytest
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+benchmarks: $(READY)
+	$(BIN)/python benchmarks/compare_tensors.py
+
+constraints: $(READY)
+	$(UV) pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --no-header --no-annotate --output-file constraints.txt pyproject.toml

@@ -1,0 +1,1 @@
+"""Everything that measures. It imports without MLflow, Prefect or Plotly."""

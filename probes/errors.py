@@ -1,0 +1,30 @@
+"""The two failures that bitwatch expects, and the wording that their messages share."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class UserError(Exception):
+    """Bad arguments, a bad suite or an unreadable file. The message names the cause and the remedy."""
+
+
+class Unavailable(Exception):
+    """A check cannot run here and now: no such hardware, or a runtime that cannot be installed."""
+
+
+def listing(names: Iterable[object], most: int = 12) -> str:
+    items = [str(name) for name in names]
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return ", ".join(items[:most]) + more if items else "none"
+
+
+def suggestion(given: str, choices: Iterable[str]) -> str:
+    """A sentence that offers the nearest choice, or else lists them."""
+    known = {choice.lower(): choice for choice in choices}
+    nearest = difflib.get_close_matches(given.lower(), known, n=1, cutoff=0.7)
+    return f'Did you mean "{known[nearest[0]]}"?' if nearest else f"The choices are: {listing(known.values(), 24)}."
+
+
+def one_line(text: object, most: int = 400) -> str:
+    line = " ".join(str(text).split())
+    return line if len(line) <= most else line[: most - 3] + "..."

@@ -1,0 +1,142 @@
+"""What a probe family provides, and how one of its jobs is run."""
+
+import abc
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from importlib.metadata import entry_points
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
+
+from pydantic import AfterValidator
+
+from bitwatch.probes.errors import Unavailable, UserError, one_line, suggestion
+from bitwatch.probes.progress import progress
+from bitwatch.probes.result import Finding, Result, Status, Summary
+from bitwatch.probes.runtimes.machine import machine_facts
+from bitwatch.probes.strict import Strict
+
+MAX_NAME_LENGTH = 200
+
+
+def check_name(name: str) -> str:
+    if not name.strip() or len(name) > MAX_NAME_LENGTH or any(character < " " for character in name):
+        raise ValueError(f"a name needs 1 to {MAX_NAME_LENGTH} characters, on one line.")
+    return name
+
+
+Name = Annotated[str, AfterValidator(check_name)]
+
+
+class ProbeSpec(Strict):
+    """The keys that every [[probe]] table has."""
+
+    name: Name
+    family: str
+
+
+Spec = TypeVar("Spec", bound=ProbeSpec)
+
+
+@dataclass(frozen=True)
+class Job(Generic[Spec]):
+    """What one worker takes at once: a pool, and some cells of one probe."""
+
+    spec: Spec
+    pool: str
+    cells: tuple[str, ...]
+    folder: Path
+    """What the spec's relative paths start from."""
+
+    def result(self, cell: str, status: Status, reason: str, **fields: Any) -> Result:
+        spec = self.spec
+        return Result(
+            probe=spec.name, family=spec.family, cell=cell, pool=self.pool, status=status, reason=reason, **fields
+        )
+
+
+@dataclass(frozen=True)
+class Context:
+    """What a running job gets from the layers above it."""
+
+    scratch: Path
+    """A folder of the job's own, removed once its results are stored."""
+    fetch_artifact: Callable[[str, Path], Path]
+    """Downloads an MLflow artifact URI into a folder."""
+    strict: bool = False
+    """Whether bad input is an error, as for a one-off command, or makes cells unverified, as in a suite."""
+
+
+class Family(abc.ABC, Generic[Spec]):
+    """Registered under the entry point group `bitwatch.probes`."""
+
+    spec: type[Spec]
+
+    @abc.abstractmethod
+    def jobs(self, spec: Spec, folder: Path) -> list[Job[Spec]]:
+        """Must need neither the hardware nor the probe's files."""
+
+    @abc.abstractmethod
+    def run(self, job: Job[Spec], context: Context) -> Iterator[Result]:
+        """Yield each cell's result as soon as it is known."""
+
+    def summarize(self, results: Sequence[Result]) -> list[Summary]:
+        return []
+
+
+def family_named(name: str) -> Family[Any]:
+    known = entry_points(group="bitwatch.probes")
+    if name not in known.names:
+        raise UserError(f'unknown family "{one_line(name, 80)}". {suggestion(name, sorted(known.names))}')
+    family: Family[Any] = known[name].load()
+    return family
+
+
+@dataclass(frozen=True)
+class JobOutcome:
+    results: list[Result]
+    summaries: list[Summary]
+    complete: bool
+    """False if the job stopped early, so that it may have cells which it never got to list."""
+
+
+def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> JobOutcome:
+    """Run a job. `keep` gets each result at once, and again if a summary adds to it."""
+    family, facts = family_named(job.spec.family), machine_facts()
+    results: list[Result] = []
+
+    def add(result: Result) -> None:
+        result.facts |= facts
+        results.append(result)
+        keep(result)
+        progress(f"{result.probe} / {result.cell}: {result.status}")
+
+    complete = True
+    for outcome in _results_or_error(family, job, context):
+        if isinstance(outcome, Result):
+            add(outcome)
+            continue
+        complete = False
+        expected = isinstance(outcome, UserError | Unavailable | OSError)
+        reason = str(outcome) if expected else f"bitwatch failed with {one_line(repr(outcome))}. Please report it."
+        details = {} if expected else {"traceback": "".join(traceback.format_exception(outcome))}
+        finished = {result.cell for result in results}
+        for cell in job.cells:
+            if cell not in finished:
+                add(job.result(cell, Status.UNVERIFIED, reason, details=details))
+    summaries = family.summarize(results)
+    for summary in summaries:
+        for result in results:
+            if result.cell in summary.cells:
+                result.findings.append(Finding(kind=summary.kind, message=summary.message))
+                keep(result)
+    return JobOutcome(results, summaries, complete)
+
+
+def _results_or_error(family: Family[Any], job: Job[Any], context: Context) -> Iterator[Result | Exception]:
+    try:
+        yield from family.run(job, context)
+    except Exception as error:  # one probe's failure, even a bug of ours, must not stop the others
+        if context.strict and isinstance(error, UserError):
+            raise
+        yield error

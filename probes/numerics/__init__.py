@@ -1,0 +1,1 @@
+"""Tensor comparison, which every family uses."""

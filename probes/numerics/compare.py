@@ -1,0 +1,153 @@
+"""Comparing named tensors: measure, judge, and say the outcome in a sentence."""
+
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from bitwatch.probes.errors import listing
+from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
+from bitwatch.probes.numerics.measure import measure
+from bitwatch.probes.numerics.tolerance import Tolerance, judge
+from bitwatch.probes.result import Comparison, Differences, Finding, Status
+
+DEFAULT = Tolerance()
+
+
+def compare_tensors(
+    baseline: ArrayLike, candidate: ArrayLike, tolerance: Tolerance = DEFAULT, *, name: str = "tensor"
+) -> Comparison:
+    """Measure how two tensors differ and judge it. Types are never converted and shapes never broadcast."""
+    return _compare(name, np.asarray(baseline), np.asarray(candidate), tolerance, tf32=False)
+
+
+def compare_named(
+    baseline: Mapping[str, Array],
+    candidate: Mapping[str, Array],
+    tolerance_for: Callable[[str], Tolerance],
+    tf32: bool = False,
+) -> list[Comparison]:
+    """Compare every tensor of either side, holding one pair at a time."""
+    return [
+        _compare(
+            name,
+            baseline[name] if name in baseline else None,  # noqa: SIM401 - get() would hide a reader's KeyError
+            candidate[name] if name in candidate else None,  # noqa: SIM401
+            tolerance_for(name),
+            tf32,
+        )
+        for name in dict.fromkeys([*baseline, *candidate])
+    ]
+
+
+def _compare(
+    name: str, baseline: Array | None, candidate: Array | None, tolerance: Tolerance, tf32: bool
+) -> Comparison:
+    if baseline is None or candidate is None:
+        found = _unpaired(baseline, candidate)
+        status, reason = Status.MISMATCH, f"the {'baseline' if baseline is None else 'candidate'} lacks it"
+    elif type_name(baseline) != type_name(candidate):
+        found = _unpaired(baseline, candidate)
+        status, reason = Status.MISMATCH, f"the type changed from {type_name(baseline)} to {type_name(candidate)}"
+    elif baseline.shape != candidate.shape:
+        found = _unpaired(baseline, candidate)
+        status, reason = Status.MISMATCH, f"the shape changed from {list(baseline.shape)} to {list(candidate.shape)}"
+    elif type_name(baseline) == "string":
+        found = _measure_strings(baseline, candidate)
+        status = Status.MISMATCH if found.differing else Status.IDENTICAL
+        reason = f"{found.differing:,} of {found.elements:,} strings differ"
+    else:
+        found, broken_limit = judge(_real(baseline), _real(candidate), tolerance, tf32)
+        status, reason = _in_words(found, broken_limit)
+    return Comparison(
+        **found.model_dump(),
+        name=name,
+        status=status,
+        reason=reason,
+        dtype=None if baseline is None else type_name(baseline),
+        shape=None if baseline is None else list(baseline.shape),
+        candidate_dtype=None if candidate is None else type_name(candidate),
+        candidate_shape=None if candidate is None else list(candidate.shape),
+    )
+
+
+def _in_words(found: Differences, broken_limit: str | None) -> tuple[Status, str]:
+    if not found.differing:
+        return Status.IDENTICAL, "the same bits"
+    count = f"{found.differing:,} of {found.elements:,} elements differ"
+    if found.nonfinite_mismatches:
+        return Status.MISMATCH, f"{count}, {found.nonfinite_mismatches:,} of them in being NaN or infinite"
+    size = f"{count}, by up to {found.max_abs_error:.3g} ({found.max_ulp:,} ULP)"
+    if broken_limit:
+        return Status.MISMATCH, f"{size}, which breaks {broken_limit}"
+    return Status.CLOSE, f"{size}, within tolerance"
+
+
+def _real(array: Array) -> Array:
+    """A complex tensor as its real and imaginary parts, along a new last axis."""
+    return array[..., None].view(array.real.dtype) if array.dtype.kind == "c" else array
+
+
+def _measure_strings(baseline: Array, candidate: Array) -> Differences:
+    differs = np.asarray(baseline.astype(object) != candidate.astype(object))
+    worst = [int(index) for index in np.unravel_index(differs.argmax(), differs.shape)] if differs.any() else None
+    return Differences(elements=baseline.size, differing=int(differs.sum()), worst_index=worst)
+
+
+def _unpaired(baseline: Array | None, candidate: Array | None) -> Differences:
+    """With no element-wise pairing, every element counts as differing, and each side is described alone."""
+    left, right = _alone(baseline), _alone(candidate)
+    elements = max(left.elements, right.elements)
+    return Differences(
+        elements=elements,
+        differing=elements,
+        baseline_mean_abs=left.baseline_mean_abs,
+        baseline_all_zero=left.baseline_all_zero,
+        baseline_all_nan=left.baseline_all_nan,
+        candidate_mean_abs=right.candidate_mean_abs,
+        candidate_all_zero=right.candidate_all_zero,
+        candidate_all_nan=right.candidate_all_nan,
+    )
+
+
+def _alone(array: Array | None) -> Differences:
+    if array is None or type_name(array) not in FORMATS:
+        return Differences(elements=0 if array is None else array.size, differing=0)
+    return measure(array, array, FORMATS[type_name(array)]).differences
+
+
+def overall(comparisons: Sequence[Comparison], noun: str) -> tuple[Status, str]:
+    """The status of a whole cell and its one-sentence reason. `noun` is what the tensors are to the user."""
+    if not comparisons:
+        return Status.UNVERIFIED, f"There is no {noun} to compare."
+    worst = max(comparisons, key=lambda comparison: (comparison.status.severity, comparison.max_abs_error or 0))
+    if worst.status is Status.IDENTICAL:
+        subject = f"All {len(comparisons)} {noun}s have" if len(comparisons) > 1 else f"The {noun} has"
+        return worst.status, f"{subject} the same bits on both sides."
+    alike = sum(comparison.status is worst.status for comparison in comparisons)
+    share = f" ({alike} of {len(comparisons)} {noun}s are {worst.status})" if len(comparisons) > 1 else ""
+    return worst.status, f"{worst.label}: {worst.reason}{share.replace('are mismatch', 'mismatch')}."
+
+
+def degenerate_findings(comparisons: Sequence[Comparison]) -> list[Finding]:
+    """Two sides that both compute nothing agree perfectly, so say so. The same for one side explains a mismatch."""
+    groups: dict[tuple[str, str], list[str]] = {}
+    for comparison in comparisons:
+        for kind, left, right in (
+            ("all_zero", comparison.baseline_all_zero, comparison.candidate_all_zero),
+            ("all_nan", comparison.baseline_all_nan, comparison.candidate_all_nan),
+        ):
+            if left or right:
+                where = "on both sides" if left and right else f"on the {'baseline' if left else 'candidate'} only"
+                groups.setdefault((kind, where), []).append(comparison.label)
+    findings = [
+        Finding(
+            kind=kind,
+            message=f"All {'zeros' if kind == 'all_zero' else 'NaN'} {where}: {listing(labels)}."
+            + (" Their agreement proves little; try realistic inputs." if where == "on both sides" else ""),
+        )
+        for (kind, where), labels in groups.items()
+    ]
+    if comparisons and all(comparison.status.agrees and not comparison.elements for comparison in comparisons):
+        findings.append(Finding(kind="empty", message="Every tensor is empty: only types and shapes were compared."))
+    return findings

@@ -1,0 +1,197 @@
+"""Measuring how two tensors of one type and shape differ. Judging the numbers is tolerance.py's job."""
+
+import math
+import sys
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwatch.probes.numerics.chunks import Scratch, as_words, bit_chunks, count_set_bits, distances, dot
+from bitwatch.probes.numerics.formats import Array, NumberFormat
+from bitwatch.probes.numerics.magnitudes import Chunk, Magnitudes, saturated
+from bitwatch.probes.result import Differences
+
+LAST_BIN = 9  # bins 0 to 8 hold those distances, and this one everything above
+
+# Larger float32 tensors have their errors and sums worked out in float32, which is twice as fast.
+# Counts, bits and ULP distances are exact at any size.
+NARROW_ABOVE = 1 << 22
+
+
+@dataclass(frozen=True)
+class Measurement:
+    differences: Differences
+    baseline_rms: float
+    """Over its finite values. It is only worked out where the tensors differ."""
+    excess: int | float
+    """The largest |candidate - baseline| - rtol * |baseline|: the least atol that would let every pair pass."""
+
+
+def measure(baseline: Array, candidate: Array, number: NumberFormat, rtol: float = 0) -> Measurement:
+    """Uses a few megabytes, whatever the size of the tensors."""
+    with np.errstate(all="ignore"):
+        tally = _Tally(baseline, candidate, number, rtol)
+        if not (tally.narrow and tally.skim(baseline, candidate)):
+            for left, right in zip(bit_chunks(baseline, number), bit_chunks(candidate, number), strict=True):
+                tally.add(left, right)
+        return tally.finish(baseline.shape)
+
+
+class _Tally:
+    """Running totals over pairs of chunks."""
+
+    def __init__(self, baseline: Array, candidate: Array, number: NumberFormat, rtol: float) -> None:
+        self.number, self.rtol = number, rtol
+        self.narrow = number.dtype == np.float32 and baseline.size > NARROW_ABOVE
+        self.scratch = Scratch()
+        self.baseline = Magnitudes("baseline", baseline, number, self.scratch)
+        self.candidate = Magnitudes("candidate", candidate, number, self.scratch)
+        self.position = self.differing = self.bits_flipped = self.max_ulp = 0
+        self.nan_mismatches = self.inf_mismatches = 0
+        self.histogram = [0] * (LAST_BIN + 1)
+        self.max_abs_error: int | float = 0
+        self.max_rel_error = self.excess = self.products = 0.0
+        self.first_differing: int | None = None
+        self.first_nonfinite: int | None = None
+        self.largest_error_at: int | None = None
+
+    def skim(self, baseline: Array, candidate: Array) -> bool:
+        """The usual night, at nearly the speed of memory. Gives up, untouched, unless both are identical and finite."""
+        total = 0.0
+        for left, right in zip(bit_chunks(baseline, self.number), bit_chunks(candidate, self.number), strict=True):
+            self.scratch.resize(left.size)
+            if np.count_nonzero(as_words(left) != as_words(right)):
+                return False
+            total += self.baseline.narrow_sizes(left)[1]
+            if not math.isfinite(total):
+                return False
+        self.baseline.total = self.candidate.total = total
+        self.position = self.histogram[0] = baseline.size
+        return True
+
+    def add(self, left_bits: Array, right_bits: Array) -> None:
+        self.scratch.resize(left_bits.size)
+        differs = np.not_equal(left_bits, right_bits, out=self.scratch.get("mask", np.bool_))
+        if differing := int(np.count_nonzero(differs)):
+            self.differing += differing
+            if self.first_differing is None:
+                self.first_differing = self.position + int(differs.argmax())
+            self._add_different(left_bits, right_bits)
+        else:
+            self._add_identical(left_bits)
+        self.position += left_bits.size
+
+    def _add_identical(self, bits: Array) -> None:
+        left = (self.narrow and self.baseline.narrow(bits)) or self.baseline.wide(bits)
+        right = left if self.baseline.exponent == self.candidate.exponent else self.candidate.wide(bits)
+        self.baseline.add(left)
+        self.candidate.add(right)
+        self.products += math.sqrt(left.squares) * math.sqrt(right.squares)
+        self.histogram[0] += bits.size
+
+    def _add_different(self, left_bits: Array, right_bits: Array) -> None:
+        flipped = np.bitwise_xor(left_bits, right_bits, out=self.scratch.get("flipped", left_bits.dtype))
+        self.bits_flipped += count_set_bits(flipped)
+        gaps = distances(left_bits, right_bits, flipped, self.number, self.scratch)
+        if not (
+            self.narrow and (left := self.baseline.narrow(left_bits)) and (right := self.candidate.narrow(right_bits))
+        ):
+            left, right = self.baseline.wide(left_bits), self.candidate.wide(right_bits)
+        self.baseline.add(left)
+        self.candidate.add(right)
+        errors = self.scratch.get("errors", left.values.dtype)
+        np.abs(np.subtract(right.values, left.values, out=errors), out=errors)
+        self.products += self._product(left, right, errors)
+        if left.original is not None or right.original is not None:
+            without_distance = self._add_nonfinite(left, right)
+            gaps[without_distance] = errors[without_distance] = 0
+        self._add_distances(gaps)
+        if self.number.kind == "float":
+            at = int(errors.argmax())
+            self._add_errors(errors, left.sizes, at, float(errors[at]))
+        else:
+            # float64 rounds integers above 2**53, and their gap is their exact error.
+            at = int(gaps.argmax())
+            errors[:] = gaps
+            self._add_errors(errors, left.sizes, at, int(gaps[at]))
+
+    def _product(self, left: Chunk, right: Chunk, errors: Array) -> float:
+        if errors.dtype == np.float32 and (apart := dot(errors, errors)) < min(left.squares, right.squares):
+            # In this form the rounding of the two sums cancels out of a cosine near 1.
+            return (left.squares + right.squares - apart) / 2
+        return dot(self.baseline.scaled(left.values), self.candidate.scaled(right.values))
+
+    def _add_nonfinite(self, *chunks: Chunk) -> Array:
+        """Count NaN and infinity mismatches, and return the pairs that have no distance."""
+        left, right = (chunk.values if chunk.original is None else chunk.original for chunk in chunks)
+        left_nan, right_nan = np.isnan(left), np.isnan(right)
+        nonfinite: Array = ~(np.isfinite(left) & np.isfinite(right))
+        nan_mismatch = left_nan != right_nan
+        inf_mismatch = nonfinite & ~(left_nan | right_nan) & (left != right)
+        nans, infs = int(np.count_nonzero(nan_mismatch)), int(np.count_nonzero(inf_mismatch))
+        if self.first_nonfinite is None and nans + infs:
+            self.first_nonfinite = self.position + int(np.argmax(nan_mismatch | inf_mismatch))
+        self.nan_mismatches += nans
+        self.inf_mismatches += infs
+        self.histogram[0] -= nans + infs  # their gaps are about to be zeroed, and they belong in no bin
+        return nonfinite
+
+    def _add_distances(self, gaps: Array) -> None:
+        least, most = int(gaps.min()), int(gaps.max())
+        self.max_ulp = max(self.max_ulp, most)
+        remaining = gaps.size
+        if least < min(most, LAST_BIN):
+            # A few vector comparisons on bytes are several times faster than np.bincount.
+            bins, mask = self.scratch.get("bins", np.uint8), self.scratch.get("mask", np.bool_)
+            if most > 255:
+                ceiling = self.scratch.get("ceiling", gaps.dtype, fill=LAST_BIN)
+                gaps = np.minimum(gaps, ceiling, out=self.scratch.get("across", gaps.dtype))
+            np.copyto(bins, gaps, casting="unsafe")
+            for distance in range(least, min(most, LAST_BIN)):
+                count = int(np.count_nonzero(np.equal(bins, distance, out=mask)))
+                self.histogram[distance] += count
+                remaining -= count
+        self.histogram[min(most, LAST_BIN)] += remaining
+
+    def _add_errors(self, errors: Array, sizes: Array, at: int, largest: int | float) -> None:
+        if largest > self.max_abs_error:
+            self.max_abs_error, self.largest_error_at = largest, self.position + at
+        spare = self.scratch.get("candidate", errors.dtype)
+        # A zero baseline has no relative error, and shows here as NaN or infinity.
+        relative = float(np.divide(errors, sizes, out=spare).max())
+        may_exceed = not relative <= self.rtol
+        if not math.isfinite(relative):
+            np.putmask(spare, sizes == 0, 0)
+            relative = float(spare.max())
+        if math.isinf(relative) and errors.dtype == np.float32:
+            relative = float(np.divide(errors, sizes, where=sizes != 0, out=np.zeros(errors.size), dtype=float).max())
+        self.max_rel_error = max(self.max_rel_error, relative)
+        if self.rtol and may_exceed and largest > self.excess:
+            excess = float(np.subtract(errors, np.multiply(sizes, self.rtol, out=spare), out=spare).max())
+            self.excess = math.inf if math.isnan(excess) else max(self.excess, excess)
+
+    def finish(self, shape: tuple[int, ...]) -> Measurement:
+        lengths = math.sqrt(self.baseline.squares) * math.sqrt(self.candidate.squares)
+        cosine = min(1.0, max(-1.0, self.products / lengths)) if lengths else None
+        places = (self.first_nonfinite, self.largest_error_at, self.first_differing)
+        worst = next((place for place in places if place is not None), None)
+        differences = Differences(
+            elements=self.position,
+            differing=self.differing,
+            bits_flipped=self.bits_flipped,
+            max_ulp=self.max_ulp,
+            ulp_histogram=self.histogram,
+            nan_mismatches=self.nan_mismatches,
+            inf_mismatches=self.inf_mismatches,
+            max_abs_error=min(self.max_abs_error, sys.float_info.max),
+            max_rel_error=saturated(self.max_rel_error),
+            cosine=1.0 if self.baseline.total and not self.differing else cosine,
+            baseline_mean_abs=self.baseline.mean_abs,
+            candidate_mean_abs=self.candidate.mean_abs,
+            baseline_all_zero=self.baseline.all_zero,
+            candidate_all_zero=self.candidate.all_zero,
+            baseline_all_nan=self.baseline.all_nan,
+            candidate_all_nan=self.candidate.all_nan,
+            worst_index=None if worst is None else [int(index) for index in np.unravel_index(worst, shape)],
+        )
+        return Measurement(differences, self.baseline.rms, self.excess if self.rtol else self.max_abs_error)

@@ -1,0 +1,74 @@
+"""How far a candidate may be from its baseline."""
+
+from typing import Any, Self
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from bitwatch.probes.numerics.formats import FORMATS, Array, format_named, type_name
+from bitwatch.probes.numerics.measure import Measurement, measure
+from bitwatch.probes.result import Differences
+from bitwatch.probes.strict import Strict
+
+
+class Tolerance(Strict):
+    """Every limit that is set must hold. With none set, the default for the tensor's type applies."""
+
+    exact: bool = False
+    max_ulp: int | None = Field(default=None, ge=0)
+    rtol: float | None = Field(default=None, ge=0)
+    atol: float | None = Field(default=None, ge=0)
+    min_cosine: float | None = Field(default=None, gt=-1, le=1)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_word(cls, data: Any) -> Any:
+        if isinstance(data, dict | cls):
+            return data
+        if data not in ("exact", "default"):
+            raise ValueError('write "exact", "default", or a table of max_ulp, rtol, atol or min_cosine.')
+        return {"exact": data == "exact"}
+
+    @model_validator(mode="after")
+    def _exact_stands_alone(self) -> Self:
+        if self.exact and self.has_limits:
+            raise ValueError("exact allows no difference, so it cannot go with another limit. Keep one of them.")
+        return self
+
+    def __str__(self) -> str:
+        limits = self.model_dump(exclude_defaults=True).items()
+        return "exact" if self.exact else ", ".join(f"{key} = {value}" for key, value in limits) or "default"
+
+    @property
+    def has_limits(self) -> bool:
+        return any(limit is not None for limit in (self.max_ulp, self.rtol, self.atol, self.min_cosine))
+
+
+def judge(baseline: Array, candidate: Array, tolerance: Tolerance, tf32: bool) -> tuple[Differences, str | None]:
+    """Measure two tensors of one type and shape. Also returns the limit that their finite values break, if any."""
+    number = format_named(type_name(baseline))
+    default = (FORMATS["float16"] if tf32 and number.dtype == np.float32 else number).default_tolerance
+    rtol = (tolerance.rtol if tolerance.has_limits else default) or 0
+    measured = measure(baseline, candidate, number, rtol)
+    found = measured.differences
+    if not found.differing:
+        return found, None
+    if tolerance.exact or number.kind == "bool" or not (tolerance.has_limits or default):
+        return found, "exact bits"
+    if not tolerance.has_limits:
+        within = measured.excess <= rtol * measured.baseline_rms
+        return found, None if within else f"the default tolerance of {rtol:g}"
+    return found, _broken_limit(tolerance, measured)
+
+
+def _broken_limit(tolerance: Tolerance, measured: Measurement) -> str | None:
+    found = measured.differences
+    if tolerance.max_ulp is not None and (found.max_ulp or 0) > tolerance.max_ulp:
+        return f"max_ulp = {tolerance.max_ulp}"
+    # A side that is all zeros has no direction, so it meets no cosine unless the values are equal.
+    cosine = -1 if found.cosine is None else found.cosine
+    if tolerance.min_cosine is not None and found.max_ulp and cosine < tolerance.min_cosine:
+        return f"min_cosine = {tolerance.min_cosine}"
+    if (tolerance.rtol is not None or tolerance.atol is not None) and measured.excess > (tolerance.atol or 0):
+        return f"rtol = {tolerance.rtol or 0:g}, atol = {tolerance.atol or 0:g}"
+    return None

@@ -1,0 +1,72 @@
+"""Files that a probe names: on disk, on the Hugging Face Hub, or among MLflow's artifacts."""
+
+import posixpath
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+from bitwatch.probes.errors import UserError, one_line
+from bitwatch.probes.family import Context
+from bitwatch.probes.progress import progress
+from bitwatch.probes.settings import expand_variables, turn_telemetry_off
+from bitwatch.probes.user_files import locate
+
+MLFLOW_SCHEMES = ("runs:/", "models:/", "mlflow-artifacts:/")
+_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?")
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute path or a URI. Files beside it are fetched only when asked for."""
+
+    address: str
+
+    @classmethod
+    def of(cls, written: str, folder: Path) -> "Location":
+        text = expand_variables(written)
+        if text.startswith(("hf://", *MLFLOW_SCHEMES)):
+            return cls(text.rstrip("/"))
+        if scheme := re.match(r"\w+://", text):
+            raise UserError(f"{scheme[0]} cannot be read. Use a path, hf://OWNER/REPO/PATH, runs:/ or models:/.")
+        return cls(str(locate(written, folder)))
+
+    @property
+    def on_hub(self) -> bool:
+        return self.address.startswith("hf://")
+
+    @property
+    def is_local(self) -> bool:
+        return self.address.startswith("/")
+
+    @property
+    def parent(self) -> "Location":
+        return Location(posixpath.dirname(self.address))
+
+    def __truediv__(self, relative: str) -> "Location":
+        return Location(posixpath.join(self.address, relative))
+
+    def fetch(self, context: Context) -> Path:
+        if self.is_local:
+            return Path(self.address)
+        if self.on_hub:
+            return download_from_hub(self.address)
+        progress(f"fetching {self.address}")
+        return context.fetch_artifact(self.address, Path(tempfile.mkdtemp(dir=context.scratch)))
+
+
+def download_from_hub(address: str) -> Path:
+    turn_telemetry_off()
+    from huggingface_hub import hf_hub_download
+
+    parts = _HUB.fullmatch(address)
+    if not parts or not parts["path"]:
+        raise UserError(f"{address} names no file. Write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH.")
+    progress(f"fetching {address}")
+    try:
+        return Path(hf_hub_download(parts["repo"], parts["path"], revision=parts["revision"]))
+    except Exception as error:  # the hub's own errors and its HTTP client's share no base class
+        raise UserError(
+            f"{address} cannot be fetched from the Hugging Face Hub: {one_line(error, 240)} "
+            "Check the name and the network, and HF_TOKEN for a private model."
+        ) from None

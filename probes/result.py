@@ -1,0 +1,133 @@
+"""What a check gives back. These records are the JSON that commands print and that MLflow stores."""
+
+import time
+import uuid
+from collections.abc import Iterable
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import BaseModel, Field, JsonValue
+
+FORMAT = 1
+
+
+class Status(StrEnum):
+    """Members run from best to worst."""
+
+    IDENTICAL = "identical"
+    CLOSE = "close"
+    PLANNED = "planned"
+    INFEASIBLE = "infeasible"
+    UNVERIFIED = "unverified"
+    MISMATCH = "mismatch"
+    CRASH = "crash"
+
+    @property
+    def agrees(self) -> bool:
+        return self in (Status.IDENTICAL, Status.CLOSE)
+
+    @property
+    def fails(self) -> bool:
+        return self in (Status.MISMATCH, Status.CRASH)
+
+    @property
+    def severity(self) -> int:
+        return list(Status).index(self)
+
+
+class Finding(BaseModel):
+    """Something that the user should know, whatever the status."""
+
+    kind: str
+    message: str
+
+
+class Differences(BaseModel):
+    """What was measured on two tensors, before any tolerance. None means that it does not apply."""
+
+    elements: int
+    differing: int
+    bits_flipped: int | None = None
+    max_ulp: int | None = None
+    ulp_histogram: list[int] | None = None
+    nan_mismatches: int = 0
+    inf_mismatches: int = 0
+    max_abs_error: int | float | None = None
+    max_rel_error: float | None = None
+    cosine: float | None = None
+    baseline_mean_abs: float | None = None
+    candidate_mean_abs: float | None = None
+    baseline_all_zero: bool = False
+    candidate_all_zero: bool = False
+    baseline_all_nan: bool = False
+    candidate_all_nan: bool = False
+    worst_index: list[int] | None = None
+
+    @property
+    def nonfinite_mismatches(self) -> int:
+        return self.nan_mismatches + self.inf_mismatches
+
+
+class Comparison(Differences):
+    """One tensor on both sides, measured and judged. `dtype` and `shape` are the baseline's."""
+
+    name: str
+    feed: str | None = None
+    status: Status
+    reason: str
+    dtype: str | None
+    shape: list[int] | None
+    candidate_dtype: str | None
+    candidate_shape: list[int] | None
+
+    @property
+    def label(self) -> str:
+        return f"{self.name} ({self.feed})" if self.feed else self.name
+
+
+class Result(BaseModel):
+    """One cell: one baseline against one candidate."""
+
+    probe: str
+    family: str
+    cell: str
+    pool: str = "cpu"
+    status: Status
+    reason: str
+    too_slow: bool | None = None
+    """Against the probe's `max_slowdown`. None: it has no limit, or the timing could not tell."""
+    comparisons: list[Comparison] = []
+    findings: list[Finding] = []
+    cause: dict[str, JsonValue] = {}
+    timings: dict[str, float] = {}
+    facts: dict[str, str] = {}
+    """What the result depends on: versions, hashes, the machine. An alert shows which of them changed."""
+    details: dict[str, JsonValue] = {}
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    finished_at: float = Field(default_factory=time.time)
+    run_id: str | None = None
+    attachments: dict[str, Path] = Field(default={}, exclude=True)
+    """Files to store beside the result, by artifact name. They last only as long as the job."""
+
+    @property
+    def exit_code(self) -> int:
+        if self.status.fails or self.too_slow:
+            return 1
+        return 3 if self.status is Status.UNVERIFIED else 0
+
+
+class Summary(BaseModel):
+    """A verdict across several cells of one probe."""
+
+    probe: str
+    kind: str
+    message: str
+    cells: list[str]
+    """The cells that it blames, which also get it as a finding."""
+    details: dict[str, JsonValue] = {}
+
+
+def exit_code(results: Iterable[Result]) -> int:
+    """1 outranks 3, and no result at all is no pass."""
+    codes = {result.exit_code for result in results} or {3}
+    return 1 if 1 in codes else max(codes)

@@ -1,0 +1,62 @@
+"""Settings that come from the environment."""
+
+import os
+import re
+from pathlib import Path
+
+import platformdirs
+
+from bitwatch.probes.errors import UserError
+
+DEFAULT_UI_PORT = 5000
+
+TELEMETRY_OFF = {
+    "DO_NOT_TRACK": "true",  # MLflow ignores "1"
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "MLFLOW_MODEL_CATALOG_URI": "",
+    "ORT_DISABLE_TELEMETRY": "1",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+}
+
+
+def turn_telemetry_off() -> None:
+    """Call this before a dependency's first import, since most read their switch only then."""
+    os.environ.update(TELEMETRY_OFF)
+
+
+def home_folder() -> Path:
+    """Where the embedded store, artifacts, outbox and reports live."""
+    return _folder("BITWATCH_HOME", ".bitwatch")
+
+
+def cache_folder() -> Path:
+    """Where runtime environments live."""
+    return _folder("BITWATCH_CACHE", platformdirs.user_cache_dir("bitwatch"))
+
+
+def _folder(variable: str, default: str) -> Path:
+    return Path(os.environ.get(variable) or default).expanduser().absolute()
+
+
+def child_environment() -> dict[str, str]:
+    """The variables for a child process, which may start in another folder."""
+    folders = {"BITWATCH_HOME": str(home_folder()), "BITWATCH_CACHE": str(cache_folder())}
+    return {**os.environ, **TELEMETRY_OFF, **folders}
+
+
+def without_password(text: str) -> str:
+    return re.sub(r"://[^/\s]*@", "://", text)
+
+
+def expand_variables(text: str) -> str:
+    """Replace each ${NAME}. An unset or empty variable is an error, never an empty string."""
+
+    def value(match: re.Match[str]) -> str:
+        if not os.environ.get(match[1]):
+            raise UserError(f"the environment variable {match[1]} is not set. Set it, or write the value in its place.")
+        return os.environ[match[1]]
+
+    return re.sub(r"\$\{(\w+)\}", value, text)

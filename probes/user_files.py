@@ -1,0 +1,60 @@
+"""Finding and decoding files as people really name and save them."""
+
+import codecs
+import os
+import unicodedata
+from pathlib import Path
+
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.settings import expand_variables
+
+MAX_TEXT_BYTES = 1 << 20
+
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+def locate(written: str, folder: Path) -> Path:
+    """The path that a user wrote, relative to `folder`. Links are kept: resolving one would leave a virtualenv."""
+    text = os.path.expanduser(expand_variables(written))  # noqa: PTH111 - Path.expanduser raises on an unknown user
+    # Windows writes backslashes, and macOS stores accents decomposed.
+    slashed = text.replace("\\", "/")
+    spellings = [text, slashed, unicodedata.normalize("NFC", slashed), unicodedata.normalize("NFD", slashed)]
+    found = next((spelling for spelling in spellings if os.path.exists(folder / spelling)), text)  # noqa: PTH110
+    return (folder / found).absolute()
+
+
+def read_head(path: Path, size: int) -> bytes:
+    """The first bytes of a file, with a clear error for the ways in which a file is not really there."""
+    try:
+        if path.exists() and not path.is_file():
+            raise UserError(f"{path} is not a file. Name the file itself.")
+        with path.open("rb") as file:
+            head = file.read(size)
+    except FileNotFoundError:
+        raise UserError(f"{path}: no such file. Check the path.") from None
+    except (OSError, ValueError) as error:
+        raise UserError(f"{path} cannot be read: {error}. Check the path and its permissions.") from None
+    if not head:
+        raise UserError(f"{path} is empty. Save or download it again.")
+    if head.startswith(b"version https://git-lfs"):
+        raise UserError(f"{path} is a Git LFS pointer, not the file itself. Run `git lfs pull`.")
+    return head
+
+
+def read_text(path: Path) -> str:
+    """A small text file, whatever its byte order mark and line endings."""
+    data = read_head(path, MAX_TEXT_BYTES + 1)
+    if len(data) > MAX_TEXT_BYTES:
+        raise UserError(f"{path} is over the limit of 1 MiB for a text file. Check that it is the right file.")
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if data.startswith(mark)), "utf-8-sig")
+    try:
+        text = data.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
+    return text.replace("\r\n", "\n").replace("\r", "\n")
