@@ -1,0 +1,139 @@
+"""Running one cell, and writing down its result."""
+
+import contextlib
+import dataclasses
+import functools
+import shutil
+from collections.abc import Iterator
+from typing import Any
+
+from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.family import Context, Job
+from bitwatch.probes.ort.model import WHOLE
+from bitwatch.probes.ort.plan import Cell, Plan
+from bitwatch.probes.ort.session import Failure, Session, Setup, start_session
+from bitwatch.probes.ort.side_run import SideRun, run_side
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.verdict import Verdict, judge_cell
+from bitwatch.probes.progress import progress
+from bitwatch.probes.result import Finding, Result, Status
+from bitwatch.probes.runtimes import speed
+from bitwatch.probes.runtimes.timing import time_pairs
+
+
+class CellRunner:
+    """Runs a job's cells. Those with the same model and inputs share one run of the baseline."""
+
+    def __init__(self, job: Job[OrtSpec], context: Context) -> None:
+        self._job, self._spec, self._context = job, job.spec, context
+        self._baselines: dict[tuple[str, str], SideRun] = {}
+
+    def unplanned(self, cell: Cell, reason: str) -> Result:
+        return self._result(cell, Verdict(Status.UNVERIFIED, reason), {}, {})
+
+    def run(self, cell: Cell, plan: Plan) -> Result:
+        scratch, feeds = self._context.scratch, plan.feeds
+        progress(f"{self._spec.name} / {cell.name}: comparing outputs")
+        key = plan.baseline.model.sha256, plan.baseline.feeds.sha256
+        if key not in self._baselines:
+            self._baselines[key] = run_side(plan.baseline, len(feeds.names), scratch)
+        runs = self._baselines[key], run_side(plan.candidate, len(feeds.names), scratch)
+        verdict = judge_cell(*runs, feeds.names, self._spec)
+        verdict.findings += feeds.findings
+        for outputs in runs[1].folder.glob("outputs-*"):
+            shutil.rmtree(outputs)
+
+        comparable = verdict.status not in (Status.CRASH, Status.UNVERIFIED) and not verdict.failure
+        pairs = self._time(cell, plan, verdict) if self._spec.timing and comparable else []
+        result = self._result(cell, verdict, _facts(plan, runs), _details(plan, runs))
+        result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
+        if pairs:
+            self._add_timings(result, pairs)
+        return result
+
+    def _time(self, cell: Cell, plan: Plan, verdict: Verdict) -> list[speed.Pair]:
+        spec = self._spec
+        progress(f"{spec.name} / {cell.name}: timing")
+        start = functools.partial(self._timed_session, feed=len(plan.feeds.names) - 1)
+        try:
+            return time_pairs(
+                lambda: start(plan.baseline), lambda: start(plan.candidate), spec.timing_pairs, spec.max_slowdown
+            )
+        except (Failure, Unavailable) as error:
+            failure = error if isinstance(error, Failure) else None
+            reason = f"Timing failed: {failure.sentence if failure else error}"
+            if failure and failure.role == "candidate" and failure.kind != "unavailable":
+                verdict.overrule(Status.CRASH, reason, failure)
+            elif verdict.status.agrees and (spec.max_slowdown or (failure and failure.role == "baseline")):
+                verdict.overrule(Status.UNVERIFIED, reason, failure)
+            else:
+                verdict.findings.append(Finding(kind="timing", message=reason))
+            return []
+
+    @contextlib.contextmanager
+    def _timed_session(self, setup: Setup, feed: int) -> Iterator[Session]:
+        with start_session(setup, self._context.scratch) as session:
+            session.load(profile=None)
+            session.feed(feed)
+            yield session
+
+    def _add_timings(self, result: Result, pairs: list[speed.Pair]) -> None:
+        result.timings = figures = speed.timings(pairs)
+        result.details["timing"] = {
+            "verdict": speed.speed_verdict(figures["latency_ratio_low"], figures["latency_ratio_high"]),
+            "pairs": [dataclasses.asdict(pair) for pair in pairs],
+        }
+        if limit := self._spec.max_slowdown:
+            result.too_slow = speed.is_too_slow(pairs, limit)
+            measured = f"The candidate's time against the baseline's is {speed.ratio_in_words(figures)}"
+            if result.too_slow:
+                result.findings.append(Finding(kind="slowdown", message=f"{measured}: over max_slowdown = {limit:g}."))
+            elif result.too_slow is None:
+                message = f"{measured}: {len(pairs)} pairs left max_slowdown = {limit:g} inconclusive."
+                result.findings.append(Finding(kind="timing", message=f"{message} Try a quieter machine."))
+
+    def _result(self, cell: Cell, verdict: Verdict, facts: dict[str, str], details: dict[str, Any]) -> Result:
+        spec = self._spec
+        written = {"model": spec.model, "inputs": spec.inputs or "generated", "seed": str(spec.seed)}
+        for role, side in (("baseline", spec.baseline), ("candidate", cell.candidate)):
+            written |= {role: side.text, f"{role}_setup": side.setup}
+        written["tolerance"] = _tolerances_in_words(spec)
+        if spec.max_slowdown:
+            written["max_slowdown"] = f"{spec.max_slowdown:g}"
+        if cell.part != WHOLE:
+            written["part"] = cell.part
+            details |= {"part": cell.part, "candidate": cell.candidate.cell_name}
+        if failure := verdict.failure:
+            details["failure"] = {"side": failure.role, "signal": failure.signal, "stderr_tail": failure.stderr_tail}
+        return self._job.result(
+            cell.name,
+            verdict.status,
+            verdict.reason,
+            comparisons=verdict.comparisons,
+            findings=verdict.findings,
+            facts=written | facts,
+            details=details,
+        )
+
+
+def _tolerances_in_words(spec: OrtSpec) -> str:
+    return "; ".join([str(spec.tolerance), *(f"{name}: {own}" for name, own in spec.output_tolerance.items())])
+
+
+def _facts(plan: Plan, runs: tuple[SideRun, SideRun]) -> dict[str, str]:
+    facts = {"model_sha256": plan.baseline.model.sha256, "inputs_sha256": plan.baseline.feeds.sha256}
+    if plan.candidate.model is not plan.baseline.model:
+        facts["candidate_model_sha256"] = plan.candidate.model.sha256
+    return facts | {f"{run.setup.role}_{key}": value for run in runs for key, value in run.facts.items()}
+
+
+def _details(plan: Plan, runs: tuple[SideRun, SideRun]) -> dict[str, Any]:
+    graph, feeds = plan.candidate.model.graph, plan.feeds
+    return {
+        "feeds": [{"name": name, "shapes": shapes} for name, shapes in zip(feeds.names, feeds.shapes, strict=True)],
+        "provider": plan.candidate.side.execution_provider.name,
+        "op_types": sorted(graph.op_counts),
+        "custom_op_types": sorted(graph.custom_ops),
+        "placement": {run.setup.role: placement.op_counts() for run in runs if (placement := run.placement)},
+        "op_time_ms": {run.setup.role: run.profile.time_by_op() for run in runs if run.profile},
+    }

@@ -1,0 +1,206 @@
+"""Holds one ONNX Runtime session, and answers requests about it: a line of JSON in, a marked line of JSON out.
+
+A tensor crosses as a file of raw bytes (strings as a JSON list), beside an entry with its name, type and shape.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import faulthandler
+import gc
+import json
+import os
+import resource
+import sys
+import time
+from importlib import metadata
+from pathlib import Path
+from typing import Any, Callable, Iterator
+
+REPLY_MARK = "@bitwatch "
+PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-webgpu")
+LEVELS = {
+    "off": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+# Types that numpy lacks, which travel as unsigned integers: ONNX's code for each, and its size in bytes.
+RAW_TYPES = {
+    "bfloat16": (16, 2),
+    "float8_e4m3fn": (17, 1),
+    "float8_e4m3fnuz": (18, 1),
+    "float8_e5m2": (19, 1),
+    "float8_e5m2fnuz": (20, 1),
+}
+RAW_BY_ORT_NAME = {f"tensor({name.replace('_', '')})": name for name in RAW_TYPES}
+
+
+class Unsupported(Exception):
+    """This release's Python interface cannot carry a value. That is no fault of the model or the kernel."""
+
+
+class Server:
+    def hello(self, cuda: bool) -> dict[str, Any]:
+        import numpy
+        import onnxruntime
+
+        self.np, self.ort = numpy, onnxruntime
+        onnxruntime.disable_telemetry_events()
+        if cuda and hasattr(onnxruntime, "preload_dlls"):
+            onnxruntime.preload_dlls()  # finds the CUDA and cuDNN that were installed as wheels
+        wheels = []
+        for package in PACKAGES:
+            with contextlib.suppress(metadata.PackageNotFoundError):
+                wheel = metadata.distribution(package)
+                # A build on PYTHONPATH may shadow the wheel, whose version then says nothing.
+                if Path(str(wheel.locate_file("onnxruntime/__init__.py"))) == Path(onnxruntime.__file__):
+                    wheels.append(wheel.version)
+        return {
+            "version": wheels[0] if len(wheels) == 1 else onnxruntime.__version__,
+            "build_info": getattr(onnxruntime, "get_build_info", lambda: "unknown")(),
+            "available_providers": onnxruntime.get_available_providers(),
+        }
+
+    def load(
+        self, model: str, providers: list[Any], opt: str, settings: dict[str, Any], seed: int, profile: str | None
+    ) -> dict[str, Any]:
+        options = self.ort.SessionOptions()
+        options.graph_optimization_level = getattr(self.ort.GraphOptimizationLevel, LEVELS[opt])
+        for key, value in settings.items():
+            if "." in key:
+                options.add_session_config_entry(key, value)
+            else:
+                setattr(options, key, value)
+        if profile:
+            options.enable_profiling, options.profile_file_prefix = True, profile
+        self.ort.set_seed(seed)  # so that random ops draw alike on both sides
+        pairs = [tuple(pair) for pair in providers]
+        start = time.perf_counter()
+        # Older releases ignore enable_fallback, so the parent also checks which providers the session got.
+        self.session = self.ort.InferenceSession(model, options, providers=pairs, enable_fallback=0)
+        load_ms = 1000 * (time.perf_counter() - start)
+        self.session.disable_fallback()
+        return {"load_ms": load_ms, "providers": self.session.get_providers()}
+
+    def feed(self, index: str, number: int) -> dict[str, Any]:
+        entries = json.loads(Path(index).read_text())[number]
+        arrays = {entry["name"]: self._read(entry, Path(index).parent) for entry in entries}
+        raw_inputs = {entry["name"]: entry["dtype"] for entry in entries if entry["dtype"] in RAW_TYPES}
+        self.call: Callable[[], Any]
+        if raw_inputs or any(output.type in RAW_BY_ORT_NAME for output in self.session.get_outputs()):
+            values = {name: self._ort_value(array, raw_inputs.get(name)) for name, array in arrays.items()}
+            self.call = lambda: self.session.run_with_ort_values(None, values)
+        else:
+            self.call = lambda: self.session.run(None, arrays)
+        return {}
+
+    def run(self, folder: str) -> dict[str, Any]:
+        entries: list[dict[str, Any]] = []
+        for output, value in zip(self.session.get_outputs(), self.call()):
+            for name, dtype, array in self._tensors(output.name, output.type, value):
+                file = Path(folder) / str(len(entries))
+                if dtype == "string":
+                    file.write_text(json.dumps(array.ravel().tolist()))
+                else:
+                    file.write_bytes(self.np.ascontiguousarray(array).reshape(-1).view("u1").data)
+                entries.append({"name": name, "dtype": dtype, "shape": list(array.shape), "file": file.name})
+        return {"outputs": entries}
+
+    def time_calls(self, count: int) -> dict[str, Any]:
+        times = []
+        for _ in range(count):
+            start = time.perf_counter()
+            self.call()
+            times.append(1000 * (time.perf_counter() - start))
+        return {"ms": times}
+
+    def end_profile(self) -> dict[str, Any]:
+        return {"path": self.session.end_profiling()}
+
+    def peak_memory(self) -> dict[str, Any]:
+        # Linux's ru_maxrss starts from the parent's peak; VmHWM is this program's own.
+        with contextlib.suppress(OSError):
+            for line in Path("/proc/self/status").read_text().splitlines():
+                if line.startswith("VmHWM:"):
+                    return {"mb": int(line.split()[1]) * 1024 / 1e6}
+        return {
+            "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
+        }
+
+    def release(self) -> dict[str, Any]:
+        """A kernel that wrote out of bounds often dies only when its memory is freed."""
+        vars(self).pop("call", None)
+        del self.session
+        gc.collect()
+        return {}
+
+    def _read(self, entry: dict[str, Any], folder: Path) -> Any:
+        file, dtype = folder / entry["file"], entry["dtype"]
+        if dtype == "string":
+            return self.np.array(json.loads(file.read_text()), dtype=object).reshape(entry["shape"])
+        return self.np.fromfile(file, f"u{RAW_TYPES[dtype][1]}" if dtype in RAW_TYPES else dtype).reshape(
+            entry["shape"]
+        )
+
+    def _ort_value(self, array: Any, raw_type: str | None) -> Any:
+        if array.dtype.hasobject:
+            raise Unsupported("strings cannot be fed to a model that also has bfloat16 or float8 inputs or outputs")
+        if raw_type is None:
+            return self.ort.OrtValue.ortvalue_from_numpy(array)
+        if not hasattr(self.ort.OrtValue, "ortvalue_from_numpy_with_onnx_type"):
+            raise Unsupported(f"this release's Python interface takes no {raw_type} input")
+        return self.ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, RAW_TYPES[raw_type][0])
+
+    def _tensors(self, name: str, kind: str, value: Any) -> Iterator[tuple[str, str, Any]]:
+        """An output as plain tensors. A container also gives its length, so that an empty one is still compared."""
+        np = self.np
+        if any(packed in kind for packed in ("int4)", "int2)", "float4", "e8m0")):
+            raise Unsupported(f'the output "{name}" is a {kind}, which Python cannot read')
+        if isinstance(value, self.ort.OrtValue):
+            if not value.is_tensor():
+                raise Unsupported(f'the output "{name}" cannot be read beside bfloat16 or float8 values')
+            if kind in RAW_BY_ORT_NAME:
+                bits = np.empty(value.shape(), f"u{RAW_TYPES[RAW_BY_ORT_NAME[kind]][1]}")
+                if bits.size:
+                    ctypes.memmove(bits.ctypes.data, value.data_ptr(), bits.nbytes)
+                yield name, RAW_BY_ORT_NAME[kind], bits
+                return
+            value = value.numpy()
+        if isinstance(value, np.ndarray):
+            yield name, "string" if value.dtype.kind in "OU" else value.dtype.name, value
+        elif isinstance(value, dict):
+            keys = sorted(value)
+            yield from self._tensors(f"{name}.keys", kind, np.array(keys))
+            dtype = np.float32 if "tensor(float)" in kind else None
+            yield from self._tensors(f"{name}.values", kind, np.array([value[key] for key in keys], dtype))
+        elif value is None or isinstance(value, list):
+            yield f"{name}[length]", "int64", np.array(-1 if value is None else len(value), np.int64)
+            for position, item in enumerate(value or []):
+                yield from self._tensors(f"{name}[{position}]", kind, item)
+        else:
+            raise Unsupported(f'the output "{name}" is a {kind}, which cannot be compared')
+
+
+def main() -> None:
+    # Replies get a descriptor of their own, and whatever a runtime prints goes to standard error.
+    replies = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    faulthandler.enable()
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    gc.disable()  # a collection in the middle of a timed call would be counted against it
+    server = Server()
+    for line in sys.stdin:
+        request = json.loads(line)
+        try:
+            reply = getattr(server, request.pop("action"))(**request)
+        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
+            reply = {"error": str(error) or type(error).__name__, "ours": isinstance(error, (Unsupported, OSError))}
+        sys.stdout.flush()
+        replies.write(REPLY_MARK + json.dumps(reply) + "\n")
+        replies.flush()
+
+
+if __name__ == "__main__":
+    main()

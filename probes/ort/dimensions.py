@@ -1,0 +1,145 @@
+"""Choosing a size for every symbolic dimension, so that the inputs agree with one another."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.ort.graph import Port
+from bitwatch.probes.ort.manifest import Hints
+from bitwatch.probes.ort.roles import Role, cache_axis, covers_cache, main_input, role_of, sequence_axis
+from bitwatch.probes.ort.spec import OrtSpec
+
+DEFAULT_SIZE = 8
+FILLED_CACHE = 8
+IMAGE_SIDE = 224
+SAMPLE_RATE = 16_000
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The shapes of one set of inputs."""
+
+    name: str | None
+    shapes: dict[str, tuple[int, ...]]
+    past: int
+    sequence: int
+
+
+def choose_layouts(declared: Sequence[Port], spec: OrtSpec, hints: Hints) -> list[Layout]:
+    """One layout, or two for a model whose KV cache can be both empty and filled."""
+    fixed = dict(spec.dims)
+    ports = [_with_given_shape(port, spec.shapes.get(port.name), fixed) for port in declared]
+    cache = next((port for port in ports if role_of(port) is Role.CACHE and port.shape), None)
+    if cache is None or cache.shape is None:
+        return [_Sizer(ports, fixed, hints, past=None).layout(None)]
+    length = cache.shape[cache_axis(cache)]
+    filled = length if isinstance(length, int) else fixed.get(length, FILLED_CACHE)
+    pasts = {"empty cache": 0, "filled cache": filled}
+    if isinstance(length, int) or not filled:
+        pasts = {"filled cache" if filled else "empty cache": filled}
+    elif spec.kv_cache != "both":
+        pasts = {name: past for name, past in pasts.items() if name.startswith(spec.kv_cache)}
+    sizers = {name: _Sizer(ports, fixed, hints, past) for name, past in pasts.items()}
+    layouts = [sizer.layout(name) for name, sizer in sizers.items()]
+    if derived := sorted(sizers[next(iter(sizers))].derived_symbols() & set(spec.dims)):
+        raise UserError(
+            f"the dimension \"{derived[0]}\" is the mask's length, which must be the cache's plus the sequence's. "
+            f'Set "{length}" or the sequence length in its place.'
+        )
+    return layouts
+
+
+def _with_given_shape(port: Port, given: list[int] | None, fixed: dict[str, int]) -> Port:
+    """Also notes in `fixed` the symbols that the given shape settles."""
+    if given is None:
+        if port.shape is None:
+            raise UserError(
+                f'the model gives no shape for "{port.name}". Set one with shapes (--shape), or give inputs.'
+            )
+        return port
+    if not fits(port, given):
+        raise UserError(f"the shape {given} does not fit the input {port.described}. Correct it.")
+    for dim, size in zip(port.shape or (), given, strict=False):
+        if isinstance(dim, str):
+            fixed.setdefault(dim, size)
+    return replace(port, shape=tuple(given))
+
+
+def fits(port: Port, shape: Sequence[int]) -> bool:
+    if port.shape is None:
+        return True
+    pairs = zip(port.shape, shape, strict=False)
+    return len(port.shape) == len(shape) and all(isinstance(dim, str) or dim == size for dim, size in pairs)
+
+
+class _Sizer:
+    def __init__(self, ports: Sequence[Port], fixed: Mapping[str, int], hints: Hints, past: int | None) -> None:
+        self.ports, self.hints, self.past = ports, hints, past
+        self.main = main_input(ports)
+        self.symbols = dict(fixed)
+        # A size that weights demand goes before a guess for the same symbol on another input.
+        for port in ports:
+            for axis, size in port.usage.sizes.items():
+                if port.shape and axis < len(port.shape) and isinstance(dim := port.shape[axis], str):
+                    self.symbols.setdefault(dim, size)
+        # With a filled cache the model takes one step: many exports, and older attention kernels, accept no more.
+        self.sequence = 1 if past else DEFAULT_SIZE
+        if self.main is not None:
+            self.sequence = self._size(self.main, sequence_axis(self.main))
+
+    def layout(self, name: str | None) -> Layout:
+        shapes = {
+            port.name: tuple(self._size(port, axis) for axis in range(len(port.shape or ()))) for port in self.ports
+        }
+        return Layout(name, shapes, self.past or 0, self.sequence)
+
+    def derived_symbols(self) -> set[str]:
+        """Symbols that stand only for the mask's length."""
+        axes = [(dim, self._is_total(port, axis)) for port in self.ports for axis, dim in enumerate(port.shape or ())]
+        return {str(dim) for dim, total in axes if total} - {str(dim) for dim, total in axes if not total}
+
+    def _is_total(self, port: Port, axis: int) -> bool:
+        return self.past is not None and covers_cache(port, self.main) and axis == len(port.shape or ()) - 1
+
+    def _size(self, port: Port, axis: int) -> int:
+        dim = (port.shape or ())[axis]
+        if isinstance(dim, int):
+            return dim
+        # These two go by role, never by symbol: exporters give the cache, mask and sequence one name as often as not.
+        if role_of(port) is Role.CACHE and axis == cache_axis(port):
+            return self.past or 0
+        if self._is_total(port, axis):
+            return (self.past or 0) + self.sequence
+        if dim not in self.symbols:
+            self.symbols[dim] = self._hinted(port, axis, dim.lower()) or self._guess(port, axis, dim.lower())
+        return self.symbols[dim]
+
+    def _hinted(self, port: Port, axis: int, symbol: str) -> int | None:
+        role, rank = role_of(port), len(port.shape or ())
+        if role in (Role.CACHE, Role.CROSS_CACHE):
+            return {rank - 3: self.hints.num_kv_heads, rank - 1: self.hints.head_dim}.get(axis) if axis else None
+        if "codebook" in symbol or (role is Role.TOKENS and rank == 3 and axis == 1 and "[" in symbol):
+            return self.hints.num_codebooks
+        return self.hints.hidden_size if axis == rank - 1 and re.search("embeds|hidden", port.name) else None
+
+    def _guess(self, port: Port, axis: int, symbol: str) -> int:
+        role, rank = role_of(port), len(port.shape or ())
+        symbol = "" if "[" in symbol else symbol
+        sequence_like = re.search(r"seq|len|time|frames", symbol)
+        if "batch" in symbol or (axis == 0 and not sequence_like and (rank > 1 or role is Role.LENGTH)):
+            return 1
+        if role is Role.WAVEFORM:
+            return (self.hints.sample_rate or SAMPLE_RATE) if axis == rank - 1 else 1
+        if role is Role.OTHER and rank == 4 and not sequence_like:
+            return 3 if "chan" in symbol or (axis == 1 and not re.match("h(eight)?$", symbol)) else IMAGE_SIDE
+        follows_main = role in (Role.POSITIONS, Role.TOKEN_TYPES, Role.TOKENS) or port is self.main
+        if (
+            follows_main
+            and axis == sequence_axis(port)
+            and not (self.main and self.main.name == f"decoder_{port.name}")
+        ):
+            return self.sequence
+        if covers_cache(port, self.main):
+            return 1 if rank == 4 and axis == 1 else self.sequence
+        return DEFAULT_SIZE

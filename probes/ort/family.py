@@ -1,0 +1,34 @@
+"""The `ort` family: one ONNX model on two builds, providers or settings of ONNX Runtime."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from bitwatch.probes.family import Context, Family, Job
+from bitwatch.probes.ort.cell import CellRunner
+from bitwatch.probes.ort.parts import summarize_parts
+from bitwatch.probes.ort.plan import Plan, Planner
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.result import Result, Summary
+
+
+class OrtFamily(Family[OrtSpec]):
+    spec = OrtSpec
+
+    def jobs(self, spec: OrtSpec, folder: Path) -> list[Job[OrtSpec]]:
+        cells: dict[str, list[str]] = defaultdict(list)
+        for candidate in spec.candidates:
+            pools = {side.execution_provider.pool for side in (spec.baseline, candidate)}
+            cells[spec.pool or ("cuda" if "cuda" in pools else "cpu")].append(candidate.cell_name)
+        return [Job(spec, pool, tuple(names), folder) for pool, names in cells.items()]
+
+    def run(self, job: Job[OrtSpec], context: Context) -> Iterator[Result]:
+        runner = CellRunner(job, context)
+        for cell, plan in Planner(job, context).plan():
+            yield runner.run(cell, plan) if isinstance(plan, Plan) else runner.unplanned(cell, str(plan))
+
+    def summarize(self, results: Sequence[Result]) -> list[Summary]:
+        return summarize_parts(results)
+
+
+FAMILY = OrtFamily()

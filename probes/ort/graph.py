@@ -1,0 +1,143 @@
+"""What bitwatch needs to know of an ONNX file, without its weights."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import onnx
+from google.protobuf.message import DecodeError
+
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.ort.usage import Usage, find_usage
+from bitwatch.probes.user_files import read_head
+
+MAX_MODEL_BYTES = 2**31  # protobuf's limit; larger models keep their weights in external data
+
+Dim = int | str
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input of the graph. An axis with neither a size nor a name is named like `x[0]`."""
+
+    name: str
+    dtype: str
+    """A numpy type name, "string", or the kind of a value that is no tensor."""
+    shape: tuple[Dim, ...] | None
+    optional: bool
+    usage: Usage
+
+    @property
+    def described(self) -> str:
+        shape = "any shape" if self.shape is None else f"[{', '.join(map(str, self.shape))}]"
+        return f"{self.name} ({self.dtype} {shape})"
+
+
+@dataclass(frozen=True)
+class Graph:
+    inputs: dict[str, Port]
+    outputs: tuple[str, ...]
+    op_counts: Counter[str]
+    """Subgraphs and the model's own functions included."""
+    named_nodes: frozenset[tuple[str, str]]
+    """Each node's name and op type."""
+    custom_ops: frozenset[str]
+    """Op types from outside ONNX's standard set."""
+    ir_version: int
+    opset: int | None
+    external_sizes: dict[str, int]
+    """Each external data file, and the least size that it must have."""
+
+
+def read_graph(path: Path, shown: str) -> Graph:
+    """`shown` is how the user knows the file."""
+    model = _parse(path, shown)
+    bodies = [model.graph.node, *(function.node for function in model.functions)]
+    nodes = [node for body in bodies for node in _with_subgraphs(body)]
+    graphs = [model.graph, *(graph for node in nodes for graph in _subgraphs(node))]
+    constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
+    defaulted = {*constants, *(sparse.values.name for sparse in model.graph.sparse_initializer)}
+    usage = find_usage(model.graph, nodes, constants)
+    held = [tensor for node in nodes for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors)]
+    return Graph(
+        inputs={value.name: _port(value, value.name in defaulted, usage[value.name]) for value in model.graph.input},
+        outputs=tuple(value.name for value in model.graph.output),
+        op_counts=Counter(node.op_type for node in nodes if node.op_type != "Constant"),
+        named_nodes=frozenset((node.name, node.op_type) for node in nodes),
+        custom_ops=frozenset(node.op_type for node in nodes if node.domain not in ("", "ai.onnx")),
+        ir_version=model.ir_version,
+        opset=next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None),
+        external_sizes=_external_sizes([*(tensor for graph in graphs for tensor in graph.initializer), *held], shown),
+    )
+
+
+def _parse(path: Path, shown: str) -> onnx.ModelProto:
+    if read_head(path, 64)[4:8] == b"ORTM":
+        raise UserError(
+            f"{shown} is in ORT format, whose graph is already optimised. Name the .onnx file it came from."
+        )
+    if path.stat().st_size > MAX_MODEL_BYTES:
+        raise UserError(f"{shown} is over ONNX's limit of 2 GiB. Name the .onnx file, not its external data.")
+    damaged = f"{shown} is cut short or is not an ONNX model"
+    try:
+        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+    except DecodeError:
+        raise UserError(f"{damaged}: it cannot be parsed. Export or download it again.") from None
+    # A file that is cut between two fields still parses. The opsets come after the graph, so they go first.
+    for part, present in (("graph outputs", model.graph.output), ("opset", model.opset_import)):
+        if not present:
+            raise UserError(f"{damaged}: it has no {part}. Export or download it again.")
+    return model
+
+
+def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+    for attribute in node.attribute:
+        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
+
+
+def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+    for node in nodes:
+        yield node
+        for graph in _subgraphs(node):
+            yield from _with_subgraphs(graph.node)
+
+
+def _port(value: onnx.ValueInfoProto, has_default: bool, usage: Usage) -> Port:
+    optional = value.type.HasField("optional_type")
+    kind = value.type.optional_type.elem_type if optional else value.type
+    tensor = kind.tensor_type
+    if tensor.elem_type == onnx.TensorProto.STRING:
+        dtype = "string"
+    elif tensor.elem_type in onnx.helper.get_all_tensor_dtypes():
+        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
+    else:
+        dtype = (kind.WhichOneof("value") or "untyped").removesuffix("_type")
+    shape = tuple(
+        dim.dim_value
+        if dim.HasField("dim_value") and dim.dim_value >= 0
+        else (dim.dim_param if dim.dim_param not in ("", "?", "-1", "None") else f"{value.name}[{axis}]")
+        for axis, dim in enumerate(tensor.shape.dim)
+    )
+    return Port(value.name, dtype, shape if tensor.HasField("shape") else None, optional or has_default, usage)
+
+
+def _external_sizes(tensors: Iterable[onnx.TensorProto], shown: str) -> dict[str, int]:
+    sizes: dict[str, int] = {}
+    for tensor in tensors:
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location, span = entries.get("location", ""), (entries.get("offset", "0"), entries.get("length", "0"))
+        if (
+            not location
+            or location.startswith("/")
+            or ".." in Path(location).parts
+            or not all(map(str.isdecimal, span))
+        ):
+            raise UserError(
+                f'{shown}: the external data of "{tensor.name}" is not at a valid place inside the model\'s folder '
+                f'("{location}"). Save the model again with its data beside it.'
+            )
+        sizes[location] = max(sizes.get(location, 0), sum(map(int, span)))
+    return sizes

@@ -1,0 +1,95 @@
+"""Turning what a probe names as its model into checked files that every release will load."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bitwatch.probes.errors import UserError, listing
+from bitwatch.probes.family import Context
+from bitwatch.probes.ort.graph import Graph, read_graph
+from bitwatch.probes.ort.manifest import MANIFEST, Hints, read_manifest
+from bitwatch.probes.remote import Location
+from bitwatch.probes.user_files import read_head
+
+WHOLE = ""  # the name of the only part of a model that has no manifest
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where one ONNX file is."""
+
+    location: Location
+    hints: Hints = field(default=Hints())
+
+
+@dataclass(frozen=True)
+class Model:
+    path: Path
+    graph: Graph
+    sha256: str
+    """Of the file, followed by its external data files in name order."""
+    hints: Hints
+
+
+def list_parts(location: Location, context: Context) -> dict[str, Source]:
+    if location.address.lower().endswith(".onnx") and not Path(location.address).is_dir():
+        return {WHOLE: Source(location)}
+    if location.address.endswith("/" + MANIFEST):
+        location = location.parent
+    if not location.on_hub:
+        path = location.fetch(context)
+        location = Location(str(path))
+        if not path.is_dir():
+            return {WHOLE: Source(location)}
+        if not (path / MANIFEST).exists():
+            return {WHOLE: Source(location / _only_model_in(path))}
+    manifest = location / MANIFEST
+    parts = read_manifest(manifest.fetch(context), manifest.address)
+    return {name: Source(location / part.filename, part.hints) for name, part in parts.items()}
+
+
+def _only_model_in(folder: Path) -> str:
+    names = sorted(path.name for path in folder.glob("*.onnx"))
+    if len(names) == 1 and (folder / "MLmodel").exists():  # as MLflow's onnx flavour saves a model
+        return names[0]
+    raise UserError(f"{folder} has no {MANIFEST}. Add one, or name an ONNX file (those here: {listing(names)}).")
+
+
+def open_model(source: Source, context: Context) -> Model:
+    shown, path = source.location.address, source.location.fetch(context)
+    graph = read_graph(path, shown)
+    data_files = {}
+    for name, size in sorted(graph.external_sizes.items()):
+        try:
+            data_files[name] = (source.location.parent / name).fetch(context)
+            read_head(data_files[name], 64)
+        except UserError as error:
+            raise UserError(f"{shown} keeps its weights in external data, and {error}") from None
+        if (found := data_files[name].stat().st_size) < size:
+            raise UserError(
+                f"{shown}: its external data {name} is cut short, at {found:,} of {size:,} bytes. Copy it again."
+            )
+    digest = hashlib.sha256()
+    for file in (path, *data_files.values()):
+        with file.open("rb") as stream:
+            hashlib.file_digest(stream, lambda: digest)
+    return Model(_gathered(path, data_files, context.scratch), graph, digest.hexdigest(), source.hints)
+
+
+def _gathered(path: Path, data_files: dict[str, Path], scratch: Path) -> Path:
+    """The model with its data really beside it. Newer releases refuse the links that the hub's cache is made of."""
+    folder = path.parent.resolve()
+    files = {path.name: path, **data_files}
+    if not data_files or all(file.resolve() == folder / name for name, file in files.items()):
+        return path
+    folder = Path(tempfile.mkdtemp(dir=scratch))
+    for name, file in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        try:
+            os.link(file.resolve(), folder / name)
+        except OSError:
+            shutil.copyfile(file, folder / name)
+    return folder / path.name

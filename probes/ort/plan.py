@@ -1,0 +1,139 @@
+"""Getting a job's cells ready to run, so that bad input is found before any model runs."""
+
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from bitwatch.probes.errors import Unavailable, UserError, suggestion
+from bitwatch.probes.family import Context, Job
+from bitwatch.probes.numerics.files import SUFFIXES
+from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
+from bitwatch.probes.ort.model import WHOLE, Model, Source, list_parts, open_model
+from bitwatch.probes.ort.runtime import Runtime, Runtimes
+from bitwatch.probes.ort.session import Setup
+from bitwatch.probes.ort.side import Side
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.remote import Location
+
+
+@dataclass(frozen=True)
+class Cell:
+    candidate: Side
+    part: str
+
+    @property
+    def name(self) -> str:
+        return self.candidate.cell_name if self.part == WHOLE else f"{self.part}/{self.candidate.cell_name}"
+
+
+@dataclass(frozen=True)
+class Plan:
+    baseline: Setup
+    candidate: Setup
+    feeds: Feeds
+
+
+class Planner:
+    def __init__(self, job: Job[OrtSpec], context: Context) -> None:
+        self._job, self._spec, self._context = job, job.spec, context
+        self._runtimes = Runtimes(job.folder)
+        self._parts = functools.cache(lambda written: list_parts(Location.of(written, job.folder), context))
+        self._model = functools.cache(lambda source: open_model(source, context))
+        self._fetch = functools.cache(lambda written: Location.of(written, job.folder).fetch(context))
+        self._resolved: dict[str, Runtime | Unavailable] = {}
+
+    def plan(self) -> list[tuple[Cell, Plan | UserError]]:
+        """Raises for what spoils the whole job; what spoils one cell is returned in place of its plan."""
+        baseline_parts = self._parts_of(self._spec.baseline)
+        self._check_names(baseline_parts)
+        planned: list[tuple[Cell, Plan | UserError]] = []
+        for cell in self._cells(baseline_parts):
+            try:
+                planned.append((cell, self._plan_cell(cell)))
+            except UserError as error:
+                if self._context.strict:
+                    raise
+                planned.append((cell, error))
+        return planned
+
+    def _cells(self, baseline_parts: Iterable[str]) -> Iterator[Cell]:
+        for side in self._spec.candidates:
+            if side.cell_name in self._job.cells:
+                try:
+                    own_parts = list(self._parts_of(side))
+                except UserError:  # planning each cell reports it
+                    own_parts = []
+                yield from (Cell(side, part) for part in dict.fromkeys([*baseline_parts, *own_parts]))
+
+    def _parts_of(self, side: Side) -> dict[str, Source]:
+        return self._parts(side.model or self._spec.model)
+
+    def _model_of(self, side: Side, part: str) -> Model:
+        if part not in (parts := self._parts_of(side)):
+            lacks = f'has no part "{part}"' if part != WHOLE else "has parts, and the other side's model is one file"
+            raise UserError(f"{side.model or self._spec.model} {lacks}. Both sides need the same parts.")
+        return self._model(parts[part])
+
+    def _plan_cell(self, cell: Cell) -> Plan:
+        spec = self._spec
+        left, right = self._model_of(spec.baseline, cell.part), self._model_of(cell.candidate, cell.part)
+        feeds = prepare_feeds(left, right, self._inputs_file(cell.part), spec, self._context.scratch)
+        runtimes = self._runtime(spec.baseline), self._runtime(cell.candidate)
+        return Plan(
+            Setup("baseline", spec.baseline, runtimes[0], left, feeds.baseline, spec.seed, spec.timeout),
+            Setup("candidate", cell.candidate, runtimes[1], right, feeds.candidate, spec.seed, spec.timeout),
+            feeds,
+        )
+
+    def _runtime(self, side: Side) -> Runtime | Unavailable:
+        key = side.model_dump_json()
+        if key not in self._resolved:
+            try:
+                self._resolved[key] = self._runtimes.resolve(side)
+            except Unavailable as error:
+                self._resolved[key] = error
+        return self._resolved[key]
+
+    def _inputs_file(self, part: str) -> Path | None:
+        if self._spec.inputs is None:
+            return None
+        path = self._fetch(self._spec.inputs)
+        if part == WHOLE:
+            return path
+        if not path.is_dir():
+            raise UserError(f"{path} is not a folder. For a model with parts, inputs is a folder of PART.npz files.")
+        files = {file.stem: file for file in sorted(path.iterdir()) if file.suffix in SUFFIXES and file.name[0] != "."}
+        parts = self._parts_of(self._spec.baseline)
+        for name in files.keys() - parts.keys():
+            raise UserError(f"{files[name]} is named after no part of the model. {suggestion(name, parts)}")
+        if not files:
+            raise UserError(f"{path} holds no inputs. Save them there as PART.npz, such as {part}.npz.")
+        return files.get(part)
+
+    def _check_names(self, parts: Iterable[str]) -> None:
+        """A name that matches nothing would be a setting with no effect, or a check that cannot fail."""
+        spec, graphs, all_opened = self._spec, [], True
+        for side, part in itertools.product([spec.baseline, *spec.candidates], parts):
+            try:
+                graphs.append(self._model_of(side, part).graph)
+            except UserError:
+                all_opened &= side is not spec.baseline
+        ports = [port for graph in graphs for port in graph.inputs.values() if not port.optional]
+        inputs = [port.name for port in ports]
+        for key, noun, known in (
+            ("dims", "dimension", [dim for port in ports for dim in port.shape or () if isinstance(dim, str)]),
+            ("shapes", "input", inputs),
+            ("ranges", "input", inputs),
+            ("output_tolerance", "output", [name for graph in graphs for name in graph.outputs]),
+            ("require_on_provider", "op type", sorted({op for graph in graphs for op in graph.op_counts})),
+        ):
+            # The name may belong to a part that cannot be read, which is then unverified in any case.
+            for name in getattr(spec, key) if all_opened else ():
+                if name not in known:
+                    raise UserError(f'{key}: {spec.model} has no {noun} "{name}". {suggestion(name, known)}')
+        if spec.inputs and WHOLE in parts and (spec.dims or spec.shapes or spec.ranges):
+            raise UserError(
+                "dims, shapes and ranges shape generated inputs, and inputs names a file. Keep one or the other."
+            )

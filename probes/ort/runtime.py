@@ -1,0 +1,69 @@
+"""Finding or building the interpreter that holds a side's ONNX Runtime."""
+
+import functools
+import os
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.ort.side import Side
+from bitwatch.probes.runtimes.environments import Environment
+from bitwatch.probes.runtimes.machine import has_cuda_driver
+from bitwatch.probes.runtimes.packages import latest_release
+from bitwatch.probes.user_files import locate
+
+FIRST_WITH_NUMPY_2 = Version("1.19")  # earlier releases import under numpy 2, and then segfault
+FIRST_WITH_CUDA_EXTRAS = Version("1.21")
+
+
+@dataclass(frozen=True)
+class Runtime:
+    command: tuple[str, ...]
+    release: Version | None
+    """What the interpreter must turn out to hold, where the side names a release."""
+    remedy: str
+    """What to do if onnxruntime does not import there."""
+
+
+class Runtimes:
+    """Resolves sides for one job, in which `latest` means one release throughout."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._latest = functools.cache(latest_release)
+
+    def resolve(self, side: Side) -> Runtime:
+        if side.python or side.version == "installed":
+            python = self._interpreter(side.python) if side.python else sys.executable
+            release = None if side.version == "installed" else Version(side.version)
+            return Runtime((python,), release, "Install it there, or name a release such as latest.")
+        provider = side.execution_provider
+        if provider.pool == "cuda" and not has_cuda_driver():
+            raise Unavailable(
+                f"{provider.name} is not available: this machine has no NVIDIA GPU driver (libcuda.so.1). "
+                "Run the probe on a machine with a CUDA GPU."
+            )
+        release = self._latest(provider.package) if side.version == "latest" else Version(side.version)
+        environment = Environment(
+            provider.package,
+            release,
+            extras=("cuda", "cudnn") if provider.pool == "cuda" and release >= FIRST_WITH_CUDA_EXTRAS else (),
+            companions=("numpy<2",) if release < FIRST_WITH_NUMPY_2 else (),
+        )
+        environment.ensure()
+        # Isolated mode, or PYTHONPATH could put one onnxruntime on both sides.
+        return Runtime((str(environment.python), "-I"), release, f"Delete {environment.folder} to have it rebuilt.")
+
+    def _interpreter(self, written: str) -> str:
+        path = locate(written, self._folder)
+        if path.is_dir():
+            path = path / "bin" / "python"
+        if path.is_file() and os.access(path, os.X_OK):
+            return str(path)
+        if "/" not in written and (found := shutil.which(written)):
+            return found
+        raise UserError(f"python={written}: {path} is not a program. Name an interpreter that has onnxruntime.")

@@ -1,0 +1,246 @@
+"""An ONNX Runtime session in a child process, as the parent sees it."""
+
+import contextlib
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import onnx
+from packaging.version import InvalidVersion, Version
+
+from bitwatch.probes.errors import Unavailable, listing, one_line
+from bitwatch.probes.numerics.formats import FORMATS, Array
+from bitwatch.probes.ort.feeds import FeedFiles
+from bitwatch.probes.ort.graph import Graph
+from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.runtime import Runtime
+from bitwatch.probes.ort.side import OPENVINO, Setting, Side
+from bitwatch.probes.runtimes.child import Child, ChildDied
+
+SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
+NO_SPINNING = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}
+
+# The first release to load each IR version and opset.
+_FIRST_RELEASES = (
+    ("1.15", 9, 19),
+    ("1.17", 9, 20),
+    ("1.18", 10, 21),
+    ("1.21", 10, 22),
+    ("1.23", 11, 23),
+    ("1.24", 13, 25),
+    ("1.25", 13, 26),
+    ("1.32", 14, 28),
+)
+_TOO_NEW = re.compile(r"Unsupported model IR version|official released onnx opset versions")
+
+
+@dataclass
+class Failure(Exception):
+    """Why a side has no outputs. Only `raised` and `died` say anything about the runtime itself."""
+
+    role: str
+    kind: Literal["unavailable", "raised", "died"]
+    message: str
+    """Continues a sentence that starts with the side, as in "The candidate"."""
+    signal: str | None = None
+    stderr_tail: str = ""
+
+    @property
+    def sentence(self) -> str:
+        return f"The {self.role} {self.message.rstrip('.')}."
+
+
+@dataclass(frozen=True)
+class Setup:
+    """All that it takes to start one side of one cell."""
+
+    role: Literal["baseline", "candidate"]
+    side: Side
+    runtime: Runtime | Unavailable
+    model: Model
+    feeds: FeedFiles
+    seed: int
+    timeout: float
+
+
+@contextlib.contextmanager
+def start_session(setup: Setup, scratch: Path) -> Iterator["Session"]:
+    try:
+        if isinstance(setup.runtime, Unavailable):
+            raise setup.runtime
+        # It starts where we stand, so that a relative PYTHONPATH or LD_LIBRARY_PATH means what the user meant.
+        child = Child([*setup.runtime.command, str(SCRIPT)], Path.cwd(), {"OPENBLAS_NUM_THREADS": "1"})
+    except Unavailable as error:
+        raise Failure(setup.role, "unavailable", f"cannot run: {error}") from None
+    with child:
+        yield Session(setup, setup.runtime, child, scratch)
+
+
+class Session:
+    """Every method raises Failure."""
+
+    def __init__(self, setup: Setup, runtime: Runtime, child: Child, scratch: Path) -> None:
+        self._setup, self._runtime, self._child, self._scratch = setup, runtime, child, scratch
+        self._provider = setup.side.execution_provider
+        self.load_ms = math.nan
+        try:
+            hello = self._ask("importing onnxruntime", "hello", cuda=self._provider.pool == "cuda")
+        except Failure as failure:
+            # A program that merely exits here was no working Python; a signal or a hang is the build's doing.
+            if failure.kind == "died" and not failure.message.startswith("exited"):
+                raise
+            raise self._unavailable(
+                f"{failure.message.rstrip('.')}, in {runtime.command[0]}. {runtime.remedy}"
+            ) from None
+        self.version: str = hello["version"]
+        self.build_info: str = hello["build_info"]
+        self.available_providers: list[str] = hello["available_providers"]
+
+    def load(self, profile: Path | None) -> None:
+        """Load the model: with a profile for checking, or without one and without spinning threads for timing."""
+        self._check_runtime()
+        try:
+            self.load_ms = self._load(self._setup.model.path, profile)
+        except Failure as failure:
+            if failure.kind != "raised":
+                raise
+            if _TOO_NEW.search(failure.message):
+                raise self._unavailable(_too_old(self.version, self._setup.model.graph)) from None
+            self._check_provider_starts()
+            raise
+
+    def feed(self, number: int) -> None:
+        self._ask("reading its inputs", "feed", index=str(self._setup.feeds.index), number=number)
+
+    def run(self, folder: Path) -> dict[str, Array]:
+        folder.mkdir()
+        entries = self._ask("running the model", "run", folder=str(folder))["outputs"]
+        return {
+            entry["name"]: _read_tensor(folder / entry["file"], entry["dtype"], entry["shape"]) for entry in entries
+        }
+
+    def time_calls(self, count: int) -> list[float]:
+        return list(self._ask("running the model again", "time_calls", count=count)["ms"])
+
+    def peak_memory_mb(self) -> float:
+        return float(self._ask("reporting its memory", "peak_memory")["mb"])
+
+    def end_profile(self) -> Path:
+        return Path(self._ask("writing its profile", "end_profile")["path"])
+
+    def release(self) -> None:
+        self._ask("releasing its session", "release")
+
+    def _check_runtime(self) -> None:
+        if (wanted := self._runtime.release) and not _is_release(self.version, wanted):
+            raise self._unavailable(
+                f"should be release {wanted}, but {self._runtime.command[0]} holds {self.version}. "
+                + self._runtime.remedy
+            )
+        if self._provider.name not in self.available_providers:
+            raise self._unavailable(
+                f"cannot use {self._provider.name}: this build has only {listing(self.available_providers)}. "
+                "Name a build that has it with python=PATH."
+            )
+
+    def _load(self, model: Path, profile: Path | None) -> float:
+        side = self._setup.side
+        # OpenVINO's own default device differs between its builds.
+        options = {"device_type": "CPU"} if self._provider.name == OPENVINO else {}
+        options |= {
+            key: str(value) if isinstance(value, bool) else _text(value) for key, value in side.provider_options.items()
+        }
+        settings = {key: _text(value) if "." in key else value for key, value in side.session.items()}
+        reply = self._ask(
+            "loading the model",
+            "load",
+            model=str(model),
+            providers=[[self._provider.name, options], *([name, {}] for name in self._provider.backstops)],
+            opt=side.opt,
+            settings=settings if profile else settings | NO_SPINNING,
+            seed=self._setup.seed,
+            profile=profile and str(profile),
+        )
+        if self._provider.name not in reply["providers"]:
+            said = one_line(self._child.log_tail()[-500:], 500)
+            raise self._unavailable(
+                f"cannot use {self._provider.name}: ONNX Runtime fell back to {listing(reply['providers'])}. "
+                f"Check the device and its libraries. It said: {said or 'nothing'}"
+            )
+        return float(reply["load_ms"])
+
+    def _check_provider_starts(self) -> None:
+        """Tell a provider that cannot start at all from one that fails on this model, by giving it a trivial one."""
+        x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 4]) for name in "xy")
+        graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "trivial", [x], [y])
+        path = self._scratch / "trivial.onnx"
+        onnx.save(onnx.helper.make_model(graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)]), path)
+        try:
+            self._load(path, None)
+        except Failure as failure:
+            if failure.kind == "raised":
+                raise self._unavailable(
+                    f"cannot use {self._provider.name}, which fails on any model. Check the device, its libraries "
+                    f"and the side's settings. It {failure.message}"
+                ) from None
+            if failure.kind == "unavailable":
+                raise
+
+    def _ask(self, doing: str, action: str, **arguments: object) -> dict[str, Any]:
+        role = self._setup.role
+        try:
+            reply = self._child.ask({"action": action, **arguments}, self._setup.timeout)
+        except ChildDied as death:
+            raise Failure(role, "died", f"{death.what}, while {doing}", death.signal, death.stderr_tail) from None
+        if "error" not in reply:
+            return reply
+        said = _shortened(reply["error"])
+        if reply["ours"]:
+            raise self._unavailable(f"could not be checked: {said}")
+        raise Failure(role, "raised", f"raised an error while {doing}: {said}", None, self._child.log_tail())
+
+    def _unavailable(self, message: str) -> Failure:
+        return Failure(self._setup.role, "unavailable", message, None, self._child.log_tail())
+
+
+def _text(value: Setting) -> str:
+    return str(int(value) if isinstance(value, bool) else value)
+
+
+def _shortened(message: str) -> str:
+    """ONNX Runtime puts C++ signatures in the middle of its messages, and the cause at the end."""
+    line = " ".join(message.split())
+    return line if len(line) <= 700 else f"{line[:200]} ... {line[-500:]}"
+
+
+def _is_release(version: str, wanted: Version) -> bool:
+    try:
+        return Version(Version(version).public) == Version(wanted.public)
+    except InvalidVersion:
+        return False
+
+
+def _too_old(version: str, graph: Graph) -> str:
+    able = (name for name, ir, opset in _FIRST_RELEASES if graph.ir_version <= ir and (graph.opset or 0) <= opset)
+    first = next(able, None)
+    newer = (
+        f"release {first} or later" if first and Version(first) > Version(version) else "a later release, if one is out"
+    )
+    return (
+        f"is ONNX Runtime {version}, which is too old for this model's opset {graph.opset} and IR version "
+        f"{graph.ir_version}. Use {newer}, or export the model with a lower opset and IR version."
+    )
+
+
+def _read_tensor(file: Path, dtype: str, shape: list[int]) -> Array:
+    if dtype == "string":
+        return np.array(json.loads(file.read_text()), dtype=object).reshape(shape)
+    element = FORMATS[dtype].dtype if dtype in FORMATS else np.dtype(dtype)
+    # A mapping holds a descriptor open, and a sequence output can have thousands of small tensors.
+    data = np.memmap(file, np.uint8, "r") if file.stat().st_size > 1 << 22 else file.read_bytes()
+    return np.ndarray(shape, element, data)

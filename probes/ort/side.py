@@ -1,0 +1,178 @@
+"""One side of a cell: a release or a build of ONNX Runtime, and how its session is set up."""
+
+import re
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+from packaging.version import InvalidVersion, Version
+from pydantic import PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
+
+from bitwatch.probes.errors import one_line, suggestion
+from bitwatch.probes.family import Name
+from bitwatch.probes.strict import Strict
+
+OLDEST_RELEASE = Version("1.15")
+CPU = "CPUExecutionProvider"
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+OPENVINO = "OpenVINOExecutionProvider"
+
+Setting = str | int | float | bool
+
+
+@dataclass(frozen=True)
+class Provider:
+    name: str
+    package: str = "onnxruntime"
+    pool: str = "cpu"
+    backstops: tuple[str, ...] = (CPU,)
+    """Where the nodes that it does not take are sent."""
+
+
+PROVIDERS = {
+    "cpu": Provider(CPU, backstops=()),
+    "cuda": Provider(CUDA, "onnxruntime-gpu", "cuda"),
+    "tensorrt": Provider(TENSORRT, "onnxruntime-gpu", "cuda", (CUDA, CPU)),
+    "openvino": Provider(OPENVINO, "onnxruntime-openvino"),
+    "webgpu": Provider("WebGpuExecutionProvider", "onnxruntime-webgpu"),
+}
+
+# SessionOptions' attributes. Every other session setting is a config entry, whose names all have a dot.
+SESSION_ATTRIBUTES = {
+    "intra_op_num_threads": int,
+    "inter_op_num_threads": int,
+    "enable_cpu_mem_arena": bool,
+    "enable_mem_pattern": bool,
+    "enable_mem_reuse": bool,
+    "use_deterministic_compute": bool,
+}
+_TEXT_KEYS = ("provider", "opt", "python", "model", "name")
+
+
+class Side(Strict):
+    """Written as `VERSION[,key=value...]`, or as a table."""
+
+    version: str = "installed"
+    provider: str = "cpu"
+    opt: Literal["off", "basic", "extended", "all"] = "all"
+    python: str | None = None
+    model: str | None = None
+    name: Name | None = None
+    provider_options: dict[str, Setting] = {}
+    session: dict[str, Setting] = {}
+    _written: str | None = PrivateAttr(None)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _from_text(cls, data: Any, build: ValidatorFunctionWrapHandler) -> Any:
+        if isinstance(data, str):
+            side = build(_split(data))
+            side._written = data.strip()
+            return side
+        if not isinstance(data, dict | cls):
+            raise ValueError('write a side in quotes, such as "1.20.1" or "latest,provider=cuda", or as a table.')
+        return build(data)
+
+    @field_validator("version")
+    @classmethod
+    def _known_version(cls, version: str) -> str:
+        if version.lower() in ("latest", "installed"):
+            return version.lower()
+        try:
+            release = Version(version)
+        except InvalidVersion:
+            raise ValueError(
+                f'"{one_line(version, 80)}" is not a version. Write a release such as 1.20.1, latest or installed, '
+                "then any settings as ,key=value."
+            ) from None
+        if release < OLDEST_RELEASE:
+            raise ValueError(f"{version} is too old. Use release {OLDEST_RELEASE} or a later one.")
+        return str(release)
+
+    @field_validator("provider")
+    @classmethod
+    def _known_provider(cls, provider: str) -> str:
+        for short, known in PROVIDERS.items():
+            if provider.lower() in (short, known.name.lower()):
+                return short
+        if re.fullmatch(r"\w+ExecutionProvider", provider):
+            return provider
+        raise ValueError(
+            f'unknown provider "{one_line(provider, 80)}". {suggestion(provider, PROVIDERS)} '
+            "A full name, such as CoreMLExecutionProvider, works too."
+        )
+
+    @field_validator("provider_options", "session", mode="before")
+    @classmethod
+    def _plain_settings(cls, settings: Any) -> Any:
+        return _flatten(settings) if isinstance(settings, dict) else settings
+
+    @field_validator("session")
+    @classmethod
+    def _known_settings(cls, settings: dict[str, Setting]) -> dict[str, Setting]:
+        for key, value in settings.items():
+            if "." not in key and key not in SESSION_ATTRIBUTES:
+                raise ValueError(
+                    f'unknown setting "{key}". {suggestion(key, SESSION_ATTRIBUTES)} '
+                    'A config entry needs its full name, such as "session.disable_prepacking".'
+                )
+            if "." not in key and type(value) is not SESSION_ATTRIBUTES[key]:
+                raise ValueError(
+                    f"{key} must be {'a whole number' if SESSION_ATTRIBUTES[key] is int else 'true or false'}."
+                )
+        return settings
+
+    @model_validator(mode="after")
+    def _names_one_runtime(self) -> Self:
+        if "version" not in self.model_fields_set and not self.python:
+            raise ValueError("a side needs a version (such as 1.20.1, latest or installed) or python=PATH.")
+        if self.python and self.version == "latest":
+            raise ValueError("python=PATH runs the build in that interpreter. Write installed in place of latest.")
+        return self
+
+    @property
+    def execution_provider(self) -> Provider:
+        return PROVIDERS.get(self.provider) or Provider(self.provider)
+
+    @property
+    def text(self) -> str:
+        """As written, or a table in the same form."""
+        return self._written or ",".join([self.version, *self._pairs("provider", "opt", "python", "model")])
+
+    @property
+    def setup(self) -> str:
+        """What sets this side apart from the defaults, other than its version."""
+        return ",".join([self.provider, *self._pairs("opt", "python", "model")])
+
+    @property
+    def cell_name(self) -> str:
+        return self.name or self.text
+
+    def _pairs(self, *keys: str) -> list[str]:
+        changed = {key: getattr(self, key) for key in keys if getattr(self, key) != Side.model_fields[key].default}
+        return [f"{key}={value}" for key, value in (changed | self.provider_options | self.session).items()]
+
+
+def _split(text: str) -> dict[str, str]:
+    fields: dict[str, str] = {}
+    # Only a comma that comes before a key divides, so a path may hold commas.
+    for position, piece in enumerate(re.split(r",(?=\s*[\w.-]+\s*=)", text.strip().removesuffix(","))):
+        key, equals, value = (part.strip() for part in piece.partition("="))
+        if position == 0 and not (equals and key.isidentifier()):
+            key, value = "version", piece.strip()
+        elif key not in _TEXT_KEYS:
+            raise ValueError(f'unknown key "{key}" in the side "{one_line(text, 120)}". {suggestion(key, _TEXT_KEYS)}')
+        if key in fields or not value:
+            raise ValueError(f'the side "{one_line(text, 120)}" needs exactly one value for {key}.')
+        fields[key] = value
+    return fields
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """TOML reads an unquoted `session.disable_prepacking` as nested tables."""
+    flat: dict[str, Any] = {}
+    for key, value in table.items():
+        if not isinstance(value, dict | Setting):
+            raise ValueError(f'"{prefix}{key}" must be text, a number, true or false.')
+        flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,63 @@
+"""The keys of an `ort` probe."""
+
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from bitwatch.probes.family import Name, ProbeSpec
+from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.ort.side import Side
+from bitwatch.probes.runtimes.speed import LEAST_PAIRS
+
+
+def _two_numbers(ends: Any) -> Any:
+    numbers = isinstance(ends, list | tuple) and all(type(end) in (int, float) and abs(end) < 1e300 for end in ends)
+    if not numbers or len(ends) != 2 or ends[0] > ends[1]:
+        raise ValueError("a range is two numbers, the lower first, such as [0, 255].")
+    return tuple(ends)
+
+
+def _distinct_cells(candidates: list[Side]) -> list[Side]:
+    name, count = Counter(side.cell_name for side in candidates).most_common(1)[0]
+    if count > 1:
+        raise ValueError(f'"{name}" is listed twice. Remove one, or give each its own name.')
+    return candidates
+
+
+Size = Annotated[int, Field(ge=0)]
+Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)]
+
+
+class OrtSpec(ProbeSpec):
+    model: str
+    baseline: Side
+    candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
+    pool: Name | None = None
+
+    inputs: str | None = None
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    dims: dict[str, Size] = {}
+    shapes: dict[str, list[Size]] = {}
+    ranges: dict[str, Range] = {}
+    kv_cache: Literal["both", "empty", "filled"] = "both"
+
+    tolerance: Tolerance = Tolerance()
+    output_tolerance: dict[str, Tolerance] = {}
+    require_on_provider: list[str] = []
+
+    timing: bool = True
+    timing_pairs: int = Field(default=LEAST_PAIRS, ge=LEAST_PAIRS, le=100)
+    max_slowdown: float | None = Field(default=None, gt=0)
+    timeout: float = Field(default=600, gt=0, le=86_400)
+
+    @model_validator(mode="after")
+    def _limit_can_be_checked(self) -> Self:
+        if self.max_slowdown and not self.timing:
+            raise ValueError("max_slowdown cannot be checked with timing off. Remove one of the two.")
+        return self
+
+    def tolerance_for(self, output: str) -> Tolerance:
+        """An element of a sequence or map, such as `scores[0]`, takes the tolerance of its output."""
+        own = self.output_tolerance.get(output) or self.output_tolerance.get(output.rpartition("[")[0])
+        return own or self.tolerance

@@ -1,0 +1,1 @@
+"""Runtime environments, child processes, timing and machine facts."""

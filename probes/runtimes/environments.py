@@ -1,0 +1,77 @@
+"""One cached virtual environment for each release of a runtime."""
+
+import hashlib
+import platform
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.version import Version
+
+from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.interpreters import python_for
+from bitwatch.probes.runtimes.packages import run_uv
+from bitwatch.probes.settings import cache_folder
+
+
+@dataclass(frozen=True)
+class Environment:
+    package: str
+    release: Version
+    extras: tuple[str, ...] = ()
+    companions: tuple[str, ...] = ()
+    """Further requirements, such as a bound on numpy."""
+
+    @property
+    def requirements(self) -> list[str]:
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        return [f"{self.package}{extras}=={self.release}", *self.companions]
+
+    @property
+    def folder(self) -> Path:
+        # The machine is in the key because a home folder may be shared with another kind of processor.
+        key = hashlib.sha256(repr((self.requirements, platform.system(), platform.machine())).encode()).hexdigest()
+        return cache_folder() / "environments" / f"{self.package}-{self.release}-{key[:8]}"
+
+    @property
+    def python(self) -> Path:
+        return self.folder / "bin" / "python"
+
+    def ensure(self) -> None:
+        """Build it unless it is ready. Of several runs that need it at once, one builds and the others wait."""
+        if self._is_ready():
+            return
+        try:
+            self.folder.parent.mkdir(parents=True, exist_ok=True)
+            with FileLock(f"{self.folder}.lock"):
+                if not self._is_ready():
+                    self._build()
+        except OSError as error:
+            raise Unavailable(
+                f"{self.folder} cannot be built: {error}. Set BITWATCH_CACHE to a writable folder."
+            ) from None
+
+    @property
+    def _marker(self) -> Path:
+        return self.folder / "ready"
+
+    def _is_ready(self) -> bool:
+        # The interpreter is a link, which breaks when the Python behind it is removed.
+        return self._marker.exists() and self.python.exists()
+
+    def _build(self) -> None:
+        python = python_for(self.package, self.release)
+        progress(f"installing {self.package} {self.release}")
+        self._marker.unlink(missing_ok=True)
+        shutil.rmtree(self.folder, ignore_errors=True)  # whatever a killed build left
+        try:
+            run_uv(["venv", "--no-project", f"--python={python}", str(self.folder)])
+        except Unavailable as error:
+            if Path(python).is_absolute():
+                raise
+            raise Unavailable(f"{self.package} {self.release} needs Python {python}: install it. {error}") from None
+        install = ["pip", "install", f"--python={self.python}", "--only-binary=:all:", "--compile-bytecode"]
+        run_uv([*install, *self.requirements])
+        self._marker.touch()

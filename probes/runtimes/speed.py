@@ -1,0 +1,80 @@
+"""The statistics of paired timings, as pure functions."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+
+CONFIDENCE = 0.9
+LEAST_PAIRS = 5  # the fewest whose range reaches that confidence
+SAME_WITHIN = 1.1
+DIFFERENT_BEYOND = 1.03
+
+Verdict = Literal["slower", "faster", "same", "inconclusive"]
+
+
+@dataclass(frozen=True)
+class Samples:
+    """One process."""
+
+    load_ms: float
+    peak_memory_mb: float
+    call_ms: list[float]
+
+
+@dataclass(frozen=True)
+class Pair:
+    baseline: Samples
+    candidate: Samples
+
+    @property
+    def ratio(self) -> float:
+        return statistics.median(self.candidate.call_ms) / statistics.median(self.baseline.call_ms)
+
+
+def median_interval(values: Sequence[float]) -> tuple[float, float]:
+    """A confidence interval for the median that assumes no distribution, so one odd process cannot drag it."""
+    count, ordered = len(values), sorted(values)
+    if count < LEAST_PAIRS:
+        raise ValueError(f"an interval needs {LEAST_PAIRS} values")
+    dropped = 0
+    while 1 - 2 * sum(math.comb(count, below) for below in range(dropped + 2)) / 2**count >= CONFIDENCE:
+        dropped += 1
+    return ordered[dropped], ordered[-1 - dropped]
+
+
+def is_too_slow(pairs: Sequence[Pair], limit: float) -> bool | None:
+    """None when the interval lies on both sides of the limit."""
+    low, high = median_interval([pair.ratio for pair in pairs])
+    return True if low > limit else False if high <= limit else None
+
+
+def speed_verdict(low: float, high: float) -> Verdict:
+    if low > DIFFERENT_BEYOND:
+        return "slower"
+    if high < 1 / DIFFERENT_BEYOND:
+        return "faster"
+    return "same" if low >= 1 / SAME_WITHIN and high <= SAME_WITHIN else "inconclusive"
+
+
+def timings(pairs: Sequence[Pair]) -> dict[str, float]:
+    """The figures of a result, under their MLflow names. Unprefixed ones are the candidate's."""
+    ratios = [pair.ratio for pair in pairs]
+    low, high = median_interval(ratios)
+    figures = {"latency_ratio": statistics.median(ratios), "latency_ratio_low": low, "latency_ratio_high": high}
+    for prefix, side in (("", [pair.candidate for pair in pairs]), ("baseline_", [pair.baseline for pair in pairs])):
+        figures |= {
+            f"{prefix}latency_ms": statistics.median(statistics.median(process.call_ms) for process in side),
+            f"{prefix}latency_p90_ms": statistics.median(float(np.quantile(process.call_ms, 0.9)) for process in side),
+            f"{prefix}load_ms": statistics.median(process.load_ms for process in side),
+            f"{prefix}peak_memory_mb": max(process.peak_memory_mb for process in side),
+        }
+    return figures
+
+
+def ratio_in_words(figures: dict[str, float]) -> str:
+    low, high = figures["latency_ratio_low"], figures["latency_ratio_high"]
+    return f"{figures['latency_ratio']:.2f}x ({low:.2f} to {high:.2f}), {speed_verdict(low, high)}"
