@@ -1,0 +1,66 @@
+"""bitwatch tells you when a model's numbers or speed changed.
+
+The names in `__all__` are the whole public API. Each is imported on first use, so that a program pays for MLflow or
+Prefect only if it needs them.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from bitwatch.dashboards.report import write_report
+    from bitwatch.flows.demo import run_demo
+    from bitwatch.flows.one_off import compare_ort, diff_files
+    from bitwatch.flows.outcome import Outcome
+    from bitwatch.flows.runner import run_suite
+    from bitwatch.flows.suite import init_suite
+    from bitwatch.probes.errors import Unavailable, UserError
+    from bitwatch.probes.numerics.compare import compare_tensors
+    from bitwatch.probes.numerics.tolerance import Tolerance
+    from bitwatch.probes.result import Comparison, Result, Status
+    from bitwatch.tracking.alerting import list_alerts
+    from bitwatch.tracking.ui import open_ui
+
+_MODULES = {
+    "Comparison": "probes.result",
+    "Outcome": "flows.outcome",
+    "Result": "probes.result",
+    "Status": "probes.result",
+    "Tolerance": "probes.numerics.tolerance",
+    "Unavailable": "probes.errors",
+    "UserError": "probes.errors",
+    "compare_ort": "flows.one_off",
+    "compare_tensors": "probes.numerics.compare",
+    "diff_files": "flows.one_off",
+    "init_suite": "flows.suite",
+    "list_alerts": "tracking.alerting",
+    "open_ui": "tracking.ui",
+    "run_demo": "flows.demo",
+    "run_suite": "flows.runner",
+    "write_report": "dashboards.report",
+}
+
+__all__ = [
+    "Comparison",
+    "Outcome",
+    "Result",
+    "Status",
+    "Tolerance",
+    "Unavailable",
+    "UserError",
+    "compare_ort",
+    "compare_tensors",
+    "diff_files",
+    "init_suite",
+    "list_alerts",
+    "open_ui",
+    "run_demo",
+    "run_suite",
+    "write_report",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'bitwatch' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"bitwatch.{_MODULES[name]}"), name)

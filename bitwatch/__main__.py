@@ -1,0 +1,3 @@
+from bitwatch.cli import main
+
+main()

@@ -1,0 +1,64 @@
+"""The command line: one module a command, each importing what it needs only when it runs."""
+
+import json
+import signal
+import sys
+import traceback
+from typing import Annotated, NoReturn
+
+import typer
+
+from bitwatch.cli import alerts, demo, diff, init, ort, report, run, ui
+from bitwatch.cli.terminal import printable, show_progress
+from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.settings import turn_telemetry_off
+
+app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+for command in (demo.demo, init.init, run.run, ort.ort, diff.diff, report.report, ui.ui):
+    app.command()(command)
+app.add_typer(alerts.app, name="alerts")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"bitwatch {version('bitwatch')}")
+        raise typer.Exit
+
+
+@app.callback()
+def bitwatch(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """Tells you when a runtime upgrade changed your model's numbers or speed.
+
+    Exit status: 0 passed, 1 a mismatch, crash or slowdown, 2 bad input, 3 something was not checked.
+    """
+
+
+def main() -> None:
+    turn_telemetry_off()
+    show_progress()
+    # Ending by an exception removes scratch files and stops servers in good order.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        app(prog_name="bitwatch")
+    except (UserError, OSError) as error:
+        _fail(str(error), 2)
+    except Unavailable as error:
+        _fail(str(error), 3)
+    except Exception as error:  # Python's own exit status, 1, would read as a mismatch
+        traceback.print_exc()
+        _fail(f"bitwatch failed with {error!r}. Please report it.", 3)
+
+
+def _fail(message: str, status: int) -> NoReturn:
+    print(f"error: {printable(message)}", file=sys.stderr)
+    if "--json" in sys.argv:
+        from bitwatch.probes.result import FORMAT
+
+        print(json.dumps({"format": FORMAT, "error": message, "exit_code": status}))
+    sys.exit(status)

@@ -1,0 +1,13 @@
+"""Options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
+Track = Annotated[bool, typer.Option("--track", help="Log the results to MLflow, outside any series.")]
+Exact = Annotated[bool, typer.Option("--exact", help="Any changed bit is a mismatch.")]
+MaxUlp = Annotated[int | None, typer.Option(help="The largest ULP distance that passes.")]
+Rtol = Annotated[float | None, typer.Option(help="Pass where |candidate - baseline| <= atol + rtol * |baseline|.")]
+Atol = Annotated[float | None, typer.Option(help="See --rtol.")]
+MinCosine = Annotated[float | None, typer.Option(help="The least cosine similarity that passes.")]

@@ -1,0 +1,73 @@
+import re
+from typing import Annotated
+
+import typer
+
+from bitwatch.cli.options import Atol, Exact, Json, MaxUlp, MinCosine, Rtol, Track
+from bitwatch.cli.terminal import working
+from bitwatch.probes.errors import UserError
+
+Many = list[str] | None
+
+
+def ort(
+    model: Annotated[str, typer.Argument(help="A file, a folder with a manifest.json, hf://... or an MLflow URI.")],
+    baseline: Annotated[str, typer.Option(metavar="SIDE", help="Such as 1.20.1, latest or installed.")],
+    candidate: Annotated[list[str], typer.Option(metavar="SIDE", help="Such as latest,provider=cuda. Repeatable.")],
+    inputs: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Tensors by input name. Default: generated.")
+    ] = None,
+    seed: Annotated[int | None, typer.Option(help="For generated inputs. Default: 0.")] = None,
+    dim: Annotated[Many, typer.Option(metavar="NAME=N", help="Size a symbolic dimension. Repeatable.")] = None,
+    shape: Annotated[Many, typer.Option(metavar="INPUT=N,N", help="Set an input's shape. Repeatable.")] = None,
+    ranges: Annotated[Many, typer.Option("--range", metavar="INPUT=LOW,HIGH", help="Both ends included.")] = None,
+    kv_cache: Annotated[str | None, typer.Option(metavar="both|empty|filled", help="Default: both.")] = None,
+    require_on_provider: Annotated[Many, typer.Option(metavar="OP", help="Unverified if it falls back.")] = None,
+    exact: Exact = False,
+    max_ulp: MaxUlp = None,
+    rtol: Rtol = None,
+    atol: Atol = None,
+    min_cosine: MinCosine = None,
+    max_slowdown: Annotated[float | None, typer.Option(help="Fail if the time ratio is surely above this.")] = None,
+    no_timing: Annotated[bool, typer.Option("--no-timing", help="Compare the outputs only.")] = False,
+    timeout: Annotated[float | None, typer.Option(help="Seconds for one load or call. Default: 600.")] = None,
+    track: Track = False,
+    as_json: Json = False,
+) -> None:
+    """Run an ONNX model on two sides and compare outputs and speed.
+
+    A SIDE is VERSION[,key=value...], with the keys provider, opt, python, model and name.
+    """
+    from bitwatch import compare_ort
+    from bitwatch.cli.tables import finish
+
+    optional = {"inputs": inputs, "seed": seed, "kv_cache": kv_cache, "max_slowdown": max_slowdown, "timeout": timeout}
+    with working():
+        outcome = compare_ort(
+            model,
+            baseline,
+            candidate,
+            track=track,
+            dims={name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
+            shapes=_numbers("--shape", shape),
+            ranges=_numbers("--range", ranges),
+            require_on_provider=[op.strip() for ops in require_on_provider or [] for op in ops.split(",")],
+            tolerance={"exact": exact, "max_ulp": max_ulp, "rtol": rtol, "atol": atol, "min_cosine": min_cosine},
+            timing=not no_timing,
+            **{key: value for key, value in optional.items() if value is not None},
+        )
+    finish(outcome, as_json, tensors=True)
+
+
+def _numbers(option: str, settings: Many) -> dict[str, list[float]]:
+    parsed: dict[str, list[float]] = {}
+    for setting in settings or []:
+        name, _, text = setting.rpartition("=")
+        pieces = [piece.strip() for piece in re.split("[,x:]", text.strip("[]() ")) if text]
+        try:
+            parsed[name] = [int(piece) if piece.lstrip("-").isdecimal() else float(piece) for piece in pieces]
+        except ValueError:
+            name = ""
+        if not name:
+            raise UserError(f'{option} "{setting}" cannot be read. Write a name, =, and numbers with commas between.')
+    return parsed

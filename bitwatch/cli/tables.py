@@ -1,0 +1,113 @@
+"""An outcome as text for people."""
+
+from collections.abc import Sequence
+from typing import NoReturn
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from bitwatch.cli.terminal import print_json, printable
+from bitwatch.flows.outcome import Outcome
+from bitwatch.probes.result import Comparison, Result
+from bitwatch.probes.runtimes.speed import ratio_in_words
+
+MOST_TENSORS = 20
+_COLOURS = {0: "green", 1: "bold red", 3: "yellow"}
+
+
+def finish(outcome: Outcome, as_json: bool, tensors: bool = False) -> NoReturn:
+    if as_json:
+        print_json(outcome.model_dump(mode="json"))
+    else:
+        print_outcome(outcome, tensors)
+    for warning in outcome.warnings:
+        typer.echo(f"warning: {printable(warning)}", err=True)
+    raise typer.Exit(outcome.exit_code)
+
+
+def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
+    """The particulars first and the table last, where the eye lands."""
+    for result in outcome.results:
+        lines = [f"{result.probe} / {result.cell}: {result.status}. {result.reason}"]
+        lines += [
+            f"  {finding.kind}: {finding.message}" for finding in result.findings if finding.kind != "parts_verdict"
+        ]
+        lines += _timing_lines(result) + _failure_lines(result) + (_tensor_lines(result.comparisons) if tensors else [])
+        print(printable("\n".join(lines)))
+    for summary in outcome.summaries:
+        print(printable(f"\n{summary.probe}: {summary.message}"))
+    for alert in outcome.alerts:
+        print(printable(f"\n{alert.described}"))
+    console = Console()
+    if not console.is_terminal:
+        console.width = 1000  # a log file has no edge to wrap at
+    console.print(_table(outcome.results))
+
+
+def _table(results: Sequence[Result]) -> Table:
+    timed = any(result.timings for result in results)
+    table = Table(box=box.SIMPLE_HEAD)
+    for heading in ("Probe", "Cell", "Status", "Differing", *(("Median", "Against baseline") if timed else ())):
+        table.add_column(heading, overflow="fold", no_wrap=heading == "Status")
+    for result in results:
+        differing = sum(each.differing for each in result.comparisons)
+        elements = sum(each.elements for each in result.comparisons)
+        row = [
+            Text(printable(result.probe)),
+            Text(printable(result.cell)),
+            Text(f"{result.status}{', too slow' if result.too_slow else ''}", _COLOURS[result.exit_code]),
+            Text(f"{differing:,} of {elements:,}" if result.comparisons else "-"),
+        ]
+        if result.timings:
+            row += [Text(f"{result.timings['latency_ms']:.3g} ms"), Text(ratio_in_words(result.timings))]
+        table.add_row(*row)
+    return table
+
+
+def _timing_lines(result: Result) -> list[str]:
+    figures = result.timings
+    return [
+        f"  {role}: median {figures[f'{prefix}latency_ms']:.3g} ms, p90 {figures[f'{prefix}latency_p90_ms']:.3g} ms, "
+        f"load {figures[f'{prefix}load_ms']:,.0f} ms, peak memory {figures[f'{prefix}peak_memory_mb']:,.0f} MB"
+        for role, prefix in (("baseline", "baseline_"), ("candidate", ""))
+        if figures
+    ]
+
+
+def _failure_lines(result: Result) -> list[str]:
+    failure = result.details.get("failure")
+    if not isinstance(failure, dict) or not failure["stderr_tail"]:
+        return []
+    tail = str(failure["stderr_tail"]).splitlines()[-8:]
+    return [f"  the {failure['side']}'s standard error ends:", *(f"    {line[:300]}" for line in tail)]
+
+
+def _tensor_lines(comparisons: Sequence[Comparison]) -> list[str]:
+    worst_first = sorted(comparisons, key=lambda each: -each.status.severity)
+    lines = [line for each in worst_first[:MOST_TENSORS] for line in _one_tensor(each)]
+    if len(comparisons) > MOST_TENSORS:
+        lines.append(f"  and {len(comparisons) - MOST_TENSORS} more, none of them worse; --json has all")
+    return lines
+
+
+def _one_tensor(each: Comparison) -> list[str]:
+    kind = f"{each.dtype} {each.shape}" if each.dtype else f"{each.candidate_dtype} {each.candidate_shape}"
+    lines = [f"  {each.label}, {kind}: {each.status}, {each.reason}"]
+    if each.differing and each.ulp_histogram:
+        bins = ", ".join(f"{ulp if ulp < 9 else 'above 8'}: {n:,}" for ulp, n in enumerate(each.ulp_histogram) if n)
+        lines += [
+            f"    bits flipped {each.bits_flipped:,}; NaN mismatches {each.nan_mismatches:,}; "
+            f"infinity mismatches {each.inf_mismatches:,}; worst element at {each.worst_index}",
+            f"    largest error {_number(each.max_abs_error)} absolute, {_number(each.max_rel_error)} relative; "
+            f"cosine {_number(each.cosine, 9)}; mean magnitude {_number(each.baseline_mean_abs)} "
+            f"against {_number(each.candidate_mean_abs)}",
+            f"    elements by ULP distance: {bins or 'none'}",
+        ]
+    return lines
+
+
+def _number(value: float | None, digits: int = 4) -> str:
+    return "undefined" if value is None else f"{value:.{digits}g}"

@@ -1,0 +1,1 @@
+"""Plotly figures and HTML pages, drawn from tracking's records. Only this package imports Plotly."""

@@ -1,0 +1,1 @@
+"""The suite file and the ways to run it. Only this package imports Prefect."""

@@ -1,0 +1,78 @@
+"""Two nights of a real suite, in which a newer ONNX Runtime breaks one of two models."""
+
+import itertools
+from importlib import resources
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from bitwatch.dashboards.report import write_report
+from bitwatch.flows.outcome import Outcome
+from bitwatch.flows.prefect_server import prefect_server
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.progress import progress
+from bitwatch.probes.remote import download_from_hub
+from bitwatch.probes.result import Status
+from bitwatch.probes.settings import home_folder
+from bitwatch.tracking.store import Store
+from bitwatch.tracking.ui import runs_link
+
+HUB_MODEL = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+# From 1.20.0 to 1.31.1 the optimiser folds a zero Pad into MaxPool, so the border no longer wins the maximum.
+PACKAGED_FILES = {"model": "pad_maxpool.onnx", "inputs": "pad_maxpool.npz"}
+BASELINE = "1.19.0"
+CANDIDATE_BY_NIGHT = {"Monday": "1.19.2", "Tuesday": "1.31.1"}
+
+
+class Demo(BaseModel):
+    nights: list[Outcome]
+    notes: list[str]
+    suite: Path
+    report: Path
+    ui: str
+
+    @property
+    def showed_the_fault(self) -> bool:
+        """Whether every cell was checked, and the second night alone opened one alert."""
+        checked = all(result.status is not Status.UNVERIFIED for night in self.nights for result in night.results)
+        return checked and [len(night.alerts) for night in self.nights] == [0, 1]
+
+
+def run_demo() -> Demo:
+    """Run both nights through the Prefect flow, and draw the report."""
+    store, notes = Store(), []
+    # Each demo has a suite of its own, so that it starts with no history and removes none.
+    names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
+    name = next(name for name in names if not store.has_experiment(name))
+    suite = home_folder() / "demo" / f"{name}.toml"
+    suite.parent.mkdir(parents=True, exist_ok=True)
+    for file in PACKAGED_FILES.values():
+        (suite.parent / file).write_bytes((resources.files("bitwatch.flows") / "data" / file).read_bytes())
+
+    probes = {"pad-maxpool": PACKAGED_FILES}
+    try:
+        download_from_hub(HUB_MODEL)
+        probes = {"minilm": {"model": HUB_MODEL}, **probes}
+    except UserError:
+        notes.append("The model hub (huggingface.co) cannot be reached, so the demo runs only the packaged model.")
+        progress(notes[-1])
+
+    nights = []
+    with prefect_server():
+        from bitwatch.flows.prefect_flow import night_flow
+
+        for label, candidate in CANDIDATE_BY_NIGHT.items():
+            progress(f'{label}: the candidate "upgrade" is ONNX Runtime {candidate}')
+            suite.write_text(_suite_text(name, probes, candidate))
+            nights.append(night_flow(str(suite), [], label, True))
+    return Demo(nights=nights, notes=notes, suite=suite, report=write_report(), ui=runs_link(store))
+
+
+def _suite_text(name: str, probes: dict[str, dict[str, str]], candidate: str) -> str:
+    lines = [f'name = "{name}"']
+    for probe, files in probes.items():
+        keys = {"name": probe, "family": "ort", **files, "baseline": BASELINE}
+        lines += ["", "[[probe]]", *(f'{key} = "{value}"' for key, value in keys.items())]
+        # With a name, the cell stays one series when its version changes.
+        lines.append(f'candidates = ["{candidate},name=upgrade"]')
+    return "\n".join(lines) + "\n"

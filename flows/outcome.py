@@ -1,0 +1,22 @@
+"""What a command gives back: the JSON document of --json."""
+
+from pydantic import BaseModel, computed_field
+
+from bitwatch.probes.result import FORMAT, Result, Summary, exit_code
+from bitwatch.tracking.alerts import AlertEvent
+
+
+class Outcome(BaseModel):
+    format: int = FORMAT
+    night: str | None = None
+    results: list[Result]
+    summaries: list[Summary] = []
+    alerts: list[AlertEvent] = []
+    """What opened, resolved or retired tonight. An alert that stays open is not here."""
+    warnings: list[str] = []
+    """Trouble with storing or sending, which never changes a verdict."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def exit_code(self) -> int:
+        return exit_code(self.results)

@@ -1,0 +1,84 @@
+"""One night of a suite. The Prefect flow and the plain run both go through `run_night`."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from bitwatch.flows.jobs import run_here
+from bitwatch.flows.outcome import Outcome
+from bitwatch.flows.suite import Suite, load_suite
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.family import Job, JobOutcome, check_name
+from bitwatch.probes.progress import progress
+from bitwatch.probes.result import Result
+from bitwatch.tracking.notify import Target
+from bitwatch.tracking.records import Night
+
+Dispatch = Callable[[Job[Any], Callable[[Result], None]], JobOutcome]
+
+
+def run_suite(
+    suite: str | Path, *, only: Sequence[str] = (), prefect: bool = False, night: str | None = None, alerts: bool = True
+) -> Outcome:
+    """Run a suite file, log each cell to MLflow and send the night's alerts.
+
+    With `alerts` off, as for a pull request, the runs are logged but stay out of every series.
+    """
+    loaded, only = load_suite(Path(suite)), [only] if isinstance(only, str) else list(only)
+    if not prefect:
+        return run_night(loaded, only, night, alerts)
+    _prepare(loaded, only, night, alerts)  # bad input should not wait for a server to start
+    from bitwatch.flows.prefect_server import prefect_server
+
+    with prefect_server():
+        from bitwatch.flows.prefect_flow import night_flow
+
+        return night_flow(str(loaded.path.absolute()), only, night, alerts)
+
+
+def run_night(
+    suite: Suite, only: Sequence[str], label: str | None, alerts: bool, dispatch: Dispatch = run_here
+) -> Outcome:
+    night, jobs, targets = _prepare(suite, only, label, alerts)
+    # Imported only now, so that a mistake in the suite is reported without the wait for MLflow.
+    from bitwatch.tracking.alerting import raise_alerts
+    from bitwatch.tracking.recorder import recording
+    from bitwatch.tracking.store import StoreError
+
+    outcome = Outcome(night=night.label, results=[])
+    unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
+    with recording(night) as recorder:
+        for number, job in enumerate(jobs, 1):
+            progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
+            done = dispatch(job, recorder.keep)
+            recorder.upload()
+            outcome.results += done.results
+            outcome.summaries += done.summaries
+            if not done.complete:
+                unlisted.add(job.spec.name)
+        stored = recorder.finish()
+    outcome.warnings += recorder.warnings
+    if alerts and not stored:
+        outcome.warnings.append("No alert was raised or resolved, since alert state is kept in MLflow.")
+    elif alerts:
+        try:
+            outcome.alerts, undelivered = raise_alerts(recorder.store, night, outcome.results, unlisted, targets)
+            outcome.warnings += undelivered
+        except StoreError as error:
+            outcome.warnings.append(f"The night's alerts were not all raised: {error}")
+    return outcome
+
+
+def _prepare(
+    suite: Suite, only: Sequence[str], label: str | None, alerts: bool
+) -> tuple[Night, list[Job[Any]], list[Target]]:
+    night = Night(suite=suite.name, in_series=alerts)
+    try:
+        night.label = night.label if label is None else check_name(label)
+    except ValueError as error:
+        raise UserError(f"--night: {error}") from None
+    try:
+        targets = [Target(url, place) for place, url in enumerate(suite.notify)] if alerts else []
+    except UserError as error:
+        raise UserError(f"{suite.path}, [alerts]: {error}") from None
+    return night, suite.jobs(only), targets

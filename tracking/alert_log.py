@@ -1,0 +1,64 @@
+"""Alert state in MLflow: one run an event, only ever appended, in an experiment apart from the results."""
+
+import json
+from dataclasses import dataclass
+
+from mlflow.entities import Run
+
+from bitwatch.probes.result import FORMAT
+from bitwatch.tracking.alerts import AlertEvent
+from bitwatch.tracking.records import digest
+from bitwatch.tracking.runs import MAX_RUN_NAME_LENGTH
+from bitwatch.tracking.store import Store, storable
+
+EXPERIMENT = "bitwatch-alerts"
+_PREFIX = "bitwatch.alert."
+
+
+@dataclass(frozen=True)
+class LoggedEvent:
+    event: AlertEvent
+    number: int
+    """Its place among the suite's events, which does not depend on any clock."""
+    entry_id: str
+    unsent: frozenset[int]
+    """The places in the suite's `notify` list that have yet to get it. The URLs are secrets, and are never stored."""
+
+
+class AlertLog:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+
+    def read(self, suite: str | None = None) -> list[LoggedEvent]:
+        """One suite's events, or all, oldest first."""
+        experiment = self._store.find_experiment(EXPERIMENT)
+        condition = f"tags.`{_PREFIX}suite_key` = '{digest(suite)}'" if suite else f"tags.`{_PREFIX}id` != ''"
+        runs = self._store.search([experiment] if experiment else [], condition)
+        return sorted(map(_logged, runs), key=lambda logged: logged.number)
+
+    def append(self, event: AlertEvent, number: int, unsent: frozenset[int]) -> LoggedEvent:
+        fields = event.model_dump(exclude_none=True) | {
+            "changes": "\n".join(event.changes),
+            "format": FORMAT,
+            "number": number,
+            "suite_key": digest(event.suite),
+            "unsent": json.dumps(sorted(unsent)),
+        }
+        tags = {_PREFIX + key: storable(str(value)) for key, value in fields.items()}
+        name = storable(f"{event.event} {event.kind}: {event.probe} / {event.cell}", MAX_RUN_NAME_LENGTH)
+        experiment = self._store.experiment(EXPERIMENT)
+        with self._store.failing_clearly():
+            # The whole event goes in with the run's creation, which is one transaction.
+            entry_id = self._store.client.create_run(experiment, tags=tags, run_name=name).info.run_id
+            self._store.client.set_terminated(entry_id)
+        return LoggedEvent(event, number, entry_id, unsent)
+
+    def set_unsent(self, logged: LoggedEvent, unsent: frozenset[int]) -> None:
+        with self._store.failing_clearly():
+            self._store.client.set_tag(logged.entry_id, f"{_PREFIX}unsent", json.dumps(sorted(unsent)))
+
+
+def _logged(run: Run) -> LoggedEvent:
+    fields = {key.removeprefix(_PREFIX): value for key, value in run.data.tags.items()}
+    event = AlertEvent.model_validate(fields | {"changes": fields.get("changes", "").splitlines()})
+    return LoggedEvent(event, int(fields["number"]), run.info.run_id, frozenset(json.loads(fields["unsent"])))

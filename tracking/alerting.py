@@ -1,0 +1,66 @@
+"""The one writer of alerts: judge a night under the suite's lock, record the events, and deliver them."""
+
+from collections.abc import Collection, Sequence
+
+from filelock import FileLock
+
+from bitwatch.probes.result import Result
+from bitwatch.probes.settings import home_folder
+from bitwatch.tracking.alert_log import AlertLog, LoggedEvent
+from bitwatch.tracking.alerts import SLOWDOWN, AlertEvent, changed_facts, judge_night, still_open
+from bitwatch.tracking.notify import Target
+from bitwatch.tracking.records import Night, digest
+from bitwatch.tracking.runs import find_record, last_good
+from bitwatch.tracking.store import Store, storable, store_exists
+
+
+def raise_alerts(
+    store: Store, night: Night, results: Sequence[Result], unlisted_probes: Collection[str], targets: Sequence[Target]
+) -> tuple[list[AlertEvent], list[str]]:
+    """Returns the night's events, and a warning for each target that could not be reached."""
+    log = AlertLog(store)
+    by_series = {night.series_of(result): result for result in results}
+    with FileLock(home_folder() / f"alerts-{digest(night.suite)}.lock"):
+        history = log.read(night.suite)
+        open_alerts = {alert.id: alert for alert in still_open(logged.event for logged in history)}
+        events = list(judge_night(night, results, list(open_alerts.values()), unlisted_probes))
+        for event in events:
+            if event.event != "retired":
+                _add_changes(store, event, open_alerts.get(event.id), by_series[event.series])
+            # Recorded before it is sent: a crash in between repeats a message, and never loses one.
+            unsent = frozenset(range(len(targets)) if event.event != "retired" else ())
+            history.append(log.append(event, history[-1].number + 1 if history else 0, unsent))
+        return events, _deliver(log, [logged for logged in history if logged.unsent], targets)
+
+
+def _add_changes(store: Store, event: AlertEvent, opening: AlertEvent | None, result: Result) -> None:
+    if opening is None:
+        earlier = last_good(store, event.suite, event.series, for_speed=event.kind == SLOWDOWN)
+    else:
+        earlier = find_record(store, event.suite, opening.run_id) if opening.run_id else None
+    if earlier:
+        event.since = earlier.night
+        event.changes = changed_facts(earlier.facts, {key: storable(value) for key, value in result.facts.items()})
+
+
+def _deliver(log: AlertLog, waiting: Sequence[LoggedEvent], targets: Sequence[Target]) -> list[str]:
+    """One message to each target, with tonight's events and any that it missed before."""
+    everyone = frozenset(range(len(targets)))
+    # If the list has shrunk, there is no telling which target missed an event.
+    owed = [(logged, logged.unsent if logged.unsent <= everyone else everyone) for logged in waiting]
+    failed = set()
+    for place, target in enumerate(targets):
+        events = [logged.event for logged, places in owed if place in places]
+        if events and not target.send(events):
+            failed.add(place)
+    for logged, places in owed if targets else ():
+        log.set_unsent(logged, places & failed)
+    return [
+        f"The alert message to {targets[place].name} was not delivered. The next run sends it again."
+        for place in sorted(failed)
+    ]
+
+
+def list_alerts() -> list[AlertEvent]:
+    """The open alerts of every suite, each as the event that opened it."""
+    return still_open(logged.event for logged in AlertLog(Store()).read()) if store_exists() else []

@@ -1,0 +1,88 @@
+"""Getting a night's results into MLflow, by way of the outbox."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+
+from pydantic import ValidationError
+
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.result import Result
+from bitwatch.probes.settings import home_folder
+from bitwatch.tracking.outbox import Entry, Outbox, abandoned_outboxes
+from bitwatch.tracking.records import Night
+from bitwatch.tracking.runs import log_result
+from bitwatch.tracking.store import Store, StoreError
+
+
+@contextlib.contextmanager
+def recording(night: Night) -> Iterator["Recorder"]:
+    outbox = Outbox(night.id)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(outbox.held())
+        except OSError as error:
+            raise UserError(
+                f"{home_folder()} cannot be written: {error}. Set BITWATCH_HOME to another folder."
+            ) from None
+        yield Recorder(night, outbox)
+
+
+class Recorder:
+    """A store that fails never changes a verdict: the results wait in the outbox, and `warnings` says so."""
+
+    def __init__(self, night: Night, outbox: Outbox) -> None:
+        self.night = night
+        self.warnings: list[str] = []
+        self._outbox = outbox
+        self._unsent: dict[str, Result] = {}
+        self._failed = False
+
+    @functools.cached_property
+    def store(self) -> Store:
+        return Store()
+
+    def keep(self, result: Result) -> None:
+        try:
+            self._outbox.put(Entry(night=self.night, result=result))
+            self._unsent[result.id] = result
+        except OSError as error:
+            self.warnings.append(f"The result of {result.probe} / {result.cell} could not be saved: {error}.")
+
+    def upload(self) -> None:
+        """After a job. Once the store has failed, later jobs do not wait for it again."""
+        if not self._failed:
+            try:
+                self._send_own()
+            except StoreError:
+                self._failed = True
+
+    def finish(self) -> bool:
+        """Send all that is left, from this night and from earlier ones. Returns whether this night is stored."""
+        try:
+            self._send_own()
+        except StoreError as error:
+            self.warnings.append(
+                f"{str(error).rstrip('.')}. {len(self._unsent)} of the results wait in {self._outbox.folder.parent}, "
+                "and the next run will upload them."
+            )
+            return False
+        for outbox in abandoned_outboxes():
+            for file in outbox.waiting():
+                try:
+                    self._send(outbox, Entry.model_validate_json(file.read_bytes()), again=True)
+                except ValidationError:
+                    self.warnings.append(f"{file} is damaged, so it was not uploaded. Mend or remove it.")
+                except StoreError as error:
+                    self.warnings.append(f"An earlier night still waits in {outbox.folder}: {error}")
+                    break
+        return True
+
+    def _send_own(self) -> None:
+        for result in list(self._unsent.values()):
+            self._send(self._outbox, Entry(night=self.night, result=result), again=self._failed)
+            del self._unsent[result.id]
+
+    def _send(self, outbox: Outbox, entry: Entry, again: bool) -> None:
+        log_result(self.store, entry.night, entry.result, outbox.artifacts(entry), again)
+        outbox.remove(entry)

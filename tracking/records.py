@@ -1,0 +1,66 @@
+"""Nights, series, and results as they come back from the store."""
+
+import hashlib
+import json
+import uuid
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from pydantic import BaseModel, Field
+
+from bitwatch.probes.result import Result, Status
+
+
+def digest(*names: str) -> str:
+    """MLflow's search cannot escape quotes, so whatever users name is looked up by a hash."""
+    return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+
+class Night(BaseModel):
+    """One run of a suite."""
+
+    suite: str
+    label: str = Field(default_factory=lambda: f"{datetime.now(UTC):%Y-%m-%dT%H:%M:%SZ}")
+    in_series: bool = True
+    """False for pull requests and one-off commands, whose runs no alert or report may count."""
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+
+    def series_of(self, result: Result) -> str:
+        return digest(self.suite, result.probe, result.cell, result.pool)
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    """A stored result of a series, as far as MLflow's search returns it. The whole is its result.json."""
+
+    run_id: str
+    experiment_id: str
+    series: str
+    suite: str
+    probe: str
+    cell: str
+    pool: str
+    night: str
+    finished_at: float
+    status: Status
+    reason: str
+    too_slow: bool
+    facts: dict[str, str]
+    metrics: dict[str, float]
+
+
+def metrics_of(result: Result) -> dict[str, float]:
+    """The timings, and the totals and extremes over all compared tensors. What was not measured is left out."""
+    metrics = dict(result.timings)
+    for name, field, combine in (
+        ("elements", "elements", sum),
+        ("differing", "differing", sum),
+        ("bits_flipped", "bits_flipped", sum),
+        ("nonfinite_mismatches", "nonfinite_mismatches", sum),
+        ("max_ulp", "max_ulp", max),
+        ("max_abs_error", "max_abs_error", max),
+        ("min_cosine", "cosine", min),
+    ):
+        if values := [value for each in result.comparisons if (value := getattr(each, field)) is not None]:
+            metrics[name] = float(combine(values))
+    return metrics

@@ -1,0 +1,130 @@
+"""The connection to MLflow: the embedded SQLite store, or the server that MLFLOW_TRACKING_URI names."""
+
+import contextlib
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
+from mlflow.entities import Run
+from mlflow.exceptions import MlflowException
+
+from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.settings import home_folder, without_password
+from bitwatch.tracking.records import digest
+
+MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
+
+
+class StoreError(Unavailable):
+    """MLflow is down, damaged or refuses a write."""
+
+
+def embedded_database() -> Path:
+    return home_folder() / "mlflow.db"
+
+
+def tracking_uri() -> str:
+    path = str(embedded_database()).replace("%", "%25").replace("?", "%3F")
+    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{path}"
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://", "databricks"))
+
+
+def store_exists() -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or embedded_database().exists()
+
+
+def storable(text: str, most: int = MAX_VALUE_LENGTH) -> str:
+    """PostgreSQL refuses NUL and overlong values that SQLite takes."""
+    return text.replace("\0", "").encode(errors="replace").decode()[:most]
+
+
+class Store:
+    def __init__(self) -> None:
+        self.uri = tracking_uri()
+        self._experiments: dict[str, str] = {}
+        with self.failing_clearly(), contextlib.ExitStack() as stack:
+            if not is_server(self.uri):
+                # Processes that create one SQLite store at the same time crash in its migrations.
+                home_folder().mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(home_folder() / "mlflow.lock"))
+            self.client = MlflowClient(self.uri, self.uri)
+
+    @contextlib.contextmanager
+    def failing_clearly(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:  # MLflow lets through the errors of SQLAlchemy, requests and each artifact store
+            raise StoreError(without_password(f"MLflow at {self.uri} failed: {one_line(error, 300)}")) from None
+
+    def has_experiment(self, name: str) -> bool:
+        """Whether the name is taken, if only by a deleted experiment."""
+        with self.failing_clearly():
+            return self.client.get_experiment_by_name(name) is not None
+
+    def find_experiment(self, name: str) -> str | None:
+        if name not in self._experiments:
+            with self.failing_clearly():
+                found = self.client.get_experiment_by_name(name)
+            if found is None:
+                return None
+            if found.lifecycle_stage != "active":
+                raise StoreError(
+                    f'the MLflow experiment "{name}" is deleted, and keeps its name. '
+                    f"Restore it with `mlflow experiments restore -x {found.experiment_id}`, or rename the suite."
+                )
+            self._experiments[name] = found.experiment_id
+        return self._experiments[name]
+
+    def experiment(self, name: str) -> str:
+        """The id of the experiment, which is created if need be."""
+        if found := self.find_experiment(name):
+            return found
+        # Left to itself, a direct store writes artifacts to ./mlruns of whichever process logs.
+        artifacts = None if is_server(self.uri) else (home_folder() / "artifacts" / digest(name)).as_uri()
+        tags = {"mlflow.experimentKind": "custom_model_development"}  # so that the UI shows runs, not traces
+        with self.failing_clearly():
+            try:
+                return self.client.create_experiment(name, artifacts, tags)
+            except MlflowException:
+                if found := self.find_experiment(name):  # another run was first
+                    return found
+                raise
+
+    def all_experiments(self) -> list[str]:
+        ids: list[str] = []
+        token = None
+        with self.failing_clearly():
+            while True:
+                page = self.client.search_experiments(page_token=token)
+                ids += [experiment.experiment_id for experiment in page]
+                if not (token := page.token):
+                    return ids
+
+    def search(self, experiments: Sequence[str], condition: str, most: int | None = None) -> list[Run]:
+        """Runs, newest first."""
+        runs: dict[str, Run] = {}  # a page can repeat a run
+        token = None
+        with self.failing_clearly():
+            while experiments:
+                page = self.client.search_runs(list(experiments), condition, max_results=most or 1000, page_token=token)
+                runs |= {run.info.run_id: run for run in page}
+                if most or not (token := page.token):
+                    break
+        return list(runs.values())
+
+
+def fetch_artifact(uri: str, folder: Path) -> Path:
+    try:
+        store = Store()
+        with store.failing_clearly():
+            return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=store.uri, registry_uri=store.uri))
+    except StoreError as error:
+        raise UserError(f"{uri} cannot be fetched. {error} Check the URI and MLFLOW_TRACKING_URI.") from None
