@@ -110,6 +110,10 @@ class Result(BaseModel):
     """Files to store beside the result, by artifact name. They last only as long as the job."""
 
     @property
+    def status_in_words(self) -> str:
+        return f"{self.status}, too slow" if self.too_slow else str(self.status)
+
+    @property
     def exit_code(self) -> int:
         if self.status.fails or self.too_slow:
             return 1

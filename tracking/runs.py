@@ -21,7 +21,7 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
     experiment, when = store.experiment(night.suite), int(1000 * result.finished_at)
     earlier = store.search([experiment], f"tags.`bitwatch.result` = '{result.id}'", most=1) if again else []
     with store.failing_clearly():
-        name = storable(f"{result.probe} / {result.cell} / {night.label}", MAX_RUN_NAME_LENGTH)
+        name = _run_name("uploading", night, result)
         run = earlier[0] if earlier else store.client.create_run(experiment, when, _identity(night, result), name)
         result.run_id = run_id = run.info.run_id
         if run.info.status == "FINISHED":
@@ -33,8 +33,14 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
         )
         (artifacts / RESULT_FILE).write_text(result.model_dump_json(indent=1), encoding="utf-8")
         store.client.log_artifacts(run_id, str(artifacts))
-        store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in _verdict(result).items()])
+        # The UI ticks every finished run green, so the name carries the status.
+        tags = _verdict(result) | {"mlflow.runName": _run_name(result.status_in_words, night, result)}
+        store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
         store.client.set_terminated(run_id, "FINISHED", when)
+
+
+def _run_name(state: str, night: Night, result: Result) -> str:
+    return storable(f"{state}: {result.probe} / {result.cell} / {night.label}", MAX_RUN_NAME_LENGTH)
 
 
 def _identity(night: Night, result: Result) -> dict[str, str]:

@@ -58,7 +58,7 @@ def _table(results: Sequence[Result]) -> Table:
         row = [
             Text(printable(result.probe)),
             Text(printable(result.cell)),
-            Text(f"{result.status}{', too slow' if result.too_slow else ''}", _COLOURS[result.exit_code]),
+            Text(result.status_in_words, _COLOURS[result.exit_code]),
             Text(f"{differing:,} of {elements:,}" if result.comparisons else "-"),
         ]
         if result.timings:

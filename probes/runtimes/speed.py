@@ -22,7 +22,11 @@ class Samples:
 
     load_ms: float
     peak_memory_mb: float
-    call_ms: list[float]
+    rounds_ms: list[list[float]]
+
+    @property
+    def call_ms(self) -> list[float]:
+        return [call for calls in self.rounds_ms for call in calls]
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,9 @@ class Pair:
 
     @property
     def ratio(self) -> float:
-        return statistics.median(self.candidate.call_ms) / statistics.median(self.baseline.call_ms)
+        """Round by round, since two turns that follow each other see the machine in the same state."""
+        rounds = zip(self.baseline.rounds_ms, self.candidate.rounds_ms, strict=True)
+        return statistics.median(statistics.median(right) / statistics.median(left) for left, right in rounds)
 
 
 def median_interval(values: Sequence[float]) -> tuple[float, float]:

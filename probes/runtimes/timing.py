@@ -55,10 +55,10 @@ def _time_pair(sides: list[Timed], order: random.Random) -> Pair:
     slowest_ms = max(_warm_up(side) for side in sides)
     calls = max(1, min(MOST_CALLS_A_ROUND, int(1000 * ROUND_SECONDS / slowest_ms)))
     rounds = max(LEAST_ROUNDS, int(1000 * PAIR_SECONDS / max(2 * calls * slowest_ms, 2000 * ROUND_SECONDS)))
-    times: list[list[float]] = [[], []]
+    times: list[list[list[float]]] = [[], []]
     for _ in range(rounds):
         for index in order.sample(range(2), 2):
-            times[index] += sides[index].time_calls(calls)
+            times[index].append(sides[index].time_calls(calls))
     return Pair(*(Samples(side.load_ms, side.peak_memory_mb(), ms) for side, ms in zip(sides, times, strict=True)))
 
 

@@ -1,0 +1,52 @@
+import http.server
+import json
+import threading
+
+import pytest
+
+from bitwatch.probes.settings import turn_telemetry_off
+
+turn_telemetry_off()
+
+
+@pytest.fixture(autouse=True)
+def home(tmp_path, monkeypatch):
+    """Every test has its own store and working folder. Runtime environments come from the user's cache."""
+    monkeypatch.setenv("BITWATCH_HOME", str(tmp_path / "home"))
+    for name in ("MLFLOW_TRACKING_URI", "PREFECT_API_URL", "PREFECT_HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+class Receiver(http.server.ThreadingHTTPServer):
+    """Takes Apprise's json:// messages on loopback."""
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.messages = []
+        self.failing = set()
+
+    def url(self, path="hook"):
+        return f"json://127.0.0.1:{self.server_port}/{path}"
+
+
+class _Handler(http.server.BaseHTTPRequestHandler):
+    def do_POST(self):
+        message = json.loads(self.rfile.read(int(self.headers["Content-Length"]))) | {"path": self.path.strip("/")}
+        refused = message["path"] in self.server.failing
+        if not refused:
+            self.server.messages.append(message)
+        self.send_response(500 if refused else 200)
+        self.end_headers()
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def receiver():
+    with Receiver() as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield server
+        server.shutdown()

@@ -1,0 +1,73 @@
+"""Publicly reported ONNX Runtime faults, on the real releases."""
+
+import ctypes
+import json
+import os
+from pathlib import Path
+
+import pytest
+
+from bitwatch import compare_ort
+
+from support import CASES, GOOD, RECENT, one_cell
+
+RELEASES = [f"1.{minor}" for minor in "15.0 15.1 16.3 17.3 18.1 19.2 20.1 21.1 22.1 23.2 24.4 25.1".split()]
+RELEASES += [f"1.{minor}" for minor in "26.0 27.0 28.0 29.0 30.0 31.1 32.0".split()]
+
+
+def has_vulkan():
+    try:
+        ctypes.CDLL("libvulkan.so.1")
+    except OSError:
+        return False
+    named = os.environ.get("VK_ICD_FILENAMES") or os.environ.get("VK_DRIVER_FILES")
+    # A system's software driver may be too old for WebGPU, so it counts only when it is named.
+    return bool(named or (Path("/dev/dri").exists() and any(Path("/usr/share/vulkan/icd.d").glob("*.json"))))
+
+
+def case(name):
+    expected = json.loads((CASES / name / "expected.json").read_text())
+    return CASES / name / "model.onnx", CASES / name / "inputs.npz", expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", sorted(folder.name for folder in CASES.iterdir() if folder.is_dir()))
+def test_each_fault_gets_its_status_and_each_baseline_agrees_with_itself(name):
+    model, inputs, expected = case(name)
+    sides = [expected["candidate"], expected["baseline"]]
+    found, itself = compare_ort(model, expected["baseline"], sides, inputs=inputs, timing=False).results
+    assert itself.status == ("unverified" if name == "int_div_zero" else "identical"), itself.reason
+    if "webgpu" in name and found.status == "unverified" and not has_vulkan():
+        assert "cannot use WebGpuExecutionProvider" in found.reason
+        pytest.skip("no Vulkan driver; docs/testing.md shows how to get one")
+    assert found.status == expected["status"], found.reason
+    sign = {"shape": "shape changed", "nonfinite": "NaN or infinite", "signal": "SIGFPE", "error": "raised an error"}
+    assert sign.get(expected["symptom"], "") in found.reason
+
+
+@pytest.mark.full
+def test_a_real_slowdown_is_flagged_and_its_baseline_is_not():
+    model, inputs, expected = case("slow_max_fp16")
+    sides = [expected["candidate"], expected["baseline"]]
+    slow, itself = compare_ort(model, expected["baseline"], sides, inputs=inputs, max_slowdown=1.2).results
+    assert (slow.status, slow.too_slow, slow.exit_code) == ("identical", True, 1), slow.timings
+    assert (itself.status, itself.exit_code) == ("identical", 0), itself.timings
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("release", RELEASES)
+def test_every_minor_release(release):
+    model, inputs, _ = case("pad_maxpool")
+    result = one_cell(model, GOOD, release, inputs=inputs)
+    assert result.facts["candidate_version"] == release
+    assert result.status == ("mismatch" if 20 <= int(release.split(".")[1]) <= 31 else "identical")
+    assert "MaxPool" in result.details["op_time_ms"]["candidate"]
+
+
+@pytest.mark.full
+def test_a_real_model_is_close_across_releases_and_its_int8_export_is_not():
+    hub = "hf://Xenova/all-MiniLM-L6-v2/onnx"
+    sides = [RECENT, "1.24.1,provider=openvino", f"{RECENT},model={hub}/model_quantized.onnx"]
+    results = compare_ort(f"{hub}/model.onnx", "1.15.1", sides, timing=False).results
+    assert [result.status for result in results] == ["close", "close", "mismatch"]
+    assert results[2].comparisons[0].cosine > 0.9

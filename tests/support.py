@@ -1,0 +1,106 @@
+"""Helpers that several test files share."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import onnx
+import onnx.parser
+import pytest
+from packaging.version import Version
+
+from bitwatch import compare_ort
+from bitwatch.probes.runtimes.environments import Environment
+
+ROOT = Path(__file__).parent.parent
+CASES = ROOT / "tests" / "data" / "ort"
+PARTS = ROOT / "tests" / "data" / "ort-manifest"
+COMMAND = [sys.executable, "-m", "bitwatch"]
+
+# pad_maxpool is right on the first and the last of these, and wrong on the second.
+GOOD, BAD, RECENT = "1.19.2", "1.31.1", "1.32.0"
+
+ENDLESS = """g (float[2] x) => (float[2] y) <int64 n = {1000000000000}, bool go = {1}> {
+    y = Loop <body = b (int64 i, bool c, float[2] v) => (bool d, float[2] w) { d = Identity(c) w = Neg(v) }> (n, go, x)
+}"""
+
+
+def cli(*arguments, **variables):
+    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | variables)
+    assert "Traceback" not in done.stderr, done.stderr
+    return done
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
+
+
+def save_model(text, path="model.onnx", opset=17, ir=8, initializers=None):
+    """`text` is a graph in ONNX's text syntax."""
+    model = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["" : {opset}, "ai.onnx.ml" : 1]>\n{text}')
+    model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in (initializers or {}).items())
+    onnx.save(model, path)
+    return Path(path)
+
+
+def one_cell(model, baseline=RECENT, candidate=RECENT, **settings):
+    [result] = compare_ort(model, baseline, [candidate], **{"timing": False} | settings).results
+    return result
+
+
+def findings(result, kind):
+    return " ".join(finding.message for finding in result.findings if finding.kind == kind)
+
+
+def python_with(release, package="onnxruntime"):
+    environment = Environment(package, Version(release))
+    environment.ensure()
+    return environment.python
+
+
+def write_program(path, text):
+    Path(path).write_text(f"#!/bin/sh\n{text}\n")
+    Path(path).chmod(0o755)
+    return Path(path).absolute()
+
+
+def probe_table(name="pad", candidates=(f"{GOOD},name=next",), **keys):
+    case = CASES / "pad_maxpool"
+    table = {"name": name, "family": "ort", "model": str(case / "model.onnx"), "inputs": str(case / "inputs.npz")}
+    table |= {"baseline": GOOD, "candidates": list(candidates), "timing": False} | keys
+    return "[[probe]]\n" + "".join(
+        f"{key} = {json.dumps(value)}\n" for key, value in table.items() if value is not None
+    )
+
+
+def write_suite(*probes, notify=(), name="nightly", path="suite.toml"):
+    Path(path).write_text(
+        f"name = {json.dumps(name)}\n[alerts]\nnotify = {json.dumps(list(notify))}\n" + "".join(probes)
+    )
+    return Path(path)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.05)
+    return value
+
+
+def processes_with(variable):
+    """The live processes whose environment holds this NAME=value, by id, with their command lines."""
+    found = {}
+    for folder in Path("/proc").glob("[0-9]*"):
+        try:
+            if variable.encode() in (folder / "environ").read_bytes().split(b"\0"):
+                found[int(folder.name)] = (folder / "cmdline").read_bytes().replace(b"\0", b" ").decode()
+        except OSError:
+            continue
+    return found
+
+
+needs_proc = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

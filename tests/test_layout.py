@@ -1,0 +1,82 @@
+"""Who may import what."""
+
+import ast
+import subprocess
+import sys
+import tomllib
+
+import pytest
+
+import bitwatch
+
+from support import CASES, GOOD, ROOT, probe_table, write_suite
+
+LAYERS = ["bitwatch", "flows", "dashboards", "tracking", "probes"]
+OWNERS = {"mlflow": "tracking", "prefect": "flows", "plotly": "dashboards"}
+SOURCES = [path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
+
+
+def imports(path):
+    for node in ast.walk(ast.parse((ROOT / path).read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def test_imports_point_only_down_and_each_service_has_one_owner():
+    for path in SOURCES:
+        layer = path.parts[0]
+        for top, _, rest in (name.partition(".") for name in imports(path)):
+            assert OWNERS.get(top, layer) == layer, f"{path} imports {top}"
+            if top == "bitwatch":
+                target = rest.split(".")[0]
+                assert LAYERS.index(target if target in LAYERS else top) >= LAYERS.index(layer), (
+                    f"{path} imports {rest}"
+                )
+
+
+def test_child_scripts_need_only_numpy_and_their_runtime():
+    used = {name.split(".")[0] for path in SOURCES if path.parent.name == "child" for name in imports(path)}
+    assert used - sys.stdlib_module_names == {"numpy", "onnxruntime"}
+
+
+def test_every_package_goes_into_the_wheel():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    assert {name.removeprefix("bitwatch.") for name in listed} == {
+        ".".join(path.parent.parts).removeprefix("bitwatch.") for path in SOURCES
+    }
+
+
+def test_the_public_api_resolves():
+    assert sorted(bitwatch._MODULES) == sorted(bitwatch.__all__)
+    assert all(callable(getattr(bitwatch, name)) for name in bitwatch.__all__)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "unwanted"),
+    [
+        (["--help"], {"mlflow", "prefect", "plotly", "numpy", "onnx"}),
+        (["ort", CASES / "pad_maxpool/model.onnx", "--baseline", GOOD, "--candidate", GOOD, "--no-timing"], {*OWNERS}),
+        (["run", "suite.toml"], {"prefect", "plotly"}),
+    ],
+    ids=["help", "ort", "run"],
+)
+def test_a_command_imports_only_what_it_uses(arguments, unwanted):
+    write_suite(probe_table())
+    command = [sys.executable, "-X", "importtime", "-m", "bitwatch", *arguments]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    loaded = {line.split("|")[-1].strip().split(".")[0] for line in lines if line.startswith("import time")}
+    assert "typer" in loaded
+    assert not loaded & unwanted
+
+
+def test_telemetry_is_off_in_this_process_and_in_children():
+    code = """
+import os, bitwatch.tracking.store, mlflow.telemetry.utils
+from bitwatch.probes.runtimes.child import Child
+assert mlflow.telemetry.utils.is_telemetry_disabled()
+del os.environ['ORT_DISABLE_TELEMETRY']
+with Child(['/usr/bin/env'], '.') as child: print(child.finish(60)[1])"""
+    variables = subprocess.check_output([sys.executable, "-c", code], env={}, text=True).split()
+    assert {"ORT_DISABLE_TELEMETRY=1", "PREFECT_SERVER_ANALYTICS_ENABLED=false", "DO_NOT_TRACK=true"} < set(variables)
