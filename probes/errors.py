@@ -1,7 +1,12 @@
-"""The two failures that bitwatch expects, and the wording that their messages share."""
+"""The two failures that bitwatch expects, and helpers for wording and remembering them."""
 
 import difflib
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Hashable, Iterable
+from typing import TypeVar
+
+Key = TypeVar("Key", bound=Hashable)
+Value = TypeVar("Value")
 
 
 class UserError(Exception):
@@ -10,6 +15,24 @@ class UserError(Exception):
 
 class Unavailable(Exception):
     """A check cannot run here and now: no such hardware, or a runtime that cannot be installed."""
+
+
+def tried_once(function: Callable[[Key], Value]) -> Callable[[Key], Value]:
+    """A cache that remembers failures too, so that a server which is down is waited for only once."""
+
+    @functools.cache
+    def outcome(key: Key) -> Value | UserError | Unavailable:
+        try:
+            return function(key)
+        except (UserError, Unavailable) as error:
+            return error
+
+    def call(key: Key) -> Value:
+        if isinstance(value := outcome(key), UserError | Unavailable):
+            raise value
+        return value
+
+    return call
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:

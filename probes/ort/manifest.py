@@ -32,7 +32,7 @@ def read_manifest(path: Path, shown: str) -> dict[str, Part]:
     def without_repeats(pairs: list[tuple[str, object]]) -> dict[str, object]:
         # JSON keeps the last of two equal keys, and the part that it drops would never be checked.
         table = dict(pairs)
-        if repeated := next((key for key, value in pairs if table[key] != value), None):
+        if repeated := next((key for key, value in pairs if table[key] is not value and table[key] != value), None):
             raise UserError(f'{shown}: the key "{repeated}" is there twice. Remove or rename one.')
         return table
 

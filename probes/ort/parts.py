@@ -89,7 +89,11 @@ def _suspects(failing: list[_Part], passing: list[_Part]) -> tuple[list[str], st
     ops = shared if shared - _PLUMBING or not scattered - _PLUMBING else scattered
     suspects = sorted(ops & custom or ops - _PLUMBING or ops or scattered)
     if not suspects:
-        return [], "Every op type in the failing parts also works in another, so suspect a shape, a type or a fusion."
+        held = set().union(*(part.op_types for part in failing))
+        return [], (
+            f"Each op type in the failing parts ({listing(sorted(held - _PLUMBING or held))}) works in another part, "
+            "so suspect a shape, a type or a fusion."
+        )
     named = f"The suspect is {suspects[0]}" if len(suspects) == 1 else f"The suspects are {listing(suspects)}"
     if not shared >= set(suspects):
         return suspects, f"{named}: no one op type is in every failing part, so there may be several faults."

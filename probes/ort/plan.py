@@ -1,12 +1,11 @@
 """Getting a job's cells ready to run, so that bad input is found before any model runs."""
 
-import functools
 import itertools
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitwatch.probes.errors import Unavailable, UserError, suggestion
+from bitwatch.probes.errors import Unavailable, UserError, suggestion, tried_once
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.files import SUFFIXES
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
@@ -39,10 +38,11 @@ class Planner:
     def __init__(self, job: Job[OrtSpec], context: Context) -> None:
         self._job, self._spec, self._context = job, job.spec, context
         self._runtimes = Runtimes(job.folder)
-        self._parts = functools.cache(lambda written: list_parts(Location.of(written, job.folder), context))
-        self._model = functools.cache(lambda source: open_model(source, context))
-        self._fetch = functools.cache(lambda written: Location.of(written, job.folder).fetch(context))
-        self._resolved: dict[str, Runtime | Unavailable] = {}
+        self._parts: Callable[[str], dict[str, Source]] = tried_once(
+            lambda written: list_parts(Location.of(written, job.folder), context)
+        )
+        self._model: Callable[[Source], Model] = tried_once(lambda source: open_model(source, context))
+        self._fetch: Callable[[str], Path] = tried_once(lambda written: Location.of(written, job.folder).fetch(context))
 
     def plan(self) -> list[tuple[Cell, Plan | UserError]]:
         """Raises for what spoils the whole job; what spoils one cell is returned in place of its plan."""
@@ -88,13 +88,10 @@ class Planner:
         )
 
     def _runtime(self, side: Side) -> Runtime | Unavailable:
-        key = side.model_dump_json()
-        if key not in self._resolved:
-            try:
-                self._resolved[key] = self._runtimes.resolve(side)
-            except Unavailable as error:
-                self._resolved[key] = error
-        return self._resolved[key]
+        try:
+            return self._runtimes.resolve(side)
+        except Unavailable as error:
+            return error
 
     def _inputs_file(self, part: str) -> Path | None:
         if self._spec.inputs is None:

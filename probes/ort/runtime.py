@@ -1,6 +1,5 @@
 """Finding or building the interpreter that holds a side's ONNX Runtime."""
 
-import functools
 import os
 import shutil
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.errors import Unavailable, UserError, tried_once
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.environments import Environment
 from bitwatch.probes.runtimes.machine import has_cuda_driver
@@ -34,7 +33,8 @@ class Runtimes:
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._latest = functools.cache(latest_release)
+        self._latest = tried_once(latest_release)
+        self._ensure = tried_once(Environment.ensure)
 
     def resolve(self, side: Side) -> Runtime:
         if side.python or side.version == "installed":
@@ -54,7 +54,7 @@ class Runtimes:
             extras=("cuda", "cudnn") if provider.pool == "cuda" and release >= FIRST_WITH_CUDA_EXTRAS else (),
             companions=("numpy<2",) if release < FIRST_WITH_NUMPY_2 else (),
         )
-        environment.ensure()
+        self._ensure(environment)
         # Isolated mode, or PYTHONPATH could put one onnxruntime on both sides.
         return Runtime((str(environment.python), "-I"), release, f"Delete {environment.folder} to have it rebuilt.")
 

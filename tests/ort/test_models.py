@@ -90,6 +90,7 @@ def test_a_folder_on_the_hub_whose_cache_is_made_of_links():
     done = cli("ort", "hf://team/other/model.onnx", *arguments, HF_HUB_CACHE="hub", HF_HUB_OFFLINE="1")
     assert done.returncode == 2
     assert "cannot be fetched" in done.stderr
+    assert done.stderr.count("fetching") == 1
 
 
 @pytest.mark.slow
@@ -157,7 +158,7 @@ def test_a_manifest_saved_on_windows(parts, encoding):
         ('{"sub_models": {}}', "lists no parts"),
         ('{"sub_models": {"a": {}}}', '"filename" is missing'),
         ('{"sub_models": {"a": {"filename": "x"}, "a": {"filename": "y"}}}', "twice"),
-        ('{"sub_models": {"a": {"filename": "x", "head_dim": "wide"}}}', "whole number"),
+        ('{"sub_models": {"a": {"filename": "x", "head_dim": NaN}}}', "whole number"),
     ],
     ids=range(6),
 )
