@@ -78,7 +78,7 @@ def _prepare(
     except ValueError as error:
         raise UserError(f"--night: {error}") from None
     try:
-        targets = [Target(url, place) for place, url in enumerate(suite.notify)] if alerts else []
+        targets = [Target(url, place, suite.name) for place, url in enumerate(suite.notify)] if alerts else []
     except UserError as error:
         raise UserError(f"{suite.path}, [alerts]: {error}") from None
     return night, suite.jobs(only), targets

@@ -21,8 +21,10 @@ class LoggedEvent:
     number: int
     """Its place among the suite's events, which does not depend on any clock."""
     entry_id: str
-    unsent: frozenset[int]
-    """The places in the suite's `notify` list that have yet to get it. The URLs are secrets, and are never stored."""
+    pending: bool
+    """Whether any target has yet to get it."""
+    sent_to: frozenset[str] = frozenset()
+    """The keys of the targets that have."""
 
 
 class AlertLog:
@@ -36,13 +38,13 @@ class AlertLog:
         runs = self._store.search([experiment] if experiment else [], condition)
         return sorted(map(_logged, runs), key=lambda logged: logged.number)
 
-    def append(self, event: AlertEvent, number: int, unsent: frozenset[int]) -> LoggedEvent:
+    def append(self, event: AlertEvent, number: int, pending: bool) -> LoggedEvent:
         fields = event.model_dump(exclude_none=True) | {
             "changes": "\n".join(event.changes),
             "format": FORMAT,
             "number": number,
             "suite_key": digest(event.suite),
-            "unsent": json.dumps(sorted(unsent)),
+            "delivery": _delivery(frozenset(), pending),
         }
         tags = {_PREFIX + key: storable(str(value)) for key, value in fields.items()}
         name = storable(f"{event.event} {event.kind}: {event.probe} / {event.cell}", MAX_RUN_NAME_LENGTH)
@@ -51,14 +53,21 @@ class AlertLog:
             # The whole event goes in with the run's creation, which is one transaction.
             entry_id = self._store.client.create_run(experiment, tags=tags, run_name=name).info.run_id
             self._store.client.set_terminated(entry_id)
-        return LoggedEvent(event, number, entry_id, unsent)
+        return LoggedEvent(event, number, entry_id, pending)
 
-    def set_unsent(self, logged: LoggedEvent, unsent: frozenset[int]) -> None:
+    def note_delivery(self, logged: LoggedEvent, sent_to: frozenset[str], pending: bool) -> None:
         with self._store.failing_clearly():
-            self._store.client.set_tag(logged.entry_id, f"{_PREFIX}unsent", json.dumps(sorted(unsent)))
+            self._store.client.set_tag(logged.entry_id, f"{_PREFIX}delivery", _delivery(sent_to, pending))
+
+
+def _delivery(sent_to: frozenset[str], pending: bool) -> str:
+    return json.dumps({"pending": pending, "sent_to": sorted(sent_to)})
 
 
 def _logged(run: Run) -> LoggedEvent:
     fields = {key.removeprefix(_PREFIX): value for key, value in run.data.tags.items()}
     event = AlertEvent.model_validate(fields | {"changes": fields.get("changes", "").splitlines()})
-    return LoggedEvent(event, int(fields["number"]), run.info.run_id, frozenset(json.loads(fields["unsent"])))
+    delivery = json.loads(fields["delivery"])
+    return LoggedEvent(
+        event, int(fields["number"]), run.info.run_id, delivery["pending"], frozenset(delivery["sent_to"])
+    )

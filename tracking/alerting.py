@@ -28,9 +28,9 @@ def raise_alerts(
             if event.event != "retired":
                 _add_changes(store, event, open_alerts.get(event.id), by_series[event.series])
             # Recorded before it is sent: a crash in between repeats a message, and never loses one.
-            unsent = frozenset(range(len(targets)) if event.event != "retired" else ())
-            history.append(log.append(event, history[-1].number + 1 if history else 0, unsent))
-        return events, _deliver(log, [logged for logged in history if logged.unsent], targets)
+            pending = bool(targets) and event.event != "retired"
+            history.append(log.append(event, history[-1].number + 1 if history else 0, pending))
+        return events, _deliver(log, [logged for logged in history if logged.pending], targets)
 
 
 def _add_changes(store: Store, event: AlertEvent, opening: AlertEvent | None, result: Result) -> None:
@@ -45,20 +45,19 @@ def _add_changes(store: Store, event: AlertEvent, opening: AlertEvent | None, re
 
 def _deliver(log: AlertLog, waiting: Sequence[LoggedEvent], targets: Sequence[Target]) -> list[str]:
     """One message to each target, with tonight's events and any that it missed before."""
-    everyone = frozenset(range(len(targets)))
-    # If the list has shrunk, there is no telling which target missed an event.
-    owed = [(logged, logged.unsent if logged.unsent <= everyone else everyone) for logged in waiting]
-    failed = set()
-    for place, target in enumerate(targets):
-        events = [logged.event for logged, places in owed if place in places]
-        if events and not target.send(events):
-            failed.add(place)
-    for logged, places in owed if targets else ():
-        log.set_unsent(logged, places & failed)
-    return [
-        f"The alert message to {targets[place].name} was not delivered. The next run sends it again."
-        for place in sorted(failed)
-    ]
+    if not waiting or not targets:
+        return []
+    reached, warnings = set(), []
+    for target in targets:
+        events = [logged.event for logged in waiting if target.key not in logged.sent_to]
+        if events and target.send(events):
+            reached.add(target.key)
+        elif events:
+            warnings.append(f"The alert message to {target.name} was not delivered. The next run sends it again.")
+    for logged in waiting:
+        sent_to = logged.sent_to | reached
+        log.note_delivery(logged, sent_to, pending=any(target.key not in sent_to for target in targets))
+    return warnings
 
 
 def list_alerts() -> list[AlertEvent]:

@@ -11,7 +11,7 @@ from bitwatch.probes.result import Result
 from bitwatch.tracking.records import Night
 
 SLOWDOWN = "slowdown"
-_FINDINGS_THAT_EXPLAIN = ("parts_verdict", "all_zero", "all_nan")
+_FINDINGS_THAT_EXPLAIN = ("parts_verdict", "all_zero", "all_nan", "nonfinite")
 
 
 class AlertEvent(BaseModel):
@@ -75,23 +75,27 @@ def judge_night(
             yield alert.model_copy(update={**closing, "event": "retired", "reason": "It no longer has a max_slowdown."})
         # Only a check that ran and passed resolves an alert: an unverified night leaves it open.
         elif (result.too_slow is False) if alert.kind == SLOWDOWN else result.status.agrees:
-            reason = "It is within max_slowdown again." if alert.kind == SLOWDOWN else result.reason
+            reason = "It is within max_slowdown again." if alert.kind == SLOWDOWN else _explained(result)
             yield alert.model_copy(update={**closing, "event": "resolved", "reason": reason})
 
     # A mismatch that turns into a crash is the same problem, so both count as one kind here.
     known = {(alert.series, alert.kind == SLOWDOWN) for alert in open_alerts}
     for series, result in by_series.items():
         if result.status.fails and (series, False) not in known:
-            yield _opened(night, result, result.status.value, [result.reason, *_said(result, _FINDINGS_THAT_EXPLAIN)])
+            yield _opened(night, result, result.status.value, _explained(result))
         if result.too_slow and (series, True) not in known:
             yield _opened(night, result, SLOWDOWN, _said(result, [SLOWDOWN]))
 
 
-def _said(result: Result, kinds: Collection[str]) -> list[str]:
-    return [finding.message for finding in result.findings if finding.kind in kinds]
+def _explained(result: Result) -> str:
+    return f"{result.reason} {_said(result, _FINDINGS_THAT_EXPLAIN)}".strip()
 
 
-def _opened(night: Night, result: Result, kind: str, sentences: list[str]) -> AlertEvent:
+def _said(result: Result, kinds: Collection[str]) -> str:
+    return " ".join(finding.message for finding in result.findings if finding.kind in kinds)
+
+
+def _opened(night: Night, result: Result, kind: str, reason: str) -> AlertEvent:
     return AlertEvent(
         id=uuid.uuid4().hex[:12],
         kind=kind,
@@ -101,7 +105,7 @@ def _opened(night: Night, result: Result, kind: str, sentences: list[str]) -> Al
         probe=result.probe,
         cell=result.cell,
         night=night.label,
-        reason=one_line(" ".join(sentences), 1200),
+        reason=one_line(reason, 1200),
         run_id=result.run_id,
     )
 

@@ -124,7 +124,11 @@ class Store:
 def fetch_artifact(uri: str, folder: Path) -> Path:
     try:
         store = Store()
-        with store.failing_clearly():
-            return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=store.uri, registry_uri=store.uri))
+        with store.failing_clearly(), contextlib.ExitStack() as stack:
+            # For models:/ URIs, MLflow ignores the store that it is passed and reads this variable.
+            if not os.environ.get("MLFLOW_TRACKING_URI"):
+                os.environ["MLFLOW_TRACKING_URI"] = store.uri
+                stack.callback(os.environ.pop, "MLFLOW_TRACKING_URI")
+            return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=store.uri))
     except StoreError as error:
         raise UserError(f"{uri} cannot be fetched. {error} Check the URI and MLFLOW_TRACKING_URI.") from None

@@ -8,6 +8,7 @@ import pytest
 from bitwatch import Result, Status, list_alerts, run_suite
 from bitwatch.probes.result import Finding
 from bitwatch.tracking.alerts import judge_night, still_open
+from bitwatch.tracking.notify import message_body
 from bitwatch.tracking.records import Night
 
 from support import BAD, GOOD, PARTS, RECENT, cli, probe_table, save_model, strict_json, write_suite
@@ -58,6 +59,7 @@ def test_a_target_that_missed_a_message_gets_it_later_and_the_other_does_not(rec
     assert "t0ken" not in done.stdout + done.stderr
     assert "no earlier good run" in receiver.messages[0]["message"]
     receiver.failing.clear()
+    write_suite(probe_table(candidates=[BAD]), notify=[receiver.url("t0ken"), receiver.url("up")])
     assert run_suite(suite).warnings == run_suite(suite).warnings == []
     assert [message["path"] for message in receiver.messages] == ["up", "t0ken"]
 
@@ -110,3 +112,12 @@ def test_a_mismatch_that_becomes_a_crash_is_one_alert():
 def test_a_slowdown_stays_open_until_a_timing_clears_it():
     nights = ("identical", True), ("identical", None), ("unverified", None), ("mismatch", True), ("mismatch", False)
     assert replay(*nights) == ["slowdown opened", "", "", "mismatch opened", "slowdown resolved"]
+
+
+def test_a_new_problem_leads_a_message_that_is_too_long():
+    results = [Result(probe=f"p{n}", family="ort", cell="c", status=Status.CRASH, reason="x" * 150) for n in range(31)]
+    *recovered, new = judge_night(Night(suite="s"), results, [], ())
+    body = message_body([*(event.model_copy(update={"event": "resolved"}) for event in recovered), new], room=1900)
+    assert body.startswith("Suite s\n\nOpened: crash in p30 / c")
+    assert len(body) <= 2000
+    assert f"And {30 - body.count('Resolved')} more" in body
