@@ -51,7 +51,7 @@ def run_demo() -> Demo:
 
     probes = {"pad-maxpool": PACKAGED_FILES}
     try:
-        download_from_hub(HUB_MODEL)
+        download_from_hub(HUB_MODEL, findings=[])
         probes = {"minilm": {"model": HUB_MODEL}, **probes}
     except UserError:
         notes.append("The model hub (huggingface.co) cannot be reached, so the demo runs only the packaged model.")

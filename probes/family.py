@@ -3,7 +3,7 @@
 import abc
 import traceback
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
@@ -65,6 +65,8 @@ class Context:
     """Downloads an MLflow artifact URI into a folder."""
     strict: bool = False
     """Whether bad input is an error, as for a one-off command, or makes cells unverified, as in a suite."""
+    findings: list[Finding] = field(default_factory=list)
+    """Those about the job as a whole, which each later result gets."""
 
 
 class Family(abc.ABC, Generic[Spec]):
@@ -107,6 +109,7 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
 
     def add(result: Result) -> None:
         result.facts |= facts
+        result.findings += context.findings
         results.append(result)
         keep(result)
         progress(f"{result.probe} / {result.cell}: {result.status}")

@@ -9,6 +9,7 @@ from pathlib import Path
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import Context
 from bitwatch.probes.progress import progress
+from bitwatch.probes.result import Finding
 from bitwatch.probes.settings import expand_variables, turn_telemetry_off
 from bitwatch.probes.user_files import locate
 
@@ -50,23 +51,37 @@ class Location:
         if self.is_local:
             return Path(self.address)
         if self.on_hub:
-            return download_from_hub(self.address)
+            return download_from_hub(self.address, context.findings)
         progress(f"fetching {self.address}")
         return context.fetch_artifact(self.address, Path(tempfile.mkdtemp(dir=context.scratch)))
 
 
-def download_from_hub(address: str) -> Path:
+def download_from_hub(address: str, findings: list[Finding]) -> Path:
     turn_telemetry_off()
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
 
     parts = _HUB.fullmatch(address)
     if not parts or not parts["path"]:
         raise UserError(f"{address} names no file. Write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH.")
+    repo, path, revision = parts["repo"], parts["path"], parts["revision"]
     progress(f"fetching {address}")
     try:
-        return Path(hf_hub_download(parts["repo"], parts["path"], revision=parts["revision"]))
+        # Asked only to download, the client answers any failure with its cached copy, and says nothing. An expired
+        # token would then have an old model checked for ever.
+        try:
+            get_hf_file_metadata(hf_hub_url(repo, path, revision=revision))
+            reached = True
+        except Exception as error:
+            if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+                raise
+            reached = False
+        file = Path(hf_hub_download(repo, path, revision=revision))
     except Exception as error:  # the hub's own errors and its HTTP client's share no base class
         raise UserError(
             f"{address} cannot be fetched from the Hugging Face Hub: {one_line(error, 240)} "
             "Check the name and the network, and HF_TOKEN for a private model."
         ) from None
+    if not reached:
+        findings.append(Finding(kind="hub", message=f"The hub did not answer, so {address} may be an old cached copy."))
+    return file

@@ -61,6 +61,8 @@ class Differences(BaseModel):
     candidate_all_zero: bool = False
     baseline_all_nan: bool = False
     candidate_all_nan: bool = False
+    baseline_nonfinite: int = 0
+    candidate_nonfinite: int = 0
     worst_index: list[int] | None = None
 
     @property
@@ -79,6 +81,8 @@ class Comparison(Differences):
     shape: list[int] | None
     candidate_dtype: str | None
     candidate_shape: list[int] | None
+    tolerance_inflated: bool = False
+    """It is close only because a few huge values widen the default tolerance for all the others."""
 
     @property
     def label(self) -> str:

@@ -40,6 +40,11 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         self.send_response(500 if refused else 200)
         self.end_headers()
 
+    def do_HEAD(self):
+        """As a model hub answers an expired token."""
+        self.send_response(401)
+        self.end_headers()
+
     def log_message(self, *_):
         pass
 

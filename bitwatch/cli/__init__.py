@@ -46,6 +46,10 @@ def main() -> None:
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     try:
         app(prog_name="bitwatch")
+    except SystemExit as stop:
+        if stop.code == 2 and "--json" in sys.argv:  # the parser has printed the cause
+            _fail("the command's arguments cannot be read. See the message above.", 2)
+        raise
     except (UserError, OSError) as error:
         _fail(str(error), 2)
     except Unavailable as error:

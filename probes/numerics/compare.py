@@ -5,11 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
 from bitwatch.probes.numerics.measure import measure
-from bitwatch.probes.numerics.tolerance import Tolerance, judge
-from bitwatch.probes.result import Comparison, Differences, Finding, Status
+from bitwatch.probes.numerics.tolerance import Tolerance, is_inflated, judge
+from bitwatch.probes.result import Comparison, Differences, Status
 
 DEFAULT = Tolerance()
 
@@ -66,6 +65,9 @@ def _compare(
         reason=reason,
         dtype=None if baseline is None else type_name(baseline),
         shape=None if baseline is None else list(baseline.shape),
+        tolerance_inflated=status is Status.CLOSE
+        and not tolerance.has_limits
+        and is_inflated(_real(np.asarray(baseline)), found),
         candidate_dtype=None if candidate is None else type_name(candidate),
         candidate_shape=None if candidate is None else list(candidate.shape),
     )
@@ -104,6 +106,8 @@ def _unpaired(baseline: Array | None, candidate: Array | None) -> Differences:
         baseline_mean_abs=left.baseline_mean_abs,
         baseline_all_zero=left.baseline_all_zero,
         baseline_all_nan=left.baseline_all_nan,
+        baseline_nonfinite=left.baseline_nonfinite,
+        candidate_nonfinite=right.candidate_nonfinite,
         candidate_mean_abs=right.candidate_mean_abs,
         candidate_all_zero=right.candidate_all_zero,
         candidate_all_nan=right.candidate_all_nan,
@@ -127,27 +131,3 @@ def overall(comparisons: Sequence[Comparison], noun: str) -> tuple[Status, str]:
     alike = sum(comparison.status is worst.status for comparison in comparisons)
     share = f" ({alike} of {len(comparisons)} {noun}s are {worst.status})" if len(comparisons) > 1 else ""
     return worst.status, f"{worst.label}: {worst.reason}{share.replace('are mismatch', 'mismatch')}."
-
-
-def degenerate_findings(comparisons: Sequence[Comparison]) -> list[Finding]:
-    """Two sides that both compute nothing agree perfectly, so say so. The same for one side explains a mismatch."""
-    groups: dict[tuple[str, str], list[str]] = {}
-    for comparison in comparisons:
-        for kind, left, right in (
-            ("all_zero", comparison.baseline_all_zero, comparison.candidate_all_zero),
-            ("all_nan", comparison.baseline_all_nan, comparison.candidate_all_nan),
-        ):
-            if left or right:
-                where = "on both sides" if left and right else f"on the {'baseline' if left else 'candidate'} only"
-                groups.setdefault((kind, where), []).append(comparison.label)
-    findings = [
-        Finding(
-            kind=kind,
-            message=f"All {'zeros' if kind == 'all_zero' else 'NaN'} {where}: {listing(labels)}."
-            + (" Their agreement proves little; try realistic inputs." if where == "on both sides" else ""),
-        )
-        for (kind, where), labels in groups.items()
-    ]
-    if comparisons and all(comparison.status.agrees and not comparison.elements for comparison in comparisons):
-        findings.append(Finding(kind="empty", message="Every tensor is empty: only types and shapes were compared."))
-    return findings

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from pathlib import Path
 
-from bitwatch.probes.numerics.compare import compare_named, degenerate_findings, overall
+from bitwatch.probes.numerics.compare import compare_named, overall
 from bitwatch.probes.numerics.files import TensorFile
+from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.formats import Array, format_named
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
@@ -27,6 +28,6 @@ def diff_result(baseline: Path, candidate: Path, tolerance: Tolerance, untyped: 
         status=status,
         reason=reason,
         comparisons=comparisons,
-        findings=degenerate_findings(comparisons),
+        findings=tensor_findings(comparisons),
         facts={"baseline": str(baseline), "candidate": str(candidate)},
     )

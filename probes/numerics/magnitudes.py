@@ -77,6 +77,10 @@ class Magnitudes:
         return saturated(np.ldexp(math.sqrt(self.squares / self._finite), self.exponent)) if self._finite else 0.0
 
     @property
+    def nonfinite(self) -> int:
+        return self._elements - self._finite
+
+    @property
     def all_zero(self) -> bool:
         return 0 < self._elements == self._finite and self.total == 0
 

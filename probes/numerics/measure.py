@@ -192,6 +192,8 @@ class _Tally:
             candidate_all_zero=self.candidate.all_zero,
             baseline_all_nan=self.baseline.all_nan,
             candidate_all_nan=self.candidate.all_nan,
+            baseline_nonfinite=self.baseline.nonfinite,
+            candidate_nonfinite=self.candidate.nonfinite,
             worst_index=None if worst is None else [int(index) for index in np.unravel_index(worst, shape)],
         )
         return Measurement(differences, self.baseline.rms, self.excess if self.rtol else self.max_abs_error)

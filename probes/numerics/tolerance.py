@@ -10,6 +10,8 @@ from bitwatch.probes.numerics.measure import Measurement, measure
 from bitwatch.probes.result import Differences
 from bitwatch.probes.strict import Strict
 
+GROSS_ERROR = 0.25
+
 
 class Tolerance(Strict):
     """Every limit that is set must hold. With none set, the default for the tensor's type applies."""
@@ -72,3 +74,16 @@ def _broken_limit(tolerance: Tolerance, measured: Measurement) -> str | None:
     if (tolerance.rtol is not None or tolerance.atol is not None) and measured.excess > (tolerance.atol or 0):
         return f"rtol = {tolerance.rtol or 0:g}, atol = {tolerance.atol or 0:g}"
     return None
+
+
+def is_inflated(baseline: Array, found: Differences) -> bool:
+    """Whether the default rule let a gross error pass, as it does when masked logits of -1e9 swell the RMS."""
+    # A prime step does not keep landing on the same column.
+    sample = baseline.flat[:: 1 if baseline.size < 1 << 16 else 1009 if baseline.size > 1 << 22 else 17]
+    with np.errstate(all="ignore"):
+        sizes = np.abs(sample.astype(np.float64))
+        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
+        if not sizes.size or not found.max_abs_error or found.worst_index is None:
+            return False
+        typical = np.quantile(sizes, 0.25, method="lower")
+        return bool(found.max_abs_error > GROSS_ERROR * (abs(float(baseline[tuple(found.worst_index)])) + typical))

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.ort.graph import Port
+from bitwatch.probes.ort.graph import Dim, Port
 from bitwatch.probes.ort.manifest import Hints
 from bitwatch.probes.ort.roles import Role, cache_axis, covers_cache, main_input, role_of, sequence_axis
 from bitwatch.probes.ort.spec import OrtSpec
@@ -13,6 +13,8 @@ from bitwatch.probes.ort.spec import OrtSpec
 DEFAULT_SIZE = 8
 FILLED_CACHE = 8
 IMAGE_SIDE = 224
+LATENT_SIDE = 32
+WHISPER_FRAMES = 3000  # its position table has no other length
 SAMPLE_RATE = 16_000
 
 
@@ -42,10 +44,16 @@ def choose_layouts(declared: Sequence[Port], spec: OrtSpec, hints: Hints) -> lis
         pasts = {name: past for name, past in pasts.items() if name.startswith(spec.kv_cache)}
     sizers = {name: _Sizer(ports, fixed, hints, past) for name, past in pasts.items()}
     layouts = [sizer.layout(name) for name, sizer in sizers.items()]
-    if derived := sorted(sizers[next(iter(sizers))].derived_symbols() & set(spec.dims)):
+    # Attention kernels accept a mask that is too short, and then ignore the cache.
+    grows = any(
+        isinstance(port.shape[cache_axis(port)], str) for port in declared if port.name == cache.name and port.shape
+    )
+    masks = [port.name for port in ports if covers_cache(port, main_input(ports))] if grows else []
+    wrong = [name for name in masks for each in layouts if each.shapes[name][-1] != each.past + each.sequence]
+    if wrong := wrong or sorted(sizers[next(iter(sizers))].derived_symbols() & set(spec.dims)):
         raise UserError(
-            f"the dimension \"{derived[0]}\" is the mask's length, which must be the cache's plus the sequence's. "
-            f'Set "{length}" or the sequence length in its place.'
+            f'"{wrong[0]}" fixes the length of the mask, which must be that of the cache plus the sequence. '
+            "Set those two with dims and leave the mask to follow, or make them add up with kv_cache = filled."
         )
     return layouts
 
@@ -125,14 +133,18 @@ class _Sizer:
 
     def _guess(self, port: Port, axis: int, symbol: str) -> int:
         role, rank = role_of(port), len(port.shape or ())
-        symbol = "" if "[" in symbol else symbol
+        # A name made from the input's own, such as length_dynamic_axes_1, says nothing about the axis.
+        symbol = "" if "[" in symbol or symbol.startswith(f"{port.name.lower()}_dynamic") else symbol
         sequence_like = re.search(r"seq|len|time|frames", symbol)
-        if "batch" in symbol or (axis == 0 and not sequence_like and (rank > 1 or role is Role.LENGTH)):
+        one_for_each_item = role is Role.LENGTH or re.fullmatch("timesteps?", port.name)
+        if "batch" in symbol or (axis == 0 and (one_for_each_item or (rank > 1 and not sequence_like))):
             return 1
         if role is Role.WAVEFORM:
             return (self.hints.sample_rate or SAMPLE_RATE) if axis == rank - 1 else 1
+        if port.name == "input_features" and axis == 2 and self._size(port, 1) in (80, 128):
+            return WHISPER_FRAMES
         if role is Role.OTHER and rank == 4 and not sequence_like:
-            return 3 if "chan" in symbol or (axis == 1 and not re.match("h(eight)?$", symbol)) else IMAGE_SIDE
+            return _image_size([self.symbols.get(str(dim), dim) for dim in port.shape or ()], axis, symbol)
         follows_main = role in (Role.POSITIONS, Role.TOKEN_TYPES, Role.TOKENS) or port is self.main
         if (
             follows_main
@@ -143,3 +155,13 @@ class _Sizer:
         if covers_cache(port, self.main):
             return 1 if rank == 4 and axis == 1 else self.sequence
         return DEFAULT_SIZE
+
+
+def _image_size(shape: Sequence[Dim], axis: int, symbol: str) -> int:
+    channels_last = (shape[3] in (1, 3, 4) and shape[1] not in (1, 3, 4)) or re.fullmatch(
+        "c|.*chan.*", str(shape[3]), re.IGNORECASE
+    )
+    if "chan" in symbol or axis == (3 if channels_last else 1):
+        return 3
+    # More channels than a picture has means a latent or a feature map, whose attention would not fit at full size.
+    return LATENT_SIDE if not channels_last and isinstance(shape[1], int) and shape[1] > 3 else IMAGE_SIDE

@@ -15,6 +15,7 @@ from bitwatch.probes.ort.dimensions import choose_layouts, fits
 from bitwatch.probes.ort.generate import generate
 from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding
 
@@ -48,6 +49,11 @@ def prepare_feeds(baseline: Model, candidate: Model, file: Path | None, spec: Or
         feeds = {None: _read(file, ports, findings)}
     else:
         needed = [port for port in ports.values() if not port.optional]
+        caches = [port.name for port in needed if role_of(port) is Role.CACHE]
+        if any(name not in graph.inputs for name in caches for graph in graphs):
+            # A filled cache would give one side a history that the other never sees.
+            spec = spec.model_copy(update={"kv_cache": "empty"})
+            findings.append(Finding(kind="inputs", message="Only one side takes a KV cache, so it was fed empty."))
         layouts = choose_layouts(needed, spec, baseline.hints)
         feeds = {layout.name: generate(needed, layout, spec, baseline.hints) for layout in layouts}
     for arrays in feeds.values():

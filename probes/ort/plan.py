@@ -9,7 +9,9 @@ from bitwatch.probes.errors import Unavailable, UserError, suggestion, tried_onc
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.files import SUFFIXES
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
+from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, list_parts, open_model
+from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.runtime import Runtime, Runtimes
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Side
@@ -79,6 +81,7 @@ class Planner:
     def _plan_cell(self, cell: Cell) -> Plan:
         spec = self._spec
         left, right = self._model_of(spec.baseline, cell.part), self._model_of(cell.candidate, cell.part)
+        self._check_required_ops(cell, left.graph, right.graph)
         feeds = prepare_feeds(left, right, self._inputs_file(cell.part), spec, self._context.scratch)
         runtimes = self._runtime(spec.baseline), self._runtime(cell.candidate)
         return Plan(
@@ -130,7 +133,18 @@ class Planner:
             for name in getattr(spec, key) if all_opened else ():
                 if name not in known:
                     raise UserError(f'{key}: {spec.model} has no {noun} "{name}". {suggestion(name, known)}')
-        if spec.inputs and WHOLE in parts and (spec.dims or spec.shapes or spec.ranges):
+        if spec.kv_cache != "both" and all_opened and not any(role_of(port) is Role.CACHE for port in ports):
+            raise UserError(f"kv_cache: no input of {spec.model} is a KV cache. Remove the setting.")
+        if spec.inputs and WHOLE in parts and (spec.dims or spec.shapes or spec.ranges or spec.kv_cache != "both"):
             raise UserError(
-                "dims, shapes and ranges shape generated inputs, and inputs names a file. Keep one or the other."
+                "dims, shapes, ranges and kv_cache are for generated inputs. Remove them, or the inputs file."
             )
+
+    def _check_required_ops(self, cell: Cell, baseline: Graph, candidate: Graph) -> None:
+        """An op that only the baseline's model has could never be seen to fall back on the candidate."""
+        for op in self._spec.require_on_provider if cell.candidate.provider != "cpu" else ():
+            if op in baseline.op_counts and op not in candidate.op_counts:
+                raise UserError(
+                    f'require_on_provider: only the baseline\'s model has the op type "{op}". '
+                    f"Name one that the candidate's has. {suggestion(op, sorted(candidate.op_counts))}"
+                )

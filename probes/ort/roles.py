@@ -55,7 +55,10 @@ def role_of(port: Port) -> Role:
         return Role.CROSS_CACHE if re.search(r"encoder|cross", name) else Role.CACHE
     kind = FORMATS[port.dtype].kind if port.dtype in FORMATS else ""
     fitting = (role for role, pattern, kinds in _BY_NAME if kind in kinds.split() and re.search(pattern, name))
-    return next(fitting, Role.OTHER)
+    role = next(fitting, Role.OTHER)
+    channels = port.usage.sizes.get(1) or (port.shape or ())[1] if rank > 2 else 1
+    # With many channels, "audio" is a spectrogram.
+    return Role.OTHER if role is Role.WAVEFORM and isinstance(channels, int) and channels > 2 else role
 
 
 def main_input(ports: Iterable[Port]) -> Port | None:
@@ -86,10 +89,10 @@ def cache_axis(port: Port) -> int:
 
 
 def covers_cache(port: Port, main: Port | None) -> bool:
-    """Whether a mask spans the cache and the new tokens, as opposed to an encoder's input."""
+    """Whether a mask spans the cache and the new tokens, as opposed to an encoder's input or a picture."""
     beside_decoder = main is not None and main.name.startswith("decoder_") and "decoder" not in port.name
     return (
         role_of(port) is Role.MASK
         and bool(port.shape)
-        and not (beside_decoder or re.search("encoder|cross", port.name))
+        and not (beside_decoder or re.search("encoder|cross|image|pixel|audio", port.name))
     )

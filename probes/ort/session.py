@@ -98,6 +98,7 @@ class Session:
                 f"{failure.message.rstrip('.')}, in {runtime.command[0]}. {runtime.remedy}"
             ) from None
         self.version: str = hello["version"]
+        self.location: str = hello["location"]
         self.build_info: str = hello["build_info"]
         self.available_providers: list[str] = hello["available_providers"]
 

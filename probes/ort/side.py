@@ -128,6 +128,8 @@ class Side(Strict):
             raise ValueError("a side needs a version (such as 1.20.1, latest or installed) or python=PATH.")
         if self.python and self.version == "latest":
             raise ValueError("python=PATH runs the build in that interpreter. Write installed in place of latest.")
+        if self.provider_options and self.provider == "cpu":
+            raise ValueError("the CPU provider ignores provider_options. Name the provider that they are for.")
         return self
 
     @property

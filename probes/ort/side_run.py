@@ -22,6 +22,8 @@ class SideRun:
     """One for each feed."""
     facts: dict[str, str] = field(default_factory=dict)
     profile: Profile | None = None
+    location: Path | None = None
+    """The folder that onnxruntime was imported from."""
 
     @property
     def placement(self) -> Placement | None:
@@ -38,6 +40,7 @@ def run_side(setup: Setup, feed_count: int, scratch: Path) -> SideRun:
                 "build_info": session.build_info,
                 "available_providers": ", ".join(session.available_providers),
             }
+            run.location = Path(session.location)
             session.load(profile=run.folder / "profile")
             for number in range(feed_count):
                 run.outcomes.append(_run_feed(session, number, run.folder))

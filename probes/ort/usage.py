@@ -73,6 +73,9 @@ class _Tracer:
             if position in _CACHE_POSITIONS.get(node.op_type, ()):
                 usage.is_cache = True
                 usage.sizes[1] = _attribute(node, "kv_num_heads", 0)
+                # The projection that follows attention takes all the heads side by side.
+                if heads := _attribute(node, "num_heads", 0):
+                    usage.sizes[-1] = self.usage(node.output[0]).sizes.get(-1, 0) // heads
             elif position == 0 and node.op_type in ("Conv", "ConvInteger") and len(weights) > 2:
                 usage.sizes[1] = weights[1] * _attribute(node, "group", 1)
             elif position == 0 and node.op_type in ("MatMul", "MatMulInteger") and len(weights) > 1:

@@ -1,9 +1,12 @@
 """From two sides' runs to a cell's status."""
 
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 
-from bitwatch.probes.numerics.compare import compare_named, degenerate_findings, overall
+from bitwatch.probes.numerics.compare import compare_named, overall
+from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.ort.session import Failure
 from bitwatch.probes.ort.side_run import Outputs, SideRun
 from bitwatch.probes.ort.spec import OrtSpec
@@ -57,10 +60,23 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
     others = {each.reason: each.status for each in verdicts if each.reason != verdict.reason and not each.status.agrees}
     verdict.comparisons = comparisons
     verdict.findings += [Finding(kind=status, message=reason) for reason, status in others.items()]
-    verdict.findings += findings + degenerate_findings(comparisons)
+    verdict.findings += findings + tensor_findings(comparisons)
     if unmet and comparisons and verdict.status is not Status.CRASH:
         verdict.overrule(Status.UNVERIFIED, f"require_on_provider is not met: {'; '.join(unmet)}.")
+    if verdict.status.agrees and _one_build_by_accident(baseline, candidate):
+        verdict.overrule(
+            Status.UNVERIFIED,
+            f"PYTHONPATH made both sides' interpreters load the same build, {baseline.location}. "
+            "Unset it, or set it in a script that only one side names with python=.",
+        )
     return verdict
+
+
+def _one_build_by_accident(baseline: SideRun, candidate: SideRun) -> bool:
+    if baseline.location is None or baseline.location != candidate.location:
+        return False
+    inherited = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
+    return baseline.setup.side.python != candidate.setup.side.python and baseline.location.parent.resolve() in inherited
 
 
 def _varies(*runs: SideRun) -> bool:
@@ -83,7 +99,7 @@ def _judge_failure(baseline: Outputs | Failure, candidate: Outputs | Failure, fe
         if other is not verdict.failure
     ]
     if not alone and all(failure.kind == "raised" for failure in failures):
-        verdict.reason += " So did the candidate: check that the inputs suit the model."
+        verdict.reason += " So did the candidate: check the inputs, or set dims, shapes or ranges for generated ones."
     if feed:
         verdict.reason = f"With the {feed}: {verdict.reason}"
     return verdict

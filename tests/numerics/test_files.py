@@ -142,6 +142,7 @@ def test_the_command():
     assert refused.returncode == 2
     assert "c.npy" in refused.stderr
     assert "results" not in strict_json(refused.stdout)
+    assert strict_json(cli("diff", "a.npy", "--json").stdout)["exit_code"] == 2
 
 
 def test_names_stay_text_in_the_terminal():
@@ -150,3 +151,18 @@ def test_names_stay_text_in_the_terminal():
     assert "\x1b" not in output
     assert "\\x1b[2J[/bold]" in output
     assert output.count("[red]a.npz") == 4
+
+
+def test_agreement_on_mostly_nan_or_infinity_gets_a_finding():
+    path = save("a.npy", np.array([np.inf, np.nan, 1]))
+    assert "both sides" in findings(diff_files(path, path).results[0], "nonfinite")
+
+
+def test_masked_logits_that_swamp_the_default_tolerance_get_a_finding():
+    logits = np.random.default_rng(0).standard_normal(1000, np.float32)
+    logits[:3] = np.finfo(np.float32).min
+    masked = save("a.npy", logits)
+    [flipped] = diff_files(masked, save("b.npy", np.concatenate([logits[:3], -logits[3:]]))).results
+    [rounded] = diff_files(masked, save("c.npy", np.concatenate([logits[:3], logits[3:] + np.float32(1e-6)]))).results
+    assert "Set rtol and atol" in findings(flipped, "tolerance")
+    assert (rounded.status, rounded.findings) == ("close", [])

@@ -170,6 +170,10 @@ def test_no_session_outlives_the_command(signal):
 def test_pythonpath_cannot_put_one_release_on_both_sides(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(next(python_with(GOOD).parent.parent.glob("lib/*/site-packages"))))
     assert one_cell(PAD, GOOD, BAD, inputs=PAD_INPUTS).status == "mismatch"
+    own = one_cell(PAD, f"python={python_with(GOOD)}", f"python={python_with(BAD)}", inputs=PAD_INPUTS)
+    assert own.status == "unverified"
+    assert "PYTHONPATH" in own.reason
+    assert one_cell(PAD, "installed", "installed,opt=off").status == "identical"
 
 
 def test_the_users_own_build():

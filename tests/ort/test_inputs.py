@@ -80,8 +80,37 @@ def test_users_set_a_caches_dimensions_but_cannot_shorten_its_mask():
     hints = Hints(num_kv_heads=3, head_dim=5)
     feeds = generated(ports, hints=hints, dims={"past": 20, "s": 4}, kv_cache="filled")
     assert [list(shapes(feed).values()) for feed in feeds.values()] == [[(1, 4, 4), (1, 24), (1, 3, 20, 5)]]
-    with pytest.raises(UserError, match="mask's length"):
+    with pytest.raises(UserError, match="length of the mask"):
         generated(ports, dims={"total": 8})
+    with pytest.raises(UserError, match="length of the mask"):
+        generated(ports, shapes={"inputs_embeds": [1, 1, 4], "attention_mask": [1, 1]})
+    assert generated(ports, shapes={"attention_mask": [1, 9]}, kv_cache="filled")["filled cache"]["past_key_0"].any()
+
+
+def test_a_cache_that_only_one_side_takes_stays_empty():
+    left, right = generated("int64[b,s] input_ids", other="int64[b,s] input_ids, float[b,2,past,4] past_key_0")
+    assert list(left) == list(right) == ["empty cache"]
+
+
+def test_a_symbolic_head_size_comes_from_the_projection_after_attention():
+    body = "a = com.microsoft.GroupQueryAttention <num_heads = 4, kv_num_heads = 2> (q, k, v, keys) y = MatMul(a, w)"
+    feed = generated("float[b,s,64] q, float[b,h,p,d] keys", body, {"w": np.ones((64, 3), np.float32)})["filled cache"]
+    assert feed["keys"].shape == (1, 2, 8, 16)
+
+
+@pytest.mark.parametrize(
+    ("ports", "wanted"),
+    [
+        ("float[batch_size,80,encoder_sequence_length] input_features", [(1, 80, 3000)]),
+        ("float[unk_1,unk_2,unk_3,3] image", [(1, 224, 224, 3)]),
+        ("float[N,H,W,C] image", [(1, 224, 224, 3)]),
+        ("float[N,C,H,W] image", [(1, 3, 224, 224)]),
+        ("float[batch,4,height,width] sample, float[steps] timestep", [(1, 4, 32, 32), (1,)]),
+        ("float[a_1,80,a_2] audio_signal, int64[length_dynamic_axes_1] length", [(1, 80, 8), (1,)]),
+    ],
+)
+def test_the_shapes_that_exporters_leave_open(ports, wanted):
+    assert list(shapes(generated(ports)[None]).values()) == wanted
 
 
 def test_an_encoders_mask_and_cache_do_not_grow():
@@ -97,7 +126,7 @@ def test_sizes_come_from_weights_and_from_what_the_input_is():
     )
     weights = {"kernel": np.ones((4, 5, 3, 3), np.float32), "w": np.ones((12, 2), np.float32)}
     feed = generated(ports, "a = Conv(image, kernel) m = MatMul(x, w)", weights, Hints(sample_rate=24000))[None]
-    assert list(shapes(feed).values()) == [(1, 5, 224, 224), (1, 8, 12), (1, 24000), (1, 8, 3), (8,)]
+    assert list(shapes(feed).values()) == [(1, 5, 32, 32), (1, 8, 12), (1, 24000), (1, 8, 3), (8,)]
 
 
 def test_seeds_ranges_and_shapes():
@@ -210,3 +239,10 @@ def test_a_file_that_does_not_suit_the_model(two_inputs, arrays, cause):
 def test_a_setting_that_names_nothing(two_inputs, settings):
     with pytest.raises(UserError, match="has no"):
         one_cell(two_inputs, **settings)
+
+
+def test_settings_that_would_do_nothing(two_inputs):
+    with pytest.raises(UserError, match="is a KV cache"):
+        one_cell(two_inputs, kv_cache="filled")
+    with pytest.raises(UserError, match="ignores provider_options"):
+        one_cell(two_inputs, candidate={"version": RECENT, "provider_options": {"use_tf32": 0}})

@@ -75,7 +75,7 @@ def test_external_data_outside_the_folder_is_refused():
         one_cell("model.onnx")
 
 
-def test_a_folder_on_the_hub_whose_cache_is_made_of_links():
+def test_a_folder_on_the_hub_whose_cache_is_made_of_links(receiver):
     repo = Path("hub/models--team--speech")
     snapshot = repo / "snapshots" / ("a" * 40) / "int4"
     for folder in (snapshot, repo / "blobs", repo / "refs"):
@@ -87,6 +87,13 @@ def test_a_folder_on_the_hub_whose_cache_is_made_of_links():
     done = cli("ort", "hf://team/speech@v2/int4", *arguments, HF_HUB_CACHE="hub", HF_HUB_OFFLINE="1")
     assert done.returncode == 0, done.stdout + done.stderr
     assert "audio_heads, llm_decoder agree" in done.stdout
+    assert "may be an old cached copy" in done.stdout
+    refusing = f"http://127.0.0.1:{receiver.server_port}"
+    done = cli(
+        "ort", "hf://team/speech@v2/int4", *arguments, HF_HUB_CACHE="hub", HF_ENDPOINT=refusing, HF_HUB_OFFLINE="0"
+    )
+    assert done.returncode == 2
+    assert "HF_TOKEN" in done.stderr
     done = cli("ort", "hf://team/other/model.onnx", *arguments, HF_HUB_CACHE="hub", HF_HUB_OFFLINE="1")
     assert done.returncode == 2
     assert "cannot be fetched" in done.stderr
@@ -102,6 +109,20 @@ def test_an_mlflow_artifact():
     assert len(compare_ort(f"runs:/{run}/speech", RECENT, [RECENT], timing=False).results) == 2
     with pytest.raises(UserError, match="cannot be fetched"):
         one_cell(f"runs:/{run}/absent.onnx")
+
+
+@pytest.mark.slow
+def test_a_registered_mlflow_model():
+    folder = Path("logged")
+    folder.mkdir()
+    shutil.copy(PAD, folder)
+    (folder / "MLmodel").write_text("flavors:\n  onnx:\n    data: model.onnx\n")
+    store = Store()
+    run = store.client.create_run(store.experiment("exports")).info
+    store.client.log_artifacts(run.run_id, str(folder), "model")
+    store.client.create_registered_model("pad")
+    store.client.create_model_version("pad", f"{run.artifact_uri}/model", run.run_id)
+    assert one_cell("models:/pad/1").status == "identical"
 
 
 def test_a_zero_decoder_beside_a_right_head_blames_attention(parts):

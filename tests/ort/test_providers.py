@@ -97,6 +97,13 @@ def test_a_required_op_that_the_model_lacks_is_a_mistake():
         one_cell(PAD, require_on_provider=["Maxpool"])
 
 
+def test_a_required_op_that_only_the_baselines_model_has_is_a_mistake():
+    save_model("g (float[2,2] x) => (float[2,2] y) { y = MatMul(x, x) }")
+    save_model("g (float[2,2] x) => (float[2,2] y) { y = Gemm(x, x) }", "other.onnx")
+    with pytest.raises(UserError, match="only the baseline's model has"):
+        one_cell("model.onnx", candidate="latest,provider=cuda,model=other.onnx", require_on_provider=["MatMul"])
+
+
 @pytest.fixture
 def on_cuda(monkeypatch):
     """Runs MatMul, Relu and Neg against the stand-in GPU."""

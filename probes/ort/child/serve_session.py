@@ -59,6 +59,7 @@ class Server:
                     wheels.append(wheel.version)
         return {
             "version": wheels[0] if len(wheels) == 1 else onnxruntime.__version__,
+            "location": str(Path(onnxruntime.__file__).absolute().parent),
             "build_info": getattr(onnxruntime, "get_build_info", lambda: "unknown")(),
             "available_providers": onnxruntime.get_available_providers(),
         }
