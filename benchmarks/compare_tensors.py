@@ -53,7 +53,7 @@ def polygraphy(baseline: np.ndarray, candidate: np.ndarray) -> object:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--elements", type=int, default=128_000_000)
-    parser.add_argument("--repeats", type=int, default=5)
+    parser.add_argument("--repeats", type=int, default=11)
     parser.add_argument("--skip-polygraphy", action="store_true", help="it takes most of the time")
     arguments = parser.parse_args()
     G_LOGGER.module_severity = G_LOGGER.CRITICAL

@@ -11,6 +11,7 @@ from rich.text import Text
 
 from bitwatch.cli.terminal import print_json, printable
 from bitwatch.flows.outcome import Outcome
+from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Comparison, Result
 from bitwatch.probes.runtimes.speed import ratio_in_words
 
@@ -35,7 +36,11 @@ def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
         lines += [
             f"  {finding.kind}: {finding.message}" for finding in result.findings if finding.kind != "parts_verdict"
         ]
-        lines += _timing_lines(result) + _failure_lines(result) + (_tensor_lines(result.comparisons) if tensors else [])
+        lines += (
+            _timing_lines(result)
+            + _failure_lines(result)
+            + (_profile_lines(result) + _tensor_lines(result.comparisons) if tensors else [])
+        )
         print(printable("\n".join(lines)))
     for summary in outcome.summaries:
         print(printable(f"\n{summary.probe}: {summary.message}"))
@@ -74,6 +79,18 @@ def _timing_lines(result: Result) -> list[str]:
         f"load {figures[f'{prefix}load_ms']:,.0f} ms, peak memory {figures[f'{prefix}peak_memory_mb']:,.0f} MB"
         for role, prefix in (("baseline", "baseline_"), ("candidate", ""))
         if figures
+    ]
+
+
+def _profile_lines(result: Result) -> list[str]:
+    details = result.model_dump(include={"details"})["details"]
+    return [
+        f"  {role}: "
+        + listing(f"{sum(ops.values())} nodes on {provider}" for provider, ops in placement.items())
+        + "; profiled time by op: "
+        + listing((f"{op} {ms:.3g} ms" for op, ms in details["op_time_ms"][role].items()), most=3)
+        for role, placement in details.get("placement", {}).items()
+        if placement
     ]
 
 

@@ -71,12 +71,12 @@ class _Tally:
 
     def add(self, left_bits: Array, right_bits: Array) -> None:
         self.scratch.resize(left_bits.size)
-        differs = np.not_equal(left_bits, right_bits, out=self.scratch.get("mask", np.bool_))
-        if differing := int(np.count_nonzero(differs)):
+        flipped = np.bitwise_xor(left_bits, right_bits, out=self.scratch.get("flipped", left_bits.dtype))
+        if differing := int(np.count_nonzero(flipped)):
             self.differing += differing
             if self.first_differing is None:
-                self.first_differing = self.position + int(differs.argmax())
-            self._add_different(left_bits, right_bits)
+                self.first_differing = self.position + int(np.argmax(flipped != 0))
+            self._add_different(left_bits, right_bits, flipped)
         else:
             self._add_identical(left_bits)
         self.position += left_bits.size
@@ -89,8 +89,7 @@ class _Tally:
         self.products += math.sqrt(left.squares) * math.sqrt(right.squares)
         self.histogram[0] += bits.size
 
-    def _add_different(self, left_bits: Array, right_bits: Array) -> None:
-        flipped = np.bitwise_xor(left_bits, right_bits, out=self.scratch.get("flipped", left_bits.dtype))
+    def _add_different(self, left_bits: Array, right_bits: Array, flipped: Array) -> None:
         self.bits_flipped += count_set_bits(flipped)
         gaps = distances(left_bits, right_bits, flipped, self.number, self.scratch)
         if not (

@@ -88,6 +88,7 @@ def test_a_folder_on_the_hub_whose_cache_is_made_of_links(receiver):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "audio_heads, llm_decoder agree" in done.stdout
     assert "may be an old cached copy" in done.stdout
+    assert "on CPUExecutionProvider; profiled time by op: MatMulNBits" in done.stdout
     refusing = f"http://127.0.0.1:{receiver.server_port}"
     done = cli(
         "ort", "hf://team/speech@v2/int4", *arguments, HF_HUB_CACHE="hub", HF_ENDPOINT=refusing, HF_HUB_OFFLINE="0"
