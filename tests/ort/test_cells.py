@@ -6,6 +6,8 @@ import subprocess
 import sys
 import uuid
 from pathlib import Path
+from signal import SIG_DFL, SIGINT
+from signal import signal as set_handler
 
 import numpy as np
 import onnx
@@ -159,7 +161,9 @@ def test_no_session_outlives_the_command(signal):
     save_model(ENDLESS)
     mark = uuid.uuid4().hex
     command = [*COMMAND, "ort", "model.onnx", "--baseline", RECENT, "--candidate", RECENT]
-    with subprocess.Popen(command, env=os.environ | {"MARK": mark, "TMPDIR": str(Path.cwd())}) as run:
+    variables = os.environ | {"MARK": mark, "TMPDIR": str(Path.cwd())}
+    # A shell's background jobs inherit an ignored SIGINT.
+    with subprocess.Popen(command, env=variables, preexec_fn=lambda: set_handler(SIGINT, SIG_DFL)) as run:
         wait_for(lambda: any("serve_session" in line for line in processes_with(f"MARK={mark}").values()))
         run.send_signal(signal)
     assert run.returncode not in (0, 1)
