@@ -9,6 +9,7 @@ from bitwatch.probes.ort.cell import CellRunner
 from bitwatch.probes.ort.parts import summarize_parts
 from bitwatch.probes.ort.plan import Plan, Planner
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
 
 
@@ -16,13 +17,15 @@ class OrtFamily(Family[OrtSpec]):
     spec = OrtSpec
 
     def jobs(self, spec: OrtSpec, folder: Path) -> list[Job[OrtSpec]]:
-        cells: dict[str, list[str]] = defaultdict(list)
+        # Ranges get jobs of their own: listing them needs the package index, which the other cells may do without.
+        cells: dict[tuple[str, bool], list[str]] = defaultdict(list)
         for candidate in spec.candidates:
             pools = {side.execution_provider.pool for side in (spec.baseline, candidate)}
-            cells[spec.pool or ("cuda" if "cuda" in pools else "cpu")].append(candidate.cell_name)
-        return [Job(spec, pool, tuple(names), folder) for pool, names in cells.items()]
+            cells[spec.pool or ("cuda" if "cuda" in pools else "cpu"), candidate.is_range].append(candidate.cell_name)
+        return [Job(spec, pool, tuple(names), folder) for (pool, _), names in cells.items()]
 
     def run(self, job: Job[OrtSpec], context: Context) -> Iterator[Result]:
+        job = with_ranges_listed(job)
         runner = CellRunner(job, context)
         for cell, plan in Planner(job, context).plan():
             yield runner.run(cell, plan) if isinstance(plan, Plan) else runner.unplanned(cell, str(plan))

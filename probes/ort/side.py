@@ -4,11 +4,12 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal, Self
 
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion, Version
 from pydantic import PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from bitwatch.probes.errors import one_line, suggestion
-from bitwatch.probes.family import Name
+from bitwatch.probes.family import MAX_NAME_LENGTH, Name
 from bitwatch.probes.strict import Strict
 
 OLDEST_RELEASE = Version("1.15")
@@ -47,6 +48,7 @@ SESSION_ATTRIBUTES = {
     "use_deterministic_compute": bool,
 }
 _TEXT_KEYS = ("provider", "opt", "python", "model", "name")
+_RANGE_SIGNS = (">", "<", "==", "!=", "~=")
 
 
 class Side(Strict):
@@ -78,6 +80,14 @@ class Side(Strict):
     def _known_version(cls, version: str) -> str:
         if version.lower() in ("latest", "installed"):
             return version.lower()
+        if version.startswith(_RANGE_SIGNS):
+            try:
+                SpecifierSet(version)
+            except InvalidSpecifier:
+                raise ValueError(
+                    f'"{one_line(version, 80)}" is not a range. Write one such as >=1.20 or >=1.20,<1.25.'
+                ) from None
+            return version
         try:
             release = Version(version)
         except InvalidVersion:
@@ -128,9 +138,24 @@ class Side(Strict):
             raise ValueError("a side needs a version (such as 1.20.1, latest or installed) or python=PATH.")
         if self.python and self.version == "latest":
             raise ValueError("python=PATH runs the build in that interpreter. Write installed in place of latest.")
+        if self.python and self.is_range:
+            raise ValueError("python=PATH runs one build, so it cannot go with a range of releases. Remove one.")
         if self.provider_options and self.provider == "cpu":
             raise ValueError("the CPU provider ignores provider_options. Name the provider that they are for.")
         return self
+
+    @property
+    def is_range(self) -> bool:
+        return self.version.startswith(_RANGE_SIGNS)
+
+    def at_release(self, release: Version) -> "Side":
+        """The same settings on a published release."""
+        name = self.name and f"{self.name[: MAX_NAME_LENGTH - 20]}-{release}"
+        side = self.model_copy(update={"version": str(release), "python": None, "name": name})
+        side._written = (
+            self._written.replace(self.version, str(release), 1) if self._written and self.is_range else None
+        )
+        return side
 
     @property
     def execution_provider(self) -> Provider:

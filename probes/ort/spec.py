@@ -25,13 +25,19 @@ def _distinct_cells(candidates: list[Side]) -> list[Side]:
     return candidates
 
 
+def _one_release(baseline: Side) -> Side:
+    if baseline.is_range:
+        raise ValueError("only a candidate can be a range. Name one release, such as 1.20.1.")
+    return baseline
+
+
 Size = Annotated[int, Field(ge=0)]
 Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)]
 
 
 class OrtSpec(ProbeSpec):
     model: str
-    baseline: Side
+    baseline: Annotated[Side, AfterValidator(_one_release)]
     candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
     pool: Name | None = None
 

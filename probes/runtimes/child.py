@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.runtimes.time_limit import check_time, seconds_left
 from bitwatch.probes.settings import child_environment
 
 REPLY_MARK = b"@bitwatch "
@@ -94,7 +95,7 @@ class Child:
         return _COLOUR_CODES.sub("", tail.decode(errors="replace")).replace("\0", "").strip()
 
     def ask(self, request: Mapping[str, object], timeout: float) -> dict[str, Any]:
-        deadline = time.monotonic() + timeout
+        deadline = _deadline(timeout)
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError):  # reading, below, tells how it died
             self._process.stdin.write(json.dumps(request).encode() + b"\n")
@@ -110,7 +111,7 @@ class Child:
 
     def finish(self, timeout: float, text: str = "") -> tuple[int, str]:
         """Give it `text` as its whole input and wait for its end. Returns its exit status and output."""
-        deadline = time.monotonic() + timeout
+        deadline = _deadline(timeout)
         assert self._process.stdin
         with contextlib.suppress(BrokenPipeError), self._process.stdin as stdin:
             stdin.write(text.encode())
@@ -150,6 +151,7 @@ class Child:
             status = self._process.wait(max(0, deadline - time.monotonic()))
         except subprocess.TimeoutExpired:
             self._send(signal.SIGKILL)
+            check_time()
             return ChildDied(f"hung: it timed out after {timeout:g} s and was killed", None, self.log_tail())
         # A wrapper script reports its child's signal as 128 plus the number.
         number = -status if status < 0 else status - 128
@@ -165,3 +167,9 @@ class Child:
             os.killpg(self._watchdog.pid, number)
         if number == signal.SIGKILL:
             self._process.kill()  # it may have left the group
+
+
+def _deadline(timeout: float) -> float:
+    check_time()
+    wait = min(timeout, seconds_left())
+    return time.monotonic() + wait

@@ -6,13 +6,14 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.interpreters import python_for
 from bitwatch.probes.runtimes.packages import run_uv
+from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left
 from bitwatch.probes.settings import cache_folder
 
 
@@ -45,9 +46,11 @@ class Environment:
             return
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(f"{self.folder}.lock"):
+            with FileLock(f"{self.folder}.lock", timeout=seconds_left()):
                 if not self._is_ready():
                     self._build()
+        except Timeout:
+            raise OutOfTime from None
         except OSError as error:
             raise Unavailable(
                 f"{self.folder} cannot be built: {error}. Set BITWATCH_CACHE to a writable folder."
@@ -72,6 +75,6 @@ class Environment:
             if Path(python).is_absolute():
                 raise
             raise Unavailable(f"{self.package} {self.release} needs Python {python}: install it. {error}") from None
-        install = ["pip", "install", f"--python={self.python}", "--only-binary=:all:", "--compile-bytecode"]
-        run_uv([*install, *self.requirements])
+        # Compiling all bytecode now would take most of the time. Isolated mode caches what it imports, on first use.
+        run_uv(["pip", "install", f"--python={self.python}", "--only-binary=:all:", *self.requirements])
         self._marker.touch()

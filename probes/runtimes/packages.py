@@ -1,5 +1,6 @@
 """Asking uv about releases, and having it install them."""
 
+import contextlib
 import os
 import re
 import sys
@@ -7,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import uv
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
@@ -63,13 +65,29 @@ def run_uv(arguments: Sequence[str], text: str = "") -> str:
 
 def resolve(requirement: str, python: str, lowest: bool = False) -> Version:
     """The release that a requirement picks among the wheels for this machine and that Python version."""
-    package = re.split(r"[^\w.-]", requirement)[0]
-    options = ["--no-deps", "--no-header", "--no-annotate", "--only-binary=:all:", f"--refresh-package={package}"]
-    if os.environ.get("UV_OFFLINE"):
-        options.pop()
-    choice = [f"--python-version={python}", f"--resolution={'lowest-direct' if lowest else 'highest'}"]
+    return _pick(
+        requirement, [f"--python-version={python}", f"--resolution={'lowest-direct' if lowest else 'highest'}"]
+    )
+
+
+def _pick(requirement: str, choice: Sequence[str], refresh: bool = True) -> Version:
+    options = ["--no-deps", "--no-header", "--no-annotate", "--only-binary=:all:"]
+    if refresh and not os.environ.get("UV_OFFLINE"):
+        options.append("--refresh-package=" + re.split(r"[^\w.-]", requirement)[0])
     pinned = run_uv(["pip", "compile", f"--python={sys.executable}", *choice, *options, "-"], requirement)
-    return Version(pinned.partition("==")[2].split()[0])
+    return max(map(Version, re.findall(r"==(\d\S*)", pinned)))
+
+
+def list_releases(package: str, within: SpecifierSet, last_patches: bool = False) -> list[Version]:
+    """Oldest first, for any machine. Only uv knows every index that the user has set, and it names one at a time."""
+    found: list[Version] = []
+    below = SpecifierSet()
+    with contextlib.suppress(NoSolution):
+        while True:
+            choice = ["--universal", "--python-version=3.11", "--prerelease=disallow"]
+            found.append(newest := _pick(f"{package}{within & below}", choice, refresh=not found))
+            below = SpecifierSet(f"<{newest.major}.{newest.minor}" if last_patches else f"<{newest.public}")
+    return found[::-1]
 
 
 def latest_release(package: str) -> Version:

@@ -5,12 +5,14 @@ import fcntl
 import os
 import random
 import statistics
+import time
 from collections.abc import Callable, Iterator
 from typing import Protocol
 
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.speed import Pair, Samples, is_too_slow
+from bitwatch.probes.runtimes.time_limit import check_time
 
 # One fixed path, so that runs with other users, homes, caches or TMPDIRs still take turns.
 HOST_LOCK = "/tmp/bitwatch-timing.lock"
@@ -82,11 +84,19 @@ def host_lock() -> Iterator[None]:
     except OSError as error:
         raise Unavailable(f"the timing lock {HOST_LOCK} cannot be opened: {error.strerror}.") from None
     try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        if not _take(descriptor):
             progress("waiting for another run on this host to finish timing")
-            fcntl.flock(descriptor, fcntl.LOCK_EX)
+            while not _take(descriptor):
+                check_time()
+                time.sleep(0.1)
         yield
     finally:
         os.close(descriptor)
+
+
+def _take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
