@@ -33,9 +33,10 @@ class Demo(BaseModel):
 
     @property
     def showed_the_fault(self) -> bool:
-        """Whether every cell was checked, and the second night alone opened one alert."""
+        """Whether every cell was checked, and the second night alone opened one alert, with its nodes named."""
         checked = all(result.status is not Status.UNVERIFIED for night in self.nights for result in night.results)
-        return checked and [len(night.alerts) for night in self.nights] == [0, 1]
+        explained = any(result.cause.get("nodes") for result in self.nights[-1].results)
+        return checked and explained and [len(night.alerts) for night in self.nights] == [0, 1]
 
 
 def run_demo() -> Demo:

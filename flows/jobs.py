@@ -1,17 +1,31 @@
 """Running one job on this machine."""
 
+import contextlib
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from bitwatch.probes.family import Context, Job, JobOutcome, run_job
+from pydantic import JsonValue
+
+from bitwatch.probes.family import Context, Inquiry, Job, JobOutcome, explain_result, run_job
 from bitwatch.probes.result import Result
 
 
-def run_here(job: Job[Any], keep: Callable[[Result], None], strict: bool = False) -> JobOutcome:
+@contextlib.contextmanager
+def job_context(strict: bool = False) -> Iterator[Context]:
     with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
-        return run_job(job, Context(Path(scratch), _fetch_artifact, strict), keep)
+        yield Context(Path(scratch), _fetch_artifact, strict)
+
+
+def run_here(job: Job[Any], keep: Callable[[Result], None]) -> JobOutcome:
+    with job_context() as context:
+        return run_job(job, context, keep)
+
+
+def explain_here(job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:
+    with job_context() as context:
+        return explain_result(job, result, context, inquiry)
 
 
 def _fetch_artifact(uri: str, folder: Path) -> Path:

@@ -1,13 +1,15 @@
 """The functions behind the one-off commands, which need no suite and load MLflow only with `track`."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from bitwatch.flows.jobs import run_here
+from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
-from bitwatch.probes.family import MAX_NAME_LENGTH, family_named
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.family import MAX_NAME_LENGTH, Inquiry, explain_result, family_named, run_job
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.diff import diff_result
 from bitwatch.probes.numerics.tolerance import Tolerance
@@ -39,9 +41,18 @@ def compare_ort(
     candidates: Sequence[str | Mapping[str, Any]],
     *,
     track: bool = False,
+    explain: bool = False,
+    bisect: bool = False,
+    explain_seconds: float | None = None,
     **settings: Any,
 ) -> Outcome:
-    """Run a model on a baseline and on each candidate. `settings` are the other keys of an `ort` probe."""
+    """Run a model on a baseline and on each candidate. `settings` are the other keys of an `ort` probe.
+
+    `explain` and `bisect` fill the `cause` of each cell that fails or is slower, within `explain_seconds` for each.
+    """
+    if explain_seconds is not None and not (explain_seconds > 0 and (explain or bisect)):
+        raise UserError("the time limit for a search must be above 0 seconds, and goes with explain or bisect.")
+    inquiry = Inquiry(explain, bisect, explain_seconds or math.inf)
     family = family_named("ort")
     table = {
         "name": Path(model).name[:MAX_NAME_LENGTH] or "model",
@@ -55,7 +66,12 @@ def compare_ort(
     outcome = Outcome(results=[])
     with _tracking(outcome, track) as keep:
         for job in family.jobs(spec, Path.cwd()):
-            done = run_here(job, keep, strict=True)
+            with job_context(strict=True) as context:
+                done = run_job(job, context, keep)
+                for result in done.results:
+                    if (explain or bisect) and (result.status.fails or result.slower):
+                        result.cause = explain_result(job, result, context, inquiry)
+                        keep(result)
             outcome.results += done.results
             outcome.summaries += done.summaries
     return outcome

@@ -8,7 +8,7 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Job, Name, ProbeSpec, family_named
@@ -23,10 +23,19 @@ class _Alerts(Strict):
     notify: list[str] = []
 
 
+class Explaining(Strict):
+    """How a night looks for the causes of the alerts that it opens."""
+
+    seconds: float = Field(default=900, ge=0)
+    """For all of them together."""
+    bisect: bool = True
+
+
 class _SuiteFile(Strict):
     name: Name | None = None
     schedule: str | None = None
     alerts: _Alerts = _Alerts()
+    explain: Explaining = Explaining()
     probe: list[dict[str, Any]] = []
 
     @field_validator("schedule")
@@ -51,6 +60,7 @@ class Suite:
     schedule: str | None
     notify: list[str]
     probes: list[ProbeSpec]
+    explain: Explaining
 
     def jobs(self, only: Sequence[str] = ()) -> list[Job[Any]]:
         names = [probe.name for probe in self.probes]
@@ -74,7 +84,7 @@ def load_suite(path: Path) -> Suite:
         probe = _probe(table, f"{path}, probe {named}")
         if probes.setdefault(probe.name, probe) is not probe:
             raise UserError(f"{path}: two probes are named {named}. Give each its own name.")
-    return Suite(path, file.name or path.stem, file.schedule, file.alerts.notify, list(probes.values()))
+    return Suite(path, file.name or path.stem, file.schedule, file.alerts.notify, list(probes.values()), file.explain)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -1,19 +1,22 @@
 """What a probe family provides, and how one of its jobs is run."""
 
 import abc
+import math
+import re
 import traceback
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import AfterValidator
+from pydantic import AfterValidator, JsonValue
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line, suggestion
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Finding, Result, Status, Summary
 from bitwatch.probes.runtimes.machine import machine_facts
+from bitwatch.probes.settings import home_folder
 from bitwatch.probes.strict import Strict
 
 MAX_NAME_LENGTH = 200
@@ -67,6 +70,17 @@ class Context:
     """Whether bad input is an error, as for a one-off command, or makes cells unverified, as in a suite."""
     findings: list[Finding] = field(default_factory=list)
     """Those about the job as a whole, which each later result gets."""
+    prepared: dict[Hashable, Any] = field(default_factory=dict)
+    """Where `run` may leave what `explain` would otherwise prepare again, should it get the same context."""
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """What is asked of a search for a result's cause."""
+
+    explain: bool = True
+    bisect: bool = True
+    seconds: float = math.inf
 
 
 class Family(abc.ABC, Generic[Spec]):
@@ -84,6 +98,15 @@ class Family(abc.ABC, Generic[Spec]):
 
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return []
+
+    def explain(self, job: Job[Spec], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
+        """The cause of a result of this job that failed or is slower. When time runs out, what is known by then."""
+        return {}
+
+
+def reproducer_folder(result: Result) -> Path:
+    name = re.sub(r"[^A-Za-z0-9.]+", "-", f"{result.probe} {result.cell}")[:80].strip("-.")
+    return home_folder() / "reproducers" / f"{name}-{result.id[:8]}"
 
 
 def family_named(name: str) -> Family[Any]:
@@ -120,9 +143,7 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
             add(outcome)
             continue
         complete = False
-        expected = isinstance(outcome, UserError | Unavailable | OSError)
-        reason = str(outcome) if expected else f"bitwatch failed with {one_line(repr(outcome))}. Please report it."
-        details = {} if expected else {"traceback": "".join(traceback.format_exception(outcome))}
+        reason, details = _in_words(outcome)
         finished = {result.cell for result in results}
         for cell in job.cells:
             if cell not in finished:
@@ -134,6 +155,22 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
                 result.findings.append(Finding(kind=summary.kind, message=summary.message))
                 keep(result)
     return JobOutcome(results, summaries, complete)
+
+
+def explain_result(job: Job[Any], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
+    """A search that fails says so in the cause. It never costs the verdict, or the alert that waits for it."""
+    try:
+        return family_named(job.spec.family).explain(job, result, context, inquiry)
+    except Exception as error:
+        reason, details = _in_words(error)
+        return {"summary": [f"The search for the cause stopped: {reason}"], **details}
+
+
+def _in_words(error: Exception) -> tuple[str, dict[str, JsonValue]]:
+    if isinstance(error, UserError | Unavailable | OSError):
+        return str(error), {}
+    reason = f"bitwatch failed with {one_line(repr(error))}. Please report it."
+    return reason, {"traceback": "".join(traceback.format_exception(error))}
 
 
 def _results_or_error(family: Family[Any], job: Job[Any], context: Context) -> Iterator[Result | Exception]:

@@ -8,6 +8,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field, JsonValue
 
+from bitwatch.probes.errors import one_line
+
 FORMAT = 1
 
 
@@ -103,6 +105,7 @@ class Result(BaseModel):
     comparisons: list[Comparison] = []
     findings: list[Finding] = []
     cause: dict[str, JsonValue] = {}
+    """Each family has its own keys. In all of them, `summary` is a list of sentences and `reproducer` a folder."""
     timings: dict[str, float] = {}
     facts: dict[str, str] = {}
     """What the result depends on: versions, hashes, the machine. An alert shows which of them changed."""
@@ -116,6 +119,17 @@ class Result(BaseModel):
     @property
     def status_in_words(self) -> str:
         return f"{self.status}, too slow" if self.too_slow else str(self.status)
+
+    @property
+    def slower(self) -> bool:
+        """Whether the timing shows the candidate to be slower, with or without a limit."""
+        timing = self.details.get("timing")
+        return bool(self.too_slow) or (isinstance(timing, dict) and timing.get("verdict") == "slower")
+
+    @property
+    def cause_in_words(self) -> list[str]:
+        summary = self.cause.get("summary")
+        return [one_line(sentence, 1000) for sentence in summary] if isinstance(summary, list) else []
 
     @property
     def exit_code(self) -> int:

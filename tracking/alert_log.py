@@ -13,6 +13,7 @@ from bitwatch.tracking.store import Store, storable
 
 EXPERIMENT = "bitwatch-alerts"
 _PREFIX = "bitwatch.alert."
+_LISTS = ("changes", "cause")
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class AlertLog:
 
     def append(self, event: AlertEvent, number: int, pending: bool) -> LoggedEvent:
         fields = event.model_dump(exclude_none=True) | {
-            "changes": "\n".join(event.changes),
+            **{key: "\n".join(getattr(event, key)) for key in _LISTS},
             "format": FORMAT,
             "number": number,
             "suite_key": digest(event.suite),
@@ -55,6 +56,10 @@ class AlertLog:
             self._store.client.set_terminated(entry_id)
         return LoggedEvent(event, number, entry_id, pending)
 
+    def note_cause(self, logged: LoggedEvent) -> None:
+        with self._store.failing_clearly():
+            self._store.client.set_tag(logged.entry_id, f"{_PREFIX}cause", storable("\n".join(logged.event.cause)))
+
     def note_delivery(self, logged: LoggedEvent, sent_to: frozenset[str], pending: bool) -> None:
         with self._store.failing_clearly():
             self._store.client.set_tag(logged.entry_id, f"{_PREFIX}delivery", _delivery(sent_to, pending))
@@ -66,7 +71,7 @@ def _delivery(sent_to: frozenset[str], pending: bool) -> str:
 
 def _logged(run: Run) -> LoggedEvent:
     fields = {key.removeprefix(_PREFIX): value for key, value in run.data.tags.items()}
-    event = AlertEvent.model_validate(fields | {"changes": fields.get("changes", "").splitlines()})
+    event = AlertEvent.model_validate(fields | {key: fields.get(key, "").splitlines() for key in _LISTS})
     delivery = json.loads(fields["delivery"])
     return LoggedEvent(
         event, int(fields["number"]), run.info.run_id, delivery["pending"], frozenset(delivery["sent_to"])

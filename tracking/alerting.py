@@ -1,6 +1,6 @@
 """The one writer of alerts: judge a night under the suite's lock, record the events, and deliver them."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from filelock import FileLock
 
@@ -15,9 +15,17 @@ from bitwatch.tracking.store import Store, storable, store_exists
 
 
 def raise_alerts(
-    store: Store, night: Night, results: Sequence[Result], unlisted_probes: Collection[str], targets: Sequence[Target]
+    store: Store,
+    night: Night,
+    results: Sequence[Result],
+    unlisted_probes: Collection[str],
+    targets: Sequence[Target],
+    explain: Callable[[list[Result]], None],
 ) -> tuple[list[AlertEvent], list[str]]:
-    """Returns the night's events, and a warning for each target that could not be reached."""
+    """Returns the night's events, and a warning for each target that could not be reached.
+
+    `explain` gets the results that opened an alert, and fills in their causes.
+    """
     log = AlertLog(store)
     by_series = {night.series_of(result): result for result in results}
     with FileLock(home_folder() / f"alerts-{digest(night.suite)}.lock"):
@@ -30,6 +38,12 @@ def raise_alerts(
             # Recorded before it is sent: a crash in between repeats a message, and never loses one.
             pending = bool(targets) and event.event != "retired"
             history.append(log.append(event, history[-1].number + 1 if history else 0, pending))
+        # Recorded before it is explained, too: a search that is cut off costs the cause, and never the alert.
+        opened = [logged for logged in history[len(history) - len(events) :] if logged.event.event == "opened"]
+        explain(list({logged.event.series: by_series[logged.event.series] for logged in opened}.values()))
+        for logged in opened:
+            logged.event.cause = by_series[logged.event.series].cause_in_words
+            log.note_cause(logged)
         return events, _deliver(log, [logged for logged in history if logged.pending], targets)
 
 

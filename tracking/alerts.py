@@ -30,6 +30,8 @@ class AlertEvent(BaseModel):
     since: str | None = None
     """The night that `changes` is measured from: the last good one, or on recovery the one that opened the alert."""
     changes: list[str] = []
+    cause: list[str] = []
+    """Sentences from the search that ran when the alert opened."""
     run_id: str | None = None
 
     @property
@@ -45,7 +47,9 @@ class AlertEvent(BaseModel):
             )
         elif self.event == "opened":
             lines.append("This series has no earlier good run.")
-        return "\n".join([*lines, *([f"MLflow run {self.run_id}"] if self.run_id else [])])
+        # The cause is longest, so it comes last, where a service's limit on length costs least.
+        cause = ["Cause:", *(f"- {sentence}" for sentence in self.cause)] if self.cause else []
+        return "\n".join([*lines, *([f"MLflow run {self.run_id}"] if self.run_id else []), *cause])
 
 
 def still_open(events: Iterable[AlertEvent]) -> list[AlertEvent]:
@@ -64,6 +68,7 @@ def judge_night(
             "night": night.label,
             "since": None,
             "changes": [],
+            "cause": [],
             "run_id": result and result.run_id,
         }
         if result is None:

@@ -1,5 +1,6 @@
 """Results as MLflow runs: one run a cell, in the suite's experiment."""
 
+import tempfile
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run, RunTag
@@ -10,6 +11,8 @@ from bitwatch.tracking.store import Store, storable
 
 RESULT_FILE = "result.json"
 MAX_RUN_NAME_LENGTH = 250
+MAX_REPRODUCER_BYTES = 256 << 20
+_SEARCHABLE_CAUSE = ("nodes", "optimizers", "first_bad_version", "fixed_in")
 _WHOLE = "attributes.status = 'FINISHED'"
 
 
@@ -31,12 +34,37 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
             metrics=[Metric(key, value, when, 0) for key, value in metrics_of(result).items()],
             params=[Param(key, storable(value)) for key, value in result.facts.items()],
         )
-        (artifacts / RESULT_FILE).write_text(result.model_dump_json(indent=1), encoding="utf-8")
-        store.client.log_artifacts(run_id, str(artifacts))
+        _log_files(store, run_id, result, artifacts)
         # The UI ticks every finished run green, so the name carries the status.
-        tags = _verdict(result) | {"mlflow.runName": _run_name(result.status_in_words, night, result)}
+        tags = _verdict(result) | _cause(result) | {"mlflow.runName": _run_name(result.status_in_words, night, result)}
         store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
         store.client.set_terminated(run_id, "FINISHED", when)
+
+
+def log_cause(store: Store, result: Result) -> None:
+    """Add a cause to the run of a result that is already stored."""
+    if run_id := result.run_id:
+        with store.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+            store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in _cause(result).items()])
+            _log_files(store, run_id, result, Path(folder))
+
+
+def _log_files(store: Store, run_id: str, result: Result, artifacts: Path) -> None:
+    (artifacts / RESULT_FILE).write_text(result.model_dump_json(indent=1), encoding="utf-8")
+    store.client.log_artifacts(run_id, str(artifacts))
+    if isinstance(folder := result.cause.get("reproducer"), str):
+        files = list(Path(folder).glob("*"))
+        if files and sum(file.stat().st_size for file in files) <= MAX_REPRODUCER_BYTES:
+            store.client.log_artifacts(run_id, folder, "reproducer")
+
+
+def _cause(result: Result) -> dict[str, str]:
+    """The sentences, and apart from them whatever users may want to search by."""
+    tags = {"bitwatch.cause": "\n".join(result.cause_in_words)}
+    for key in _SEARCHABLE_CAUSE:
+        value = result.cause.get(key) or ""
+        tags[f"bitwatch.cause.{key}"] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    return {key: storable(value) for key, value in tags.items() if value}
 
 
 def _run_name(state: str, night: Night, result: Result) -> str:

@@ -30,7 +30,7 @@ def demo(as_json: Json = False) -> None:
         print(f"           (start it with `{_program()} ui`)")
     if status:
         typer.echo(
-            "error: the demo did not go as it should, with one alert on the second night. See the reasons above.",
+            "error: the demo did not go as it should, with one explained alert on the second night. See above.",
             err=True,
         )
     raise typer.Exit(status)

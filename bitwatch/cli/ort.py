@@ -31,6 +31,13 @@ def ort(
     max_slowdown: Annotated[float | None, typer.Option(help="Fail if the time ratio is surely above this.")] = None,
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Compare the outputs only.")] = False,
     timeout: Annotated[float | None, typer.Option(help="Seconds for one load or call. Default: 600.")] = None,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Find the nodes and passes at fault; write a reproducer.")
+    ] = False,
+    bisect: Annotated[
+        bool, typer.Option("--bisect", help="Find the first bad release, and one that fixes it.")
+    ] = False,
+    explain_seconds: Annotated[float | None, typer.Option(help="A time limit on those, for each cell.")] = None,
     track: Track = False,
     as_json: Json = False,
 ) -> None:
@@ -48,6 +55,9 @@ def ort(
             baseline,
             candidate,
             track=track,
+            explain=explain,
+            bisect=bisect,
+            explain_seconds=explain_seconds,
             dims={name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
             shapes=_numbers("--shape", shape),
             ranges=_numbers("--range", ranges),

@@ -41,6 +41,8 @@ def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
             + _failure_lines(result)
             + (_profile_lines(result) + _tensor_lines(result.comparisons) if tensors else [])
         )
+        if result.cause_in_words and not any(alert.cause == result.cause_in_words for alert in outcome.alerts):
+            lines += ["  cause:", *(f"    {sentence}" for sentence in result.cause_in_words)]
         print(printable("\n".join(lines)))
     for summary in outcome.summaries:
         print(printable(f"\n{summary.probe}: {summary.message}"))

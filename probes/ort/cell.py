@@ -1,18 +1,17 @@
 """Running one cell, and writing down its result."""
 
-import contextlib
 import dataclasses
 import functools
 import shutil
-from collections.abc import Iterator
 from typing import Any
 
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.plan import Cell, Plan
-from bitwatch.probes.ort.session import Failure, Session, Setup, start_session
+from bitwatch.probes.ort.session import Failure, timed_session
 from bitwatch.probes.ort.side_run import SideRun, run_side
+from bitwatch.probes.ort.slower_ops import growth_in_words, profile_both, slower_ops
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import Verdict, judge_cell
 from bitwatch.probes.progress import progress
@@ -49,12 +48,14 @@ class CellRunner:
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
         if pairs:
             self._add_timings(result, pairs)
+        if result.slower:
+            self._add_slower_ops(result, plan)
         return result
 
     def _time(self, cell: Cell, plan: Plan, verdict: Verdict) -> list[speed.Pair]:
         spec = self._spec
         progress(f"{spec.name} / {cell.name}: timing")
-        start = functools.partial(self._timed_session, feed=len(plan.feeds.names) - 1)
+        start = functools.partial(timed_session, feed=len(plan.feeds.names) - 1, scratch=self._context.scratch)
         try:
             return time_pairs(
                 lambda: start(plan.baseline), lambda: start(plan.candidate), spec.timing_pairs, spec.max_slowdown
@@ -70,12 +71,16 @@ class CellRunner:
                 verdict.findings.append(Finding(kind="timing", message=reason))
             return []
 
-    @contextlib.contextmanager
-    def _timed_session(self, setup: Setup, feed: int) -> Iterator[Session]:
-        with start_session(setup, self._context.scratch) as session:
-            session.load(profile=None)
-            session.feed(feed)
-            yield session
+    def _add_slower_ops(self, result: Result, plan: Plan) -> None:
+        try:
+            profiles = profile_both(plan, self._context.scratch, result.timings["latency_ms"])
+        except Failure as failure:
+            message = f"The ops that got slower cannot be named. {failure.sentence}"
+        else:
+            ops = slower_ops(profiles[0], profiles[1], plan.candidate.model.graph.named_nodes)
+            result.details["slower_ops"] = [each.model_dump() for each in ops]
+            message = growth_in_words(ops) if ops else "No op's time grew in the profiles: it is spent between ops."
+        result.findings.append(Finding(kind="slower_ops", message=message))
 
     def _add_timings(self, result: Result, pairs: list[speed.Pair]) -> None:
         result.timings = figures = speed.timings(pairs)

@@ -4,10 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bitwatch.probes.family import Context, Family, Job
+from pydantic import JsonValue
+
+from bitwatch.probes.family import Context, Family, Inquiry, Job
 from bitwatch.probes.ort.cell import CellRunner
 from bitwatch.probes.ort.parts import summarize_parts
 from bitwatch.probes.ort.plan import Plan, Planner
+from bitwatch.probes.ort.replan import plan_again
+from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
@@ -28,10 +32,18 @@ class OrtFamily(Family[OrtSpec]):
         job = with_ranges_listed(job)
         runner = CellRunner(job, context)
         for cell, plan in Planner(job, context).plan():
+            context.prepared[cell.name] = plan
             yield runner.run(cell, plan) if isinstance(plan, Plan) else runner.unplanned(cell, str(plan))
 
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return summarize_parts(results)
+
+    def explain(self, job: Job[OrtSpec], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
+        from bitwatch.probes.ort.cause.investigation import Investigation  # most runs have nothing to explain
+
+        plan = context.prepared.get(result.cell) or plan_again(job, result, context)
+        investigation = Investigation(plan, job.spec, result, Runtimes(job.folder), context.scratch)
+        return investigation.run(inquiry).model_dump(mode="json")
 
 
 FAMILY = OrtFamily()

@@ -17,6 +17,7 @@ from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.model import Model
 from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.stored import StoredTensors, store
 from bitwatch.probes.result import Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}
@@ -28,6 +29,9 @@ class FeedFiles:
 
     index: Path
     sha256: str
+
+    def read(self) -> list[StoredTensors]:
+        return [StoredTensors.listed(entries, self.index.parent) for entries in json.loads(self.index.read_text())]
 
 
 @dataclass(frozen=True)
@@ -149,12 +153,11 @@ def _converted(array: Array, port: Port, source: str) -> Array:
 
 
 def _write(feeds: Sequence[Mapping[str, Array]], graph: Graph, scratch: Path) -> FeedFiles:
-    """Files are named by their content, so sides and cells with equal inputs share them."""
     folder = scratch / "inputs"
     folder.mkdir(exist_ok=True)
     index = [
         [
-            _write_tensor(name, _converted(arrays[name], port, "the inputs"), folder)
+            store(_converted(arrays[name], port, "the inputs"), folder).entry(name, folder)
             for name, port in graph.inputs.items()
             if name in arrays
         ]
@@ -164,16 +167,3 @@ def _write(feeds: Sequence[Mapping[str, Array]], graph: Graph, scratch: Path) ->
     digest = hashlib.sha256(text.encode()).hexdigest()
     (folder / f"{digest}.json").write_text(text)
     return FeedFiles(folder / f"{digest}.json", digest)
-
-
-def _write_tensor(name: str, array: Array, folder: Path) -> dict[str, object]:
-    dtype = type_name(array)
-    if dtype == "string":
-        items = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat]
-        data = json.dumps(items).encode()
-    else:
-        data = array.tobytes()
-    file = folder / hashlib.sha256(data).hexdigest()
-    if not file.exists():
-        file.write_bytes(data)
-    return {"name": name, "dtype": dtype, "shape": list(array.shape), "file": file.name}

@@ -54,8 +54,8 @@ def read_graph(path: Path, shown: str) -> Graph:
     """`shown` is how the user knows the file."""
     model = _parse(path, shown)
     bodies = [model.graph.node, *(function.node for function in model.functions)]
-    nodes = [node for body in bodies for node in _with_subgraphs(body)]
-    graphs = [model.graph, *(graph for node in nodes for graph in _subgraphs(node))]
+    nodes = [node for body in bodies for node in with_subgraphs(body)]
+    graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
     constants = {tensor.name: tensor for graph in graphs for tensor in graph.initializer}
     defaulted = {*constants, *(sparse.values.name for sparse in model.graph.sparse_initializer)}
     usage = find_usage(model.graph, nodes, constants)
@@ -91,16 +91,16 @@ def _parse(path: Path, shown: str) -> onnx.ModelProto:
     return model
 
 
-def _subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
+def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
     for attribute in node.attribute:
         yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
 
 
-def _with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
+def with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
     for node in nodes:
         yield node
-        for graph in _subgraphs(node):
-            yield from _with_subgraphs(graph.node)
+        for graph in subgraphs(node):
+            yield from with_subgraphs(graph.node)
 
 
 def _port(value: onnx.ValueInfoProto, has_default: bool, usage: Usage) -> Port:

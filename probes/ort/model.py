@@ -87,9 +87,13 @@ def _gathered(path: Path, data_files: dict[str, Path], scratch: Path) -> Path:
         return path
     folder = Path(tempfile.mkdtemp(dir=scratch))
     for name, file in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        try:
-            os.link(file.resolve(), folder / name)
-        except OSError:
-            shutil.copyfile(file, folder / name)
+        link_or_copy(file, folder / name)
     return folder / path.name
+
+
+def link_or_copy(file: Path, place: Path) -> None:
+    place.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        os.link(file.resolve(), place)
+    except OSError:
+        shutil.copyfile(file, place)

@@ -36,6 +36,9 @@ class Runtimes:
         self._latest = tried_once(latest_release)
         self._ensure = tried_once(Environment.ensure)
 
+    def latest(self, side: Side) -> Version:
+        return self._latest(side.execution_provider.package)
+
     def resolve(self, side: Side) -> Runtime:
         if side.python or side.version == "installed":
             python = self._interpreter(side.python) if side.python else sys.executable
@@ -47,7 +50,7 @@ class Runtimes:
                 f"{provider.name} is not available: this machine has no NVIDIA GPU driver (libcuda.so.1). "
                 "Run the probe on a machine with a CUDA GPU."
             )
-        release = self._latest(provider.package) if side.version == "latest" else Version(side.version)
+        release = self.latest(side) if side.version == "latest" else Version(side.version)
         environment = Environment(
             provider.package,
             release,

@@ -1,7 +1,6 @@
 """An ONNX Runtime session in a child process, as the parent sees it."""
 
 import contextlib
-import json
 import math
 import re
 from collections.abc import Iterator
@@ -9,17 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import onnx
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.errors import Unavailable, listing, one_line
-from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.ort.feeds import FeedFiles
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import Model
 from bitwatch.probes.ort.runtime import Runtime
-from bitwatch.probes.ort.side import OPENVINO, Setting, Side
+from bitwatch.probes.ort.side import CPU, Side
+from bitwatch.probes.ort.stored import StoredTensors
 from bitwatch.probes.runtimes.child import Child, ChildDied
 
 SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
@@ -68,6 +66,18 @@ class Setup:
     timeout: float
 
 
+@dataclass(frozen=True)
+class Variant:
+    """A model to load in a side's process, and what to change about the side's optimiser for it."""
+
+    model: Path
+    opt: str | None = None
+    disabled: tuple[str, ...] = ()
+    log_passes: bool = False
+    only_to_inspect: bool = False
+    """It will not be run, so it is loaded in the cheapest way: on the CPU, with its weights left unpacked."""
+
+
 @contextlib.contextmanager
 def start_session(setup: Setup, scratch: Path) -> Iterator["Session"]:
     try:
@@ -81,13 +91,22 @@ def start_session(setup: Setup, scratch: Path) -> Iterator["Session"]:
         yield Session(setup, setup.runtime, child, scratch)
 
 
+@contextlib.contextmanager
+def timed_session(setup: Setup, feed: int, scratch: Path) -> Iterator["Session"]:
+    with start_session(setup, scratch) as session:
+        session.load(profile=None)
+        session.feed(feed)
+        yield session
+
+
 class Session:
     """Every method raises Failure."""
 
     def __init__(self, setup: Setup, runtime: Runtime, child: Child, scratch: Path) -> None:
         self._setup, self._runtime, self._child, self._scratch = setup, runtime, child, scratch
         self._provider = setup.side.execution_provider
-        self.load_ms = math.nan
+        self.load_ms, self.timeout = math.nan, setup.timeout
+        self._log_start = 0
         try:
             hello = self._ask("importing onnxruntime", "hello", cuda=self._provider.pool == "cuda")
         except Failure as failure:
@@ -106,7 +125,7 @@ class Session:
         """Load the model: with a profile for checking, or without one and without spinning threads for timing."""
         self._check_runtime()
         try:
-            self.load_ms = self._load(self._setup.model.path, profile)
+            self.load_ms = self.open(Variant(self._setup.model.path), profile)
         except Failure as failure:
             if failure.kind != "raised":
                 raise
@@ -115,15 +134,19 @@ class Session:
             self._check_provider_starts()
             raise
 
-    def feed(self, number: int) -> None:
-        self._ask("reading its inputs", "feed", index=str(self._setup.feeds.index), number=number)
+    def feed(self, number: int, index: Path | None = None) -> None:
+        self._ask("reading its inputs", "feed", index=str(index or self._setup.feeds.index), number=number)
 
-    def run(self, folder: Path) -> dict[str, Array]:
+    def run(self, folder: Path) -> StoredTensors:
         folder.mkdir()
-        entries = self._ask("running the model", "run", folder=str(folder))["outputs"]
-        return {
-            entry["name"]: _read_tensor(folder / entry["file"], entry["dtype"], entry["shape"]) for entry in entries
-        }
+        return StoredTensors.listed(self._ask("running the model", "run", folder=str(folder))["outputs"], folder)
+
+    def output_types(self) -> dict[str, tuple[str, list[int | str | None]]]:
+        """As ONNX Runtime infers them, such as `("tensor(float)", ["batch", 4])`. An unknown rank reads as none."""
+        return {name: (kind, shape) for name, kind, shape in self._ask("listing its outputs", "outputs")["outputs"]}
+
+    def log_since_load(self) -> str:
+        return self._child.log_from(self._log_start)
 
     def time_calls(self, count: int) -> list[float]:
         return list(self._ask("running the model again", "time_calls", count=count)["ms"])
@@ -149,25 +172,24 @@ class Session:
                 "Name a build that has it with python=PATH."
             )
 
-    def _load(self, model: Path, profile: Path | None) -> float:
-        side = self._setup.side
-        # OpenVINO's own default device differs between its builds.
-        options = {"device_type": "CPU"} if self._provider.name == OPENVINO else {}
-        options |= {
-            key: str(value) if isinstance(value, bool) else _text(value) for key, value in side.provider_options.items()
-        }
-        settings = {key: _text(value) if "." in key else value for key, value in side.session.items()}
+    def open(self, variant: Variant, profile: Path | None = None) -> float:
+        """Load any model, without `load`'s search for the reason of a failure. Returns the milliseconds it took."""
+        side, self._log_start = self._setup.side, self._child.log_size()
+        settings = side.session_settings | ({} if profile else NO_SPINNING)
+        if variant.only_to_inspect:
+            settings["session.disable_prepacking"] = "1"
         reply = self._ask(
             "loading the model",
             "load",
-            model=str(model),
-            providers=[[self._provider.name, options], *([name, {}] for name in self._provider.backstops)],
-            opt=side.opt,
-            settings=settings if profile else settings | NO_SPINNING,
+            model=str(variant.model),
+            providers=[(CPU, {})] if variant.only_to_inspect else side.providers,
+            opt=variant.opt or side.opt,
+            settings=settings | ({"log_severity_level": 1} if variant.log_passes else {}),
+            disabled=variant.disabled,
             seed=self._setup.seed,
             profile=profile and str(profile),
         )
-        if self._provider.name not in reply["providers"]:
+        if self._provider.name not in reply["providers"] and not variant.only_to_inspect:
             said = one_line(self._child.log_tail()[-500:], 500)
             raise self._unavailable(
                 f"cannot use {self._provider.name}: ONNX Runtime fell back to {listing(reply['providers'])}. "
@@ -182,7 +204,7 @@ class Session:
         path = self._scratch / "trivial.onnx"
         onnx.save(onnx.helper.make_model(graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)]), path)
         try:
-            self._load(path, None)
+            self.open(Variant(path))
         except Failure as failure:
             if failure.kind == "raised":
                 raise self._unavailable(
@@ -195,7 +217,7 @@ class Session:
     def _ask(self, doing: str, action: str, **arguments: object) -> dict[str, Any]:
         role = self._setup.role
         try:
-            reply = self._child.ask({"action": action, **arguments}, self._setup.timeout)
+            reply = self._child.ask({"action": action, **arguments}, self.timeout)
         except ChildDied as death:
             raise Failure(role, "died", f"{death.what}, while {doing}", death.signal, death.stderr_tail) from None
         if "error" not in reply:
@@ -207,10 +229,6 @@ class Session:
 
     def _unavailable(self, message: str) -> Failure:
         return Failure(self._setup.role, "unavailable", message, None, self._child.log_tail())
-
-
-def _text(value: Setting) -> str:
-    return str(int(value) if isinstance(value, bool) else value)
 
 
 def _shortened(message: str) -> str:
@@ -236,12 +254,3 @@ def _too_old(version: str, graph: Graph) -> str:
         f"is ONNX Runtime {version}, which is too old for this model's opset {graph.opset} and IR version "
         f"{graph.ir_version}. Use {newer}, or export the model with a lower opset and IR version."
     )
-
-
-def _read_tensor(file: Path, dtype: str, shape: list[int]) -> Array:
-    if dtype == "string":
-        return np.array(json.loads(file.read_text()), dtype=object).reshape(shape)
-    element = FORMATS[dtype].dtype if dtype in FORMATS else np.dtype(dtype)
-    # A mapping holds a descriptor open, and a sequence output can have thousands of small tensors.
-    data = np.memmap(file, np.uint8, "r") if file.stat().st_size > 1 << 22 else file.read_bytes()
-    return np.ndarray(shape, element, data)

@@ -162,6 +162,23 @@ class Side(Strict):
         return PROVIDERS.get(self.provider) or Provider(self.provider)
 
     @property
+    def providers(self) -> list[tuple[str, dict[str, str]]]:
+        """As InferenceSession takes them."""
+        provider = self.execution_provider
+        # OpenVINO's own default device differs between its builds.
+        options = {"device_type": "CPU"} if provider.name == OPENVINO else {}
+        options |= {key: str(value) for key, value in self.provider_options.items()}
+        return [(provider.name, options), *((name, {}) for name in provider.backstops)]
+
+    @property
+    def session_settings(self) -> dict[str, Setting]:
+        """Attributes as they are, and config entries as the text that ONNX Runtime reads."""
+        return {
+            key: str(int(value) if isinstance(value, bool) else value) if "." in key else value
+            for key, value in self.session.items()
+        }
+
+    @property
     def text(self) -> str:
         """As written, or a table in the same form."""
         return self._written or ",".join([self.version, *self._pairs("provider", "opt", "python", "model")])

@@ -5,13 +5,13 @@ import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.ort.placement import Placement
 from bitwatch.probes.ort.profile import Profile, read_profile
 from bitwatch.probes.ort.session import Failure, Session, Setup, start_session
 from bitwatch.probes.ort.side import CPU
+from bitwatch.probes.ort.stored import StoredTensors
 
-Outputs = dict[str, Array]
+Outputs = StoredTensors
 
 
 @dataclass

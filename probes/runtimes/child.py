@@ -90,9 +90,14 @@ class Child:
         return self._process.poll() is None
 
     def log_tail(self) -> str:
-        size = os.fstat(self._log.fileno()).st_size
-        tail = os.pread(self._log.fileno(), LOG_TAIL_BYTES, max(0, size - LOG_TAIL_BYTES))
-        return _COLOUR_CODES.sub("", tail.decode(errors="replace")).replace("\0", "").strip()
+        return self.log_from(max(0, self.log_size() - LOG_TAIL_BYTES))
+
+    def log_size(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def log_from(self, start: int) -> str:
+        text = os.pread(self._log.fileno(), self.log_size() - start, start).decode(errors="replace")
+        return _COLOUR_CODES.sub("", text).replace("\0", "").strip()
 
     def ask(self, request: Mapping[str, object], timeout: float) -> dict[str, Any]:
         deadline = _deadline(timeout)

@@ -50,6 +50,8 @@ class Server:
         onnxruntime.disable_telemetry_events()
         if cuda and hasattr(onnxruntime, "preload_dlls"):
             onnxruntime.preload_dlls()  # finds the CUDA and cuDNN that were installed as wheels
+        # What is imported stays, so later collections need not walk it.
+        gc.freeze()
         wheels = []
         for package in PACKAGES:
             with contextlib.suppress(metadata.PackageNotFoundError):
@@ -65,8 +67,16 @@ class Server:
         }
 
     def load(
-        self, model: str, providers: list[Any], opt: str, settings: dict[str, Any], seed: int, profile: str | None
+        self,
+        model: str,
+        providers: list[Any],
+        opt: str,
+        settings: dict[str, Any],
+        disabled: list[str],
+        seed: int,
+        profile: str | None,
     ) -> dict[str, Any]:
+        self.release()
         options = self.ort.SessionOptions()
         options.graph_optimization_level = getattr(self.ort.GraphOptimizationLevel, LEVELS[opt])
         for key, value in settings.items():
@@ -80,10 +90,15 @@ class Server:
         pairs = [tuple(pair) for pair in providers]
         start = time.perf_counter()
         # Older releases ignore enable_fallback, so the parent also checks which providers the session got.
-        self.session = self.ort.InferenceSession(model, options, providers=pairs, enable_fallback=0)
+        self.session = self.ort.InferenceSession(
+            model, options, providers=pairs, enable_fallback=0, disabled_optimizers=disabled
+        )
         load_ms = 1000 * (time.perf_counter() - start)
         self.session.disable_fallback()
         return {"load_ms": load_ms, "providers": self.session.get_providers()}
+
+    def outputs(self) -> dict[str, Any]:
+        return {"outputs": [[output.name, output.type, output.shape] for output in self.session.get_outputs()]}
 
     def feed(self, index: str, number: int) -> dict[str, Any]:
         entries = json.loads(Path(index).read_text())[number]
@@ -133,8 +148,8 @@ class Server:
     def release(self) -> dict[str, Any]:
         """A kernel that wrote out of bounds often dies only when its memory is freed."""
         vars(self).pop("call", None)
-        del self.session
-        gc.collect()
+        if vars(self).pop("session", None):
+            gc.collect()
         return {}
 
     def _read(self, entry: dict[str, Any], folder: Path) -> Any:

@@ -1,0 +1,1 @@
+"""Finding the cause of a failing cell. docs/causes.md explains the method."""

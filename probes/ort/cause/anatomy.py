@@ -1,0 +1,164 @@
+"""A model taken apart: its nodes in running order, what flows between them, and its weights in a file of their own."""
+
+import graphlib
+import heapq
+import tempfile
+import uuid
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable
+from pathlib import Path
+from typing import BinaryIO
+
+import onnx
+
+from bitwatch.probes.ort.graph import subgraphs
+from bitwatch.probes.ort.model import Model, link_or_copy
+
+# Below these, weights stay where they are: loading is quick anyway, and shape inference cannot read external data.
+LEAST_BYTES_TO_MOVE = 4 << 20
+LEAST_TENSOR_BYTES = 16 << 10
+_ALIGNMENT = 64
+_RANDOM_OPS = ("Random", "Multinomial", "Bernoulli", "Dropout")
+
+Nodes = frozenset[int]
+"""Places in `Anatomy.nodes`."""
+
+
+class Anatomy:
+    """Every cut is saved in `folder`, where it shares the weights' files, so that it costs only its nodes to write."""
+
+    def __init__(self, model: Model, scratch: Path, move_weights: bool = True) -> None:
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        for name in model.graph.external_sizes:
+            link_or_copy(model.path.parent / name, self.folder / name)
+        self.moved_weights = move_weights and model.path.stat().st_size >= LEAST_BYTES_TO_MOVE
+        self.path = self.folder / f"{uuid.uuid4().hex}.onnx"
+        _save_light(model.path, self.path, self.moved_weights)
+        self.model = onnx.load_model(self.path, load_external_data=False)
+
+        graph = self.model.graph
+        self.inputs = {value.name: value for value in graph.input}
+        self.outputs = {value.name: value for value in graph.output}
+        self.declared = {value.name: value for value in (*graph.value_info, *graph.input, *graph.output)}
+        self.weights = {tensor.name: tensor for tensor in graph.initializer}
+        self.sparse_weights = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
+        self.literals = {node.output[0]: node for node in graph.node if _is_literal(node)}
+        in_file = [node for node in graph.node if not _is_literal(node)]
+        self.nodes = _in_running_order(in_file)
+        self.reads = [reads_of(node) for node in self.nodes]
+        self.producer = {name: place for place, node in enumerate(self.nodes) for name in node.output if name}
+        self.consumers: dict[str, set[int]] = defaultdict(set)
+        for place, names in enumerate(self.reads):
+            for name in names:
+                self.consumers[name].add(place)
+        self.constant = self._constant_nodes()
+        self.all = frozenset(range(len(self.nodes)))
+
+    def name(self, place: int) -> str:
+        """A node with no name goes by its first output."""
+        node = self.nodes[place]
+        return str(node.name or next(filter(None, node.output), node.op_type))
+
+    def writes(self, nodes: Iterable[int]) -> list[str]:
+        return [name for place in sorted(nodes) for name in self.nodes[place].output if name]
+
+    def is_fixed(self, name: str) -> bool:
+        """Whether it is a weight or a Constant, which every cut that reads it holds."""
+        return name in self.weights or name in self.sparse_weights or name in self.literals
+
+    def needs(self, nodes: Collection[int]) -> list[str]:
+        """What these nodes read from outside themselves."""
+        names = dict.fromkeys(name for place in sorted(nodes) for name in self.reads[place])
+        return [name for name in names if self.producer.get(name) not in nodes]
+
+    def upstream(self, names: Iterable[str], stop_at: Callable[[str], bool] = lambda _: False) -> Nodes:
+        """The nodes that compute these tensors, back to those for which `stop_at` holds."""
+        found: set[int] = set()
+        waiting = list(names)
+        while waiting:
+            place = self.producer.get(waiting.pop())
+            if place is not None and place not in found:
+                found.add(place)
+                waiting += [name for name in self.reads[place] if not stop_at(name)]
+        return frozenset(found)
+
+    def downstream(self, names: Iterable[str]) -> Nodes:
+        found: set[int] = set()
+        waiting = list(names)
+        while waiting:
+            fresh = self.consumers[waiting.pop()] - found
+            found |= fresh
+            waiting += self.writes(fresh)
+        return frozenset(found)
+
+    def _constant_nodes(self) -> Nodes:
+        """Those that only prepare weights for other nodes, such as a DequantizeLinear."""
+        overridable = self.inputs.keys() if self.model.ir_version >= 4 else set()
+        constant: set[int] = set()
+        for place, node in enumerate(self.nodes):
+            from_weights = all(
+                self.producer.get(name) in constant or (self.is_fixed(name) and name not in overridable)
+                for name in self.reads[place]
+            )
+            feeds_a_node = any(self.consumers[name] for name in node.output if name)
+            is_output = any(name in self.outputs for name in node.output)
+            if from_weights and feeds_a_node and not is_output and not node.op_type.startswith(_RANDOM_OPS):
+                constant.add(place)
+        return frozenset(constant)
+
+
+def reads_of(node: onnx.NodeProto) -> list[str]:
+    """Its inputs, and whatever the bodies of an If, Loop or Scan take from around them."""
+    names = list(node.input)
+    for graph in subgraphs(node):
+        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
+        own |= {sparse.values.name for sparse in graph.sparse_initializer}
+        own |= {name for inner in graph.node for name in inner.output}
+        used = [*(name for inner in graph.node for name in reads_of(inner)), *(value.name for value in graph.output)]
+        names += [name for name in used if name not in own]
+    return [name for name in dict.fromkeys(names) if name]
+
+
+def _is_literal(node: onnx.NodeProto) -> bool:
+    return node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.output) == 1
+
+
+def _in_running_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
+    """The file's order as far as it is a valid one: exporters write the nodes of one pattern together."""
+    producer = {name: place for place, node in enumerate(nodes) for name in node.output}
+    sorter = graphlib.TopologicalSorter(
+        {place: [producer[name] for name in reads_of(node) if name in producer] for place, node in enumerate(nodes)}
+    )
+    try:
+        sorter.prepare()
+    except graphlib.CycleError:
+        return nodes
+    ordered, ready = [], list[int]()
+    while sorter.is_active():
+        for place in sorter.get_ready():
+            heapq.heappush(ready, place)
+        sorter.done(place := heapq.heappop(ready))
+        ordered.append(nodes[place])
+    return ordered
+
+
+def _save_light(source: Path, target: Path, move_weights: bool) -> None:
+    model = onnx.load_model(source, format="protobuf", load_external_data=False)
+    if move_weights:
+        literals = (attribute.t for node in model.graph.node if _is_literal(node) for attribute in node.attribute)
+        with target.with_suffix(".weights").open("wb") as file:
+            for tensor in (*model.graph.initializer, *literals):
+                if len(data := tensor.raw_data) >= LEAST_TENSOR_BYTES:
+                    append_data(tensor, data, file, target.with_suffix(".weights").name)
+    target.write_bytes(model.SerializeToString())
+
+
+def append_data(tensor: onnx.TensorProto, data: bytes, file: BinaryIO, location: str) -> None:
+    """Make a tensor's data external, at the end of `file`."""
+    file.write(bytes(-file.tell() % _ALIGNMENT))
+    tensor.ClearField("raw_data")
+    del tensor.external_data[:]
+    tensor.data_location = onnx.TensorProto.EXTERNAL
+    for key, value in (("location", location), ("offset", file.tell()), ("length", len(data))):
+        tensor.external_data.add(key=key, value=str(value))
+    file.write(data)

@@ -1,0 +1,234 @@
+"""The steps from a failing cell to its cause, each within a share of the time."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import InvalidVersion, Version
+
+from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.family import Inquiry, reproducer_folder
+from bitwatch.probes.ort.cause.bug_report import write_bug_report
+from bitwatch.probes.ort.cause.cures import Cures
+from bitwatch.probes.ort.cause.depth import error_by_depth
+from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Judge, behaves_alike, worst
+from bitwatch.probes.ort.cause.locate import Locator, Place
+from bitwatch.probes.ort.cause.opinions import ROLES, Witnesses, side_that_looks_wrong
+from bitwatch.probes.ort.cause.record import Cause, Release, Role
+from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
+from bitwatch.probes.ort.cause.release_checks import OutputCheck, SpeedCheck
+from bitwatch.probes.ort.cause.releases import History
+from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_reproducer
+from bitwatch.probes.ort.cause.runner import Runner
+from bitwatch.probes.ort.cause.share import accounts_for_all, is_rounding
+from bitwatch.probes.ort.cause.trials import Subject, Trial, Trials
+from bitwatch.probes.ort.cause.wording import findings_in_words
+from bitwatch.probes.ort.plan import Plan
+from bitwatch.probes.ort.runtime import Runtimes
+from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS
+from bitwatch.probes.ort.slower_ops import SlowerOp
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.progress import progress
+from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.packages import list_releases
+from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left, time_limit
+
+REPEATS_IF_UNSTEADY = 5
+
+
+class Investigation:
+    def __init__(self, plan: Plan, spec: OrtSpec, result: Result, runtimes: Runtimes, scratch: Path) -> None:
+        self._plan, self._spec, self._result, self._runtimes, self._scratch = plan, spec, result, runtimes, scratch
+        self._judge = Judge(spec.tolerance_for, any(finding.kind == "tf32" for finding in result.findings))
+        self._versions = [result.facts.get(f"{role}_version", "unknown") for role in ROLES]
+        self._runners = [Runner(setup, scratch) for setup in (plan.baseline, plan.candidate)]
+        self._cause = Cause(two_models=plan.baseline.model.sha256 != plan.candidate.model.sha256)
+        self._notes: list[str] = []
+        self._script_outputs: list[str] = []
+
+    def run(self, inquiry: Inquiry) -> Cause:
+        cause, start = self._cause, time.monotonic()
+        with time_limit(inquiry.seconds):
+            if not self._result.status.fails:
+                cause.symptom = "slower"
+            elif inquiry.explain:
+                with self._runners[0], self._runners[1]:
+                    self._explain(reproducer_folder(self._result))
+            if inquiry.bisect:
+                with self._step("releases", "trying other releases"):
+                    self._bisect()
+        slower = self._result.details.get("slower_ops")
+        cause.slower_ops = [SlowerOp.model_validate(each) for each in slower] if isinstance(slower, list) else []
+        if cause.symptom == "slower":
+            cause.nodes = [node for each in cause.slower_ops for node in each.nodes]
+        cause.nondeterministic |= "candidate" in cause.unsteady
+        cause.seconds = round(time.monotonic() - start, 1)
+        cause.summary = self._notes + findings_in_words(cause)
+        if cause.reproducer:
+            sides = [self._plan.baseline.side, self._plan.candidate.side]
+            write_bug_report(Path(cause.reproducer), cause, sides, self._versions, self._script_outputs)
+        return cause
+
+    @property
+    def _repeats(self) -> int:
+        return REPEATS_IF_UNSTEADY if self._cause.unsteady else 1
+
+    @contextlib.contextmanager
+    def _step(self, name: str, doing: str, share: float = 1) -> Iterator[None]:
+        """A step that runs out of its share leaves what it has found, and the rest of the time, to the next."""
+        progress(f"{self._result.probe} / {self._result.cell}: {doing}")
+        try:
+            with time_limit(share * seconds_left()):
+                yield
+        except OutOfTime:
+            self._cause.unfinished.append(name)
+        else:
+            self._cause.finished.append(name)
+
+    def _explain(self, folder: Path) -> None:
+        cause, whole, trials, exhibit = self._cause, None, None, None
+        with self._step("nodes", "cutting the graph down", 0.6):
+            whole = recur(self._runners, self._result, self._judge, self._scratch)
+            cause.unsteady = whole.unsteady
+            if whole.fault is None:
+                cause.nondeterministic = whole.unsteady != ["baseline"]
+                self._notes.append(f"It is nondeterministic: it did not happen again in {FRESH_RUNS + 1} more runs.")
+                return
+            cause.symptom = whole.fault.symptom
+            trials = self._trials(whole)
+            locator = Locator(trials, self._judge, whole.fault)
+            try:
+                self._locate(locator, trials, whole)
+            finally:
+                exhibit = self._note_place(locator, trials)
+        if whole is None or trials is None or whole.fault is None:
+            cause.unfinished += ["opinions", "optimizers", "reproducer"]
+            return
+        if exhibit:
+            with self._step("opinions", "asking for third opinions", 0.3):
+                for opinion in Witnesses(exhibit.trial, self._judge, self._runners, self._runtimes).ask(self._versions):
+                    cause.opinions.append(opinion)
+        dies = cause.symptom in ("signal", "hang")
+        cause.looks_wrong = "candidate" if dies else None if cause.two_models else side_that_looks_wrong(cause.opinions)
+        with self._step("optimizers", "disabling optimiser passes", 0.5):
+            cures = Cures(whole, exhibit.trial if exhibit else None, self._judge, self._repeats, self._scratch)
+            cures.find(cause, {role: self._model_name(role) for role in ROLES})
+        if exhibit:
+            with self._step("reproducer", "writing the reproducer", 0.5):
+                self._reproduce(exhibit, folder)
+        if cause.symptom in WRONG_NUMBERS and (cause.builds_up or cause.only_place is False):
+            with self._step("depth", "measuring error by depth", 0.5):
+                for point in error_by_depth(trials, self._judge, whole.fault.tensor):
+                    cause.error_by_depth.append(point)
+
+    def _trials(self, whole: Recurrence) -> Trials:
+        left, right = (
+            Subject(side.runner, side.anatomy, side.runner.setup.feeds.read()[whole.feed].files)
+            for side in (whole.baseline, whole.candidate)
+        )
+        self._cause.graph_nodes = len(right.anatomy.nodes)
+        if self._cause.two_models:
+            inner = right.anatomy.producer.keys() - right.anatomy.outputs.keys()
+            self._judge = replace(self._judge, any_float_type=inner)
+        return Trials(left, right, self._scratch)
+
+    def _locate(self, locator: Locator, trials: Trials, whole: Recurrence) -> None:
+        cause = self._cause
+        locator.locate(self._repeats)
+        if locator.shown is None or (place := locator.place) is None:
+            self._notes.append("No cut of the graph fails in the same way, so no nodes can be named.")
+            return
+        # A small cut is cheap to run again, and this process's memory is no longer clean.
+        first = locator.shown.trial
+        if not cause.unsteady and not all(
+            behaves_alike(first.candidate, trials.again(first).candidate)
+            for _ in range(1 if place.fault.is_crash else 3)
+        ):
+            cause.unsteady = ["candidate"]
+            locator.locate(self._repeats)
+            place = locator.place or place
+        if not place.fault.is_crash and not cause.unsteady:
+
+            def is_enough(trial: Trial) -> bool:
+                return accounts_for_all(trials.carried_on(trial), whole, self._judge)
+
+            cause.only_place = not locator.gradual and (
+                is_enough(place.trial) or (not locator.fails_elsewhere(place) and locator.widen(place, is_enough))
+            )
+        cause.builds_up = locator.gradual or (cause.only_place is False and is_rounding(place))
+
+    def _note_place(self, locator: Locator, trials: Trials) -> Place | None:
+        """Returns the smallest cut that shows the cell's own symptom, by the cell's own tolerance."""
+        cause, anatomy, place = self._cause, trials.candidate.anatomy, locator.place
+        if place is None:
+            return None
+        if not cause.builds_up:
+            cause.nodes = [anatomy.name(node) for node in sorted(place.trial.nodes)]
+            cause.ops = [anatomy.nodes[node].op_type for node in sorted(place.trial.nodes)]
+        faults = self._judge.faults(place.trial.baseline, place.trial.candidate)
+        if fault := worst([fault for fault in faults if fault.symptom == cause.symptom]):
+            return Place(place.trial, fault)
+        cause.shown_by_more_nodes = place is not locator.shown
+        return locator.shown
+
+    def _reproduce(self, exhibit: Place, folder: Path) -> None:
+        try:
+            write_reproducer(folder, exhibit, self._runners, self._versions)
+        except OSError as error:
+            self._notes.append(f"The reproducer could not be written: {error}.")
+            return
+        self._cause.reproducer = str(folder)
+        baseline_passes, said = run_reproducer(folder, self._runners[0])
+        for _ in range(self._repeats):
+            candidate_passes, output = run_reproducer(folder, self._runners[1])
+            if not candidate_passes:
+                break
+        self._script_outputs = [said, output]
+        self._cause.reproducer_confirmed = baseline_passes and not candidate_passes
+
+    def _model_name(self, role: Role) -> str:
+        setup = getattr(self._plan, role)
+        written = str(setup.side.model or self._spec.model)
+        return (
+            written
+            if written.endswith(".onnx") and "://" not in written and ":/" not in written
+            else setup.model.path.name
+        )
+
+    def _bisect(self) -> None:
+        plan, cause = self._plan, self._cause
+        try:
+            baseline, candidate = (Version(Version(version).public) for version in self._versions)
+        except InvalidVersion:
+            self._notes.append("No other release was tried, since a side did not report its version.")
+            return
+        if plan.candidate.side.provider not in PROVIDERS:
+            self._notes.append(f"No other release was tried: no known package has {plan.candidate.side.provider}.")
+            return
+        package, oldest = plan.candidate.side.execution_provider.package, max(OLDEST_RELEASE, min(baseline, candidate))
+        try:
+            history = History(list_releases(package, SpecifierSet(f">={oldest}")), baseline, candidate)
+        except Unavailable as error:
+            self._notes.append(f"No other release was tried, since they cannot be listed: {error}")
+            return
+        check: OutputCheck | SpeedCheck
+        if self._result.status.fails:
+            check = OutputCheck(plan, self._spec, self._judge, self._runtimes, self._scratch, self._repeats)
+            if check.fault is None:
+                self._notes.append("No other release was tried, since the candidate did not fail again.")
+                return
+            cause.symptom = cause.symptom or check.fault.symptom
+        else:
+            check = SpeedCheck(plan, self._spec, self._result, self._runtimes, self._scratch)
+        history.known[candidate] = Release(
+            version=str(candidate), state="bad", same_symptom=True, reason="The candidate."
+        )
+        try:
+            history.search(check)
+        finally:
+            cause.releases = history.releases
+            cause.first_bad_version = str(history.first_bad) if history.first_bad else None
+            cause.fixed_in = str(history.fixed_in) if history.fixed_in else None

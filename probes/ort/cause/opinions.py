@@ -1,0 +1,117 @@
+"""Third opinions on which side is wrong. None of them is always right, so each is only evidence."""
+
+import json
+import sys
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.ort.cause.faults import Judge, behaves_alike
+from bitwatch.probes.ort.cause.record import Opinion, Role
+from bitwatch.probes.ort.cause.runner import Outcome, Runner
+from bitwatch.probes.ort.cause.standalone import save_standalone
+from bitwatch.probes.ort.cause.trials import Trial
+from bitwatch.probes.ort.runtime import Runtimes
+from bitwatch.probes.ort.session import Failure, Setup
+from bitwatch.probes.ort.side import Side
+from bitwatch.probes.ort.stored import StoredTensors
+from bitwatch.probes.runtimes.child import Child, ChildDied
+
+REFERENCE = "onnx's reference evaluator"
+REFERENCE_SECONDS = 60
+ROLES: tuple[Role, Role] = ("baseline", "candidate")
+_EVALUATOR = Path(__file__).with_name("evaluate_reference.py")
+
+
+class Witnesses:
+    """They run the candidate's cut."""
+
+    def __init__(self, trial: Trial, judge: Judge, runners: Sequence[Runner], runtimes: Runtimes) -> None:
+        self._trial, self._judge, self._runtimes = trial, judge, runtimes
+        self._runners = dict(zip(ROLES, runners, strict=True))
+        self._piece = trial.pieces[1]
+
+    def ask(self, versions: Sequence[str]) -> Iterator[Opinion]:
+        """Another release may have to be installed, so it is asked only if the others leave doubt."""
+        heard = []
+        for opinion in self._close_at_hand():
+            heard.append(opinion)
+            yield opinion
+        votes = [opinion.agrees_with for opinion in heard if opinion.independent]
+        if len(votes) < 2 or len(set(votes)) > 1:
+            yield from self._newest_release(versions)
+
+    def _close_at_hand(self) -> Iterator[Opinion]:
+        one_model = self._trial.pieces[0] is self._piece
+        for role, runner in self._runners.items():
+            side = runner.setup.side
+            other = self._runners[ROLES[role == "baseline"]].setup.side
+            if role == "baseline" and not one_model:
+                witness = "the baseline's runtime on the candidate's model"
+                yield self._opinion(witness, self._piece.run(runner, self._trial.folder), None)
+            elif side.opt != "off":
+                outcome = self._piece.run(runner, self._trial.folder, opt="off")
+                yield self._opinion(f"the {role} with the optimiser off", outcome, role)
+            if side.provider != "cpu" and (other.provider, other.version) != ("cpu", side.version):
+                on_cpu = side.model_copy(update={"provider": "cpu", "provider_options": {}})
+                yield self._from(replace(runner.setup, side=on_cpu), f"the {role}'s build on the CPU provider", role)
+        yield self._opinion(REFERENCE, self._reference(), None)
+
+    def _newest_release(self, versions: Sequence[str]) -> Iterator[Opinion]:
+        try:
+            left, right = map(Version, versions)
+            newer: Role = "baseline" if left > right else "candidate"
+            setup = self._runners[newer].setup
+            side = Side(version="latest", opt=setup.side.opt)
+            if (release := self._runtimes.latest(side)) <= max(left, right):
+                return
+            runtime = self._runtimes.resolve(side)
+        except (InvalidVersion, Unavailable, UserError) as error:
+            yield Opinion(
+                witness="the newest release", agrees_with="no answer", independent=False, note=one_line(error)
+            )
+            return
+        # On another provider than the newer side's, it resembles the other side just as much.
+        kin = newer if setup.side.provider == "cpu" else ROLES[newer == "baseline"]
+        yield self._from(replace(setup, side=side, runtime=runtime), f"release {release}", kin)
+
+    def _from(self, setup: Setup, witness: str, kin: Role) -> Opinion:
+        with Runner(setup, self._trial.folder) as runner:
+            return self._opinion(witness, self._piece.run(runner, self._trial.folder), kin)
+
+    def _reference(self) -> Outcome:
+        index = Path(tempfile.mkdtemp(dir=self._trial.folder)) / "inputs.json"
+        index.write_text(json.dumps([stored.entry(name) for name, stored in self._piece.cut.feed.items()]))
+        model = index.with_name("model.onnx")
+        save_standalone(self._piece, model)
+        command = [sys.executable, "-P", str(_EVALUATOR), str(model), str(index)]
+        try:
+            with Child(command, index.parent, {"OPENBLAS_NUM_THREADS": "1"}) as child:
+                status, output = child.finish(REFERENCE_SECONDS)
+                said = (child.log_tail().splitlines() or [f"it exited with status {status}"])[-1]
+        except ChildDied as death:
+            status, said = 1, f"it {death.what}"
+        if status:
+            return Failure("reference", "unavailable", one_line(said, 200))
+        return self._piece.renamed(StoredTensors.listed(json.loads(output.splitlines()[-1]), index.parent))
+
+    def _opinion(self, witness: str, outcome: Outcome, kin: Role | None) -> Opinion:
+        sides = zip(ROLES, (self._trial.baseline, self._trial.candidate), strict=True)
+        alike = [role for role, own in sides if behaves_alike(own, outcome, self._judge)]
+        if len(alike) == 1:
+            return Opinion(witness=witness, agrees_with=alike[0], independent=alike[0] != kin)
+        if isinstance(outcome, Failure):
+            return Opinion(
+                witness=witness, agrees_with="no answer", independent=False, note=one_line(outcome.message, 200)
+            )
+        return Opinion(witness=witness, agrees_with="both" if alike else "neither", independent=False)
+
+
+def side_that_looks_wrong(opinions: Sequence[Opinion]) -> Role | None:
+    """None unless some independent witness takes a side, and none takes the other."""
+    backed = {opinion.agrees_with for opinion in opinions if opinion.independent}
+    return ROLES[backed == {"baseline"}] if len(backed) == 1 else None

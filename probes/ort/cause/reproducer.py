@@ -1,0 +1,116 @@
+"""A folder that shows a fault with nothing but numpy and onnxruntime."""
+
+import pprint
+import signal
+import zipfile
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+
+from bitwatch.probes.numerics.compare import DEFAULT
+from bitwatch.probes.numerics.formats import FORMATS, Array
+from bitwatch.probes.ort.cause.cut_model import element_type
+from bitwatch.probes.ort.cause.faults import Judge
+from bitwatch.probes.ort.cause.locate import Place
+from bitwatch.probes.ort.cause.runner import Outcome, Runner
+from bitwatch.probes.ort.cause.standalone import copy_of, save_standalone
+from bitwatch.probes.ort.cause.trials import Piece
+from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
+from bitwatch.probes.ort.runtime import Runtime
+from bitwatch.probes.ort.session import SCRIPT, Failure
+from bitwatch.probes.runtimes.child import Child, ChildDied
+
+SCRIPT_NAME = "reproduce.py"
+
+
+def write_reproducer(folder: Path, place: Place, runners: Sequence[Runner], versions: Sequence[str]) -> None:
+    trial = place.trial
+    folder.mkdir(parents=True, exist_ok=True)
+    prefixes = ("" if trial.pieces[0] is trial.pieces[1] else "baseline-", "")
+    for prefix, piece in dict(zip(prefixes, trial.pieces, strict=True)).items():
+        model, feed = _for_numpy(piece, (trial.baseline, trial.candidate))
+        save_standalone(piece, folder / f"{prefix}model.onnx", model)
+        _save_arrays(folder / f"{prefix}inputs.npz", feed)
+    sides: dict[str, dict[str, Any]] = {
+        runner.setup.role: {
+            "version": version,
+            "model": f"{prefix}model.onnx",
+            "inputs": f"{prefix}inputs.npz",
+            "providers": runner.setup.side.providers,
+            "level": LEVELS[runner.setup.side.opt],
+            "settings": runner.setup.side.session_settings,
+        }
+        for runner, version, prefix in zip(runners, versions, prefixes, strict=True)
+    }
+    sides["baseline"]["raises"] = isinstance(trial.baseline, Failure)
+    script = SCRIPT.with_name(SCRIPT_NAME).read_text(encoding="utf-8")
+    script = script.replace("\nSEED = 0\n", f"\nSEED = {runners[0].setup.seed}\n")
+    script = script.replace("\nTOLERANCE = 0.0\n", f"\nTOLERANCE = {_tolerance(place)!r}\n")
+    script = script.replace("]] = {}\n", f"]] = {pprint.pformat(sides, width=100, sort_dicts=False)}\n", 1)
+    (folder / SCRIPT_NAME).write_text(script, encoding="utf-8")
+
+
+def run_reproducer(folder: Path, runner: Runner) -> tuple[bool, str]:
+    """Whether the script passes in a fresh process of that side, and what it says. The baseline saves its outputs."""
+    role, runtime = runner.setup.role, runner.setup.runtime
+    assert isinstance(runtime, Runtime)
+    command = [*runtime.command, str(folder / SCRIPT_NAME), role, *(["--save"] if role == "baseline" else [])]
+    try:
+        with Child(command, Path.cwd(), {"OPENBLAS_NUM_THREADS": "1"}) as child:
+            status, output = child.finish(runner.timeout)
+    except ChildDied as death:
+        return False, f"It {death.what}."
+    ending = f"\nIt was killed by {signal.Signals(-status).name}." if status < 0 else ""
+    return status == 0, output.replace(f"{folder}/", "").strip() + ending
+
+
+def _tolerance(place: Place) -> float:
+    """The default for the tensor that differs, or none if the probe's own limit is what it breaks."""
+    baseline, fault = place.trial.baseline, place.fault
+    types = [] if isinstance(baseline, Failure) else [stored.dtype for stored in baseline.files.values()]
+    default = max((FORMATS[name].default_tolerance or 0.0 for name in types if name in FORMATS), default=0.0)
+    if fault.symptom != "values":
+        return default
+    within = Judge(lambda _: DEFAULT).agree(baseline, place.trial.candidate)
+    own = (
+        FORMATS.get(baseline.files[fault.tensor].dtype) if not isinstance(baseline, Failure) and fault.tensor else None
+    )
+    return 0.0 if within else (own and own.default_tolerance) or default
+
+
+def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelProto, dict[str, Array]]:
+    """With typed outputs, as onnx's checker wants, and with float32 at the edge for types that numpy lacks."""
+    model, feed = copy_of(piece), {}
+    graph = model.graph
+    for value in graph.input:
+        if stored := piece.cut.feed.get(value.name):
+            array = stored.read()
+            if stored.dtype in RAW_TYPES:
+                inner, value.name = value.name, f"{value.name} (float32)"
+                graph.node.insert(
+                    0, onnx.helper.make_node("Cast", [value.name], [inner], to=element_type(stored.dtype))
+                )
+                value.type.tensor_type.elem_type, array = onnx.TensorProto.FLOAT, array.astype(np.float32)
+            feed[value.name] = array.astype(str) if stored.dtype == "string" else array
+    for value in graph.output:
+        name = piece.cut.outputs[value.name]
+        seen = [outcome.files[name] for outcome in outcomes if not isinstance(outcome, Failure) and name in outcome]
+        if seen and not value.HasField("type") and len({stored.dtype for stored in seen}) == 1:
+            shape = [None] * len(seen[0].shape) if len({len(stored.shape) for stored in seen}) == 1 else None
+            value.type.CopyFrom(onnx.helper.make_tensor_type_proto(element_type(seen[0].dtype), shape))
+        if value.type.tensor_type.elem_type in {code for code, _ in RAW_TYPES.values()}:
+            inner, value.name = value.name, f"{value.name} (float32)"
+            graph.node.append(onnx.helper.make_node("Cast", [inner], [value.name], to=onnx.TensorProto.FLOAT))
+            value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    return model, feed
+
+
+def _save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
+    """np.savez would take an input named `file` for its own argument."""
+    with zipfile.ZipFile(path, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)

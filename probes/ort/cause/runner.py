@@ -1,0 +1,85 @@
+"""One side's process, kept alive across the many small models of a search."""
+
+import contextlib
+import json
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+from bitwatch.probes.ort.session import Failure, Session, Setup, Variant, start_session
+from bitwatch.probes.ort.stored import Stored, StoredTensors
+from bitwatch.probes.runtimes.time_limit import OutOfTime
+
+Outcome = StoredTensors | Failure
+
+
+class Runner:
+    """After a death, the next run starts a new process."""
+
+    def __init__(self, setup: Setup, scratch: Path) -> None:
+        self.setup, self._scratch = setup, scratch
+        self.timeout = setup.timeout
+        self.runs_twice = False
+        """For a fault that shows only on a warm call."""
+        self.last_log = ""
+        """Of the latest variant that asked for its passes to be logged."""
+        self._stack = contextlib.ExitStack()
+        self._session: Session | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restart()
+
+    def restart(self) -> None:
+        self._session = None
+        self._stack.close()
+
+    def run(self, variant: Variant, feeds: Sequence[Mapping[str, Stored]], folder: Path) -> list[Outcome]:
+        """One outcome for each feed, with its files somewhere in `folder`."""
+        folder = Path(tempfile.mkdtemp(dir=folder))
+        index = folder / "feeds.json"
+        index.write_text(json.dumps([[stored.entry(name) for name, stored in feed.items()] for feed in feeds]))
+        try:
+            with self._opened(variant) as session:
+                return [self._run_feed(session, index, number) for number in range(len(feeds))]
+        except Failure as failure:
+            return [failure] * len(feeds)
+
+    def output_types(self, variant: Variant) -> dict[str, tuple[str, list[int | str | None]]]:
+        """Empty if the model does not load."""
+        with contextlib.suppress(Failure), self._opened(variant) as session:
+            return session.output_types()
+        return {}
+
+    def _run_feed(self, session: Session, index: Path, number: int) -> Outcome:
+        try:
+            session.feed(number, index)
+            outputs = session.run(index.parent / str(number))
+            if self.runs_twice:
+                session.time_calls(1)
+        except Failure as failure:
+            if failure.kind == "died":
+                raise
+            return failure
+        return outputs
+
+    @contextlib.contextmanager
+    def _opened(self, variant: Variant) -> Iterator[Session]:
+        try:
+            session = self._session = self._session or self._stack.enter_context(
+                start_session(self.setup, self._scratch)
+            )
+            session.timeout = self.timeout
+            try:
+                session.open(variant)
+            finally:
+                self.last_log = session.log_since_load() if variant.log_passes else ""
+            yield session
+            session.release()
+        except (Failure, OutOfTime) as stop:
+            if not isinstance(stop, Failure) or stop.kind == "died" or self._session is None:
+                self.restart()
+            raise

@@ -1,0 +1,181 @@
+"""Running a cut of the graph on both sides, with the baseline's values at its edge."""
+
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.ort.cause.anatomy import Anatomy, Nodes
+from bitwatch.probes.ort.cause.cut_model import CutModel, Shape, cut_model
+from bitwatch.probes.ort.cause.runner import Outcome, Runner
+from bitwatch.probes.ort.cause.seams import Seams
+from bitwatch.probes.ort.session import Failure, Variant
+from bitwatch.probes.ort.stored import Stored, StoredTensors, store
+
+# Up to this many nodes, one run that shows every tensor is cheaper than a run for each later cut.
+FEW_NODES = 64
+
+
+@dataclass(frozen=True)
+class Subject:
+    """One side: its process, its model and the inputs on which the cell failed."""
+
+    runner: Runner
+    anatomy: Anatomy
+    feed: Mapping[str, Stored]
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A cut, saved for one side."""
+
+    cut: CutModel
+    path: Path
+
+    def run(self, runner: Runner, folder: Path, opt: str | None = None) -> Outcome:
+        return self.renamed(runner.run(Variant(self.path, opt), [self.cut.feed], folder)[0])
+
+    def renamed(self, outcome: Outcome) -> Outcome:
+        if isinstance(outcome, Failure):
+            return outcome
+        return StoredTensors({self.cut.outputs.get(name, name): file for name, file in outcome.files.items()})
+
+
+@dataclass(frozen=True)
+class Trial:
+    nodes: Nodes
+    """Of the candidate's model."""
+    pieces: tuple[Piece, Piece]
+    baseline: Outcome
+    candidate: Outcome
+    folder: Path
+    fixed_shapes: bool
+
+    def discard(self) -> None:
+        shutil.rmtree(self.folder)
+        for piece in self.pieces:
+            piece.path.unlink(missing_ok=True)
+
+
+class Trials:
+    def __init__(self, baseline: Subject, candidate: Subject, scratch: Path) -> None:
+        self.baseline, self.candidate, self._scratch = baseline, candidate, scratch
+        self.seams = Seams(baseline.runner, baseline.anatomy, candidate.runner, candidate.anatomy)
+        self.fixed_shapes = self.seams.inputs_are_static
+        """Whether cuts declare the shapes of their inputs in full, or leave open what the whole model leaves open."""
+        self.count = 0
+        self._kept = Path(tempfile.mkdtemp(dir=scratch))
+        self._values = dict(baseline.feed)
+
+    def run(self, nodes: Nodes, outputs: Collection[str] | None = None) -> Trial | None:
+        """`nodes` must be closed, as `Seams.closed` makes them. None if the baseline cannot supply their inputs."""
+        anatomy, outputs = self.candidate.anatomy, outputs or self.seams.outputs_of(nodes)
+        own = self.seams.baseline_nodes(nodes, outputs)
+        needed = [
+            *self.baseline.anatomy.needs(own),
+            *(name for name in anatomy.needs(nodes) if name in anatomy.producer),
+        ]
+        if not outputs or not self._compute(needed):
+            return None
+        left = right = self._piece(self.baseline.anatomy, own, outputs, self._values)
+        if anatomy is not self.baseline.anatomy:
+            values = {name: self._as_candidates(name) for name in anatomy.needs(nodes) if name in anatomy.producer}
+            right = self._piece(anatomy, nodes, outputs, {**self.candidate.feed, **values})
+        self.count += 1
+        folder = Path(tempfile.mkdtemp(dir=self._scratch))
+        expected = self._keep(left.run(self.baseline.runner, folder))
+        return Trial(
+            nodes, (left, right), expected, right.run(self.candidate.runner, folder), folder, self.fixed_shapes
+        )
+
+    def again(self, trial: Trial) -> Trial:
+        return replace(trial, candidate=trial.pieces[1].run(self.candidate.runner, trial.folder))
+
+    def carried_on(self, trial: Trial) -> tuple[Outcome, Outcome] | None:
+        """The model's outputs, when the baseline runs the rest of it from each side's results for the cut."""
+        if isinstance(trial.baseline, Failure) or isinstance(trial.candidate, Failure):
+            return None
+        anatomy = self.baseline.anatomy
+        sides = [
+            {
+                name: self._in_type(stored, trial.baseline.files.get(name, stored).dtype)
+                for name, stored in files.items()
+            }
+            for files in (trial.baseline.files, trial.candidate.files)
+        ]
+        after = anatomy.downstream(sides[0])
+        outputs = [name for name in anatomy.outputs if anatomy.producer.get(name) in after and name not in sides[0]]
+        rest = anatomy.upstream(
+            outputs, lambda name: name in sides[0] or (name in self._values and anatomy.producer.get(name) not in after)
+        )
+        rest = self.seams.with_weights(anatomy, rest, keep_out=sides[0].keys())
+        ends: list[Outcome] = [StoredTensors({}), StoredTensors({})]
+        if outputs:
+            ends = self._run_rest(rest, outputs, sides, trial.folder)
+        for end, files in zip(ends, sides, strict=True):
+            if not isinstance(end, Failure):
+                end.files |= {
+                    name: file
+                    for name, file in files.items()
+                    if name in anatomy.outputs or name not in anatomy.producer
+                }
+        return ends[0], ends[1]
+
+    def _run_rest(self, rest: Nodes, outputs: list[str], sides: list[dict[str, Stored]], folder: Path) -> list[Outcome]:
+        anatomy, needs = self.baseline.anatomy, self.baseline.anatomy.needs(rest)
+        values = {**self._values, **sides[0]}
+        reshaped = [name for name in sides[0] if name in sides[1] and sides[0][name].shape != sides[1][name].shape]
+        shapes = self._shapes(anatomy, rest, values) | dict.fromkeys(reshaped)
+        cut = cut_model(anatomy, rest, outputs, values, shapes, declare_inside=not reshaped, variable=sides[0].keys())
+        piece = self._saved(anatomy, cut)
+        feeds = [cut.feed | {name: file for name, file in files.items() if name in needs} for files in sides]
+        return [piece.renamed(end) for end in self.baseline.runner.run(Variant(piece.path), feeds, folder)]
+
+    def _compute(self, names: Iterable[str]) -> bool:
+        """Have the baseline compute whichever of these tensors is not yet known, from those that are."""
+        anatomy = self.baseline.anatomy
+        missing = [name for name in names if name in anatomy.producer and name not in self._values]
+        if not missing:
+            return True
+        nodes = anatomy.upstream(missing, self._values.__contains__)
+        unknown = [name for name in anatomy.writes(nodes) if self.seams.carries(name) and name not in self._values]
+        leaving = [name for name in unknown if len(nodes) <= FEW_NODES or not anatomy.consumers[name] <= nodes]
+        piece = self._piece(anatomy, nodes, dict.fromkeys([*missing, *leaving]), self._values)
+        self._keep(piece.run(self.baseline.runner, self._kept))
+        piece.path.unlink()
+        return all(name in self._values for name in missing)
+
+    def _keep(self, outcome: Outcome) -> Outcome:
+        if not isinstance(outcome, Failure):
+            for name, stored in outcome.files.items():
+                if name not in self._values and self.seams.carries(name):
+                    file = stored.file.rename(self._kept / str(len(self._values)))
+                    outcome.files[name] = self._values[name] = replace(stored, file=file)
+        return outcome
+
+    def _piece(self, anatomy: Anatomy, nodes: Nodes, outputs: Collection[str], values: Mapping[str, Stored]) -> Piece:
+        return self._saved(anatomy, cut_model(anatomy, nodes, outputs, values, self._shapes(anatomy, nodes, values)))
+
+    def _shapes(self, anatomy: Anatomy, nodes: Nodes, values: Mapping[str, Stored]) -> dict[str, Shape]:
+        fed = [name for name in anatomy.needs(nodes) if name in values]
+        if self.fixed_shapes:
+            return {name: values[name].shape for name in fed}
+        return {name: self.seams.open_shape(name, values[name].shape) for name in fed if name not in anatomy.inputs}
+
+    def _saved(self, anatomy: Anatomy, cut: CutModel) -> Piece:
+        with tempfile.NamedTemporaryFile(dir=anatomy.folder, suffix=".onnx", delete=False) as file:
+            file.write(cut.proto.SerializeToString())
+        return Piece(cut, Path(file.name))
+
+    def _as_candidates(self, name: str) -> Stored:
+        return self._in_type(self._values[name], self.seams.candidate_type(name) or self._values[name].dtype)
+
+    def _in_type(self, stored: Stored, dtype: str) -> Stored:
+        if stored.dtype == dtype or dtype not in FORMATS:
+            return stored
+        with np.errstate(all="ignore"):
+            return store(stored.read().astype(FORMATS[dtype].dtype), self._kept)

@@ -1,0 +1,135 @@
+"""A cause in sentences. Each says no more than the runs showed."""
+
+import itertools
+from collections.abc import Iterator
+
+from bitwatch.probes.errors import listing
+from bitwatch.probes.ort.cause.record import Cause, DepthError
+from bitwatch.probes.ort.slower_ops import growth_in_words
+
+SYMPTOMS = {
+    "values": "different values",
+    "nonfinite": "different NaN or infinite values",
+    "shape": "another shape or type",
+    "error": "an error",
+    "signal": "a crash",
+    "hang": "a hang",
+}
+_STEPS = {
+    "nodes": "the nodes",
+    "depth": "error by depth",
+    "opinions": "third opinions",
+    "optimizers": "the optimiser passes",
+    "reproducer": "the reproducer",
+    "releases": "the releases",
+}
+
+
+def findings_in_words(cause: Cause) -> list[str]:
+    sentences = [
+        *_steadiness(cause),
+        *_place(cause),
+        *_depth(cause),
+        *_passes(cause),
+        *_releases(cause),
+        *_opinions(cause),
+    ]
+    if cause.slower_ops:
+        sentences.insert(0, growth_in_words(cause.slower_ops))
+    if cause.reproducer:
+        doubt = {True: "", False: " Its script did not show the fault when run.", None: " Its script has not been run."}
+        sentences.append(
+            f"Reproducer, which holds your weights for these nodes and values from your inputs: {cause.reproducer}"
+            + doubt[cause.reproducer_confirmed]
+        )
+    if cause.unfinished:
+        steps = listing(_STEPS[step] for step in cause.unfinished)
+        sentences.append(f"Time ran out after {cause.seconds:.0f} s, with these unfinished: {steps}.")
+    return sentences
+
+
+def _steadiness(cause: Cause) -> Iterator[str]:
+    for role in cause.unsteady:
+        yield f"The {role} is nondeterministic: it differs from itself between runs on the same inputs."
+
+
+def _place(cause: Cause) -> Iterator[str]:
+    named = listing((f"{node} ({op})" for node, op in zip(cause.nodes, cause.ops, strict=False)), 10)
+    share = f"{len(cause.nodes)} of {cause.graph_nodes:,} nodes" if cause.graph_nodes else ""
+    if cause.builds_up and not cause.nodes:
+        yield "No single place is at fault: small errors build up through the graph."
+    elif not cause.ops:
+        return
+    elif "nodes" in cause.unfinished:
+        yield f"So far it is narrowed down to {share}: {named}."
+    else:
+        verb = "starts" if cause.shown_by_more_nodes else "shows"
+        yield f"It {verb} in {share}: {named}."
+        if cause.only_place is False:
+            yield "That does not account for all of the difference: it also arises elsewhere in the graph."
+
+
+def _depth(cause: Cause) -> Iterator[str]:
+    def point(each: DepthError) -> str:
+        size = "shape, NaN or infinity" if each.error is None else f"{each.error:.1e}" if each.error else "0"
+        return f"{size} at {each.depth}"
+
+    if points := cause.error_by_depth:
+        first = next((each for each in points if each.error != 0), None)
+        start = f" It is first seen by {first.node} ({first.op})." if first else ""
+        yield f"Error by depth, relative to each tensor's mean magnitude: {listing(map(point, points), 20)}.{start}"
+
+
+def _passes(cause: Cause) -> Iterator[str]:
+    passes = " and ".join(cause.optimizers)
+    if cause.optimizers and cause.cures_whole_model:
+        yield f"Disabling {passes} on the {cause.optimizers_side} cures it, as a run of the whole model confirmed."
+    elif cause.optimizers:
+        rest = (
+            "that is not yet confirmed on the whole model"
+            if "optimizers" in cause.unfinished
+            else "the whole model still fails"
+        )
+        yield f"Disabling {passes} on the {cause.optimizers_side} cures those nodes, but {rest}."
+    elif cause.workaround:
+        yield f"No pass can be named, but a lower optimisation level on the {cause.optimizers_side} cures it."
+    elif "optimizers" in cause.finished:
+        places = ["a kernel", *["the removal of Casts, which is always on"] * ("Cast" in cause.ops)]
+        places = ["the two models"] * cause.two_models + places
+        yield f"Disabling optimiser passes does not cure it, which points at {' or '.join(places)}."
+    if cause.workaround:
+        yield f"Workaround: {cause.workaround}"
+
+
+def _releases(cause: Cause) -> Iterator[str]:
+    if not cause.releases:
+        return
+    parts = [f"first bad release {cause.first_bad_version}"] if cause.first_bad_version else []
+    if cause.fixed_in:
+        parts.append(f"fixed in {cause.fixed_in}")
+        states = [
+            each.state for each in itertools.dropwhile(lambda each: each.version != cause.fixed_in, cause.releases)
+        ]
+        parts += ["but a later release fails again"] * any(state.startswith("bad") for state in states)
+    elif "releases" in cause.finished:
+        parts.append("no later release that could be run is fixed")
+    tried = "; ".join(
+        f"{state}: {', '.join(each.version for each in run)}"
+        for state, run in itertools.groupby(cause.releases, key=lambda each: each.state)
+    )
+    verdict = ", ".join(parts)
+    yield f"{verdict[:1].upper()}{verdict[1:]}{'. ' if verdict else ''}Releases tried, {tried}."
+
+
+def _opinions(cause: Cause) -> Iterator[str]:
+    said = [f"{each.witness} agrees with the {each.agrees_with}" for each in cause.opinions if each.independent]
+    if not cause.unsteady and cause.symptom not in ("signal", "hang"):
+        said += [f"{each.witness} agrees with neither side" for each in cause.opinions if each.agrees_with == "neither"]
+    if cause.symptom in ("signal", "hang"):
+        said.insert(0, "no input should kill or hang a process")
+    if cause.two_models and said and not cause.looks_wrong:
+        yield f"The sides run different models. On the candidate's model, {'; '.join(said)}."
+    elif cause.looks_wrong:
+        yield f"The evidence points at the {cause.looks_wrong}: {'; '.join(said)}."
+    elif "opinions" in cause.finished:
+        yield f"The evidence does not say which side is wrong: {'; '.join(said) or 'no third opinion took a side'}."

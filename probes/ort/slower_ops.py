@@ -1,0 +1,78 @@
+"""Which ops a slower candidate spends its extra time in."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from pydantic import BaseModel
+
+from bitwatch.probes.errors import listing
+from bitwatch.probes.ort.plan import Plan
+from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
+from bitwatch.probes.ort.session import start_session
+from bitwatch.probes.runtimes.timing import host_lock
+
+LEAST_CALLS, MOST_CALLS, SECONDS = 5, 31, 1.0
+LEAST_SHARE = 0.1
+"""Of all the growth. An op or node that adds less is not named."""
+
+
+class SlowerOp(BaseModel):
+    op: str
+    baseline_ms: float
+    candidate_ms: float
+    nodes: list[str]
+    """Those of the model's own nodes that grew most."""
+
+
+def profile_both(plan: Plan, scratch: Path, call_ms: float) -> list[Profile]:
+    """The sides take turns, as in timing, so that a busy moment does not land on one side's ops."""
+    calls = max(LEAST_CALLS, min(MOST_CALLS, int(1000 * SECONDS / call_ms)))
+    with host_lock(), start_session(plan.baseline, scratch) as left, start_session(plan.candidate, scratch) as right:
+        for role, session in (("baseline", left), ("candidate", right)):
+            session.load(profile=scratch / f"timed-{role}")
+            session.feed(len(plan.feeds.names) - 1)
+        for _ in range(calls + 1):
+            for session in (left, right):
+                session.time_calls(1)
+        return [read_profile(session.end_profile()) for session in (left, right)]
+
+
+def slower_ops(baseline: Profile, candidate: Profile, own_nodes: frozenset[tuple[str, str]]) -> list[SlowerOp]:
+    """Most growth first. Times are compared by op type, since the names of fused nodes change between releases."""
+    before, after = (_median_ms(profile, lambda node: node.op) for profile in (baseline, candidate))
+    by_node = [_median_ms(profile, lambda node: f"{node.op} {node.name}") for profile in (baseline, candidate)]
+    grown_nodes = [key.partition(" ")[::2] for key in _grown(*by_node)]
+    return [
+        SlowerOp(
+            op=op,
+            baseline_ms=before.get(op, 0),
+            candidate_ms=after[op],
+            nodes=[name for kind, name in grown_nodes if kind == op and (name, op) in own_nodes],
+        )
+        for op in _grown(before, after)
+    ]
+
+
+def growth_in_words(ops: Sequence[SlowerOp]) -> str:
+    def phrase(each: SlowerOp) -> str:
+        where = f" ({listing(each.nodes, 3)})" if each.nodes else ""
+        before = f"{each.baseline_ms:.3g}" if each.baseline_ms else "none"
+        return f"{each.op}{where} from {before} to {each.candidate_ms:.3g} ms"
+
+    return f"In the profiles, time grew in {listing(map(phrase, ops))}."
+
+
+def _median_ms(profile: Profile, key: Callable[[NodeRun], str]) -> dict[str, float]:
+    calls: dict[str, list[int]] = defaultdict(lambda: [0] * len(profile.runs[1:]))
+    for number, run in enumerate(profile.runs[1:]):  # the first call is cold
+        for node in run:
+            calls[key(node)][number] += node.microseconds
+    return {name: statistics.median(times) / 1000 for name, times in calls.items()}
+
+
+def _grown(before: dict[str, float], after: dict[str, float]) -> list[str]:
+    growth = {key: ms - before.get(key, 0) for key, ms in after.items() if ms > before.get(key, 0)}
+    least = min(LEAST_SHARE * sum(growth.values()), max(growth.values(), default=0))
+    return sorted((key for key in growth if growth[key] >= least), key=lambda key: -growth[key])
