@@ -38,6 +38,7 @@ lint: $(READY)
 
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/compare_tensors.py
+	$(BIN)/python benchmarks/explain_minilm.py
 
 constraints: $(READY)
 	$(UV) pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --no-header --no-annotate --output-file constraints.txt pyproject.toml
