@@ -17,6 +17,8 @@ from bitwatch.probes.result import Comparison, Status
 
 Symptom = Literal["values", "nonfinite", "shape", "error", "signal", "hang"]
 WRONG_NUMBERS = ("values", "nonfinite")
+DEATHS = ("signal", "hang")
+CRASHES = ("error", *DEATHS)
 _WORST_LAST = ("values", "nonfinite", "shape", "error", "hang", "signal")
 
 # A cut whose error is this far below the whole model's has found something else, such as rounding.
@@ -32,6 +34,7 @@ class Fault:
     """The largest difference, over the tensor's mean magnitude."""
     signature: str = ""
     """Of a crash: what stays the same when the graph around it is cut."""
+    is_off_by_one: bool = False
 
     @property
     def is_crash(self) -> bool:
@@ -102,7 +105,7 @@ def behaves_alike(first: Outcome, second: Outcome, judge: Judge = SAME_BITS) -> 
 def crash_of(failure: Failure) -> Fault:
     if failure.kind == "died":
         symptom: Symptom = "hang" if failure.message.startswith("hung") else "signal"
-        return Fault(symptom, failure.sentence, signature=failure.signal or _essence(failure.message.split(",")[0]))
+        return Fault(symptom, failure.sentence, signature=failure.signal or _essence(failure.message))
     return Fault("error", failure.sentence, signature=_essence(failure.message))
 
 
@@ -116,7 +119,8 @@ def _mismatch(comparison: Comparison) -> Fault:
     if (comparison.dtype, comparison.shape) != (comparison.candidate_dtype, comparison.candidate_shape):
         return Fault("shape", reason, comparison.name)
     symptom: Symptom = "nonfinite" if comparison.nonfinite_mismatches else "values"
-    return Fault(symptom, reason, comparison.name, error_size(comparison))
+    off_by_one = "int" in str(comparison.dtype) and comparison.max_abs_error == 1
+    return Fault(symptom, reason, comparison.name, error_size(comparison), is_off_by_one=off_by_one)
 
 
 def _in_narrower_type(pair: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:

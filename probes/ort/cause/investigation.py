@@ -14,8 +14,8 @@ from bitwatch.probes.family import Inquiry, reproducer_folder
 from bitwatch.probes.ort.cause.bug_report import write_bug_report
 from bitwatch.probes.ort.cause.cures import Cures
 from bitwatch.probes.ort.cause.depth import error_by_depth
-from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Judge, behaves_alike, worst
-from bitwatch.probes.ort.cause.locate import Locator, Place
+from bitwatch.probes.ort.cause.faults import CRASHES, WRONG_NUMBERS, Judge, behaves_alike, worst
+from bitwatch.probes.ort.cause.locate import SMALL, Locator, Place
 from bitwatch.probes.ort.cause.opinions import ROLES, Witnesses, side_that_looks_wrong
 from bitwatch.probes.ort.cause.record import Cause, Release, Role
 from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
@@ -23,8 +23,8 @@ from bitwatch.probes.ort.cause.release_checks import OutputCheck, SpeedCheck
 from bitwatch.probes.ort.cause.releases import History
 from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_reproducer
 from bitwatch.probes.ort.cause.runner import Runner
-from bitwatch.probes.ort.cause.share import accounts_for_all, is_rounding
-from bitwatch.probes.ort.cause.trials import Subject, Trial, Trials
+from bitwatch.probes.ort.cause.share import is_only_place, is_rounding
+from bitwatch.probes.ort.cause.trials import Subject, Trials
 from bitwatch.probes.ort.cause.wording import findings_in_words
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.runtime import Runtimes
@@ -111,8 +111,7 @@ class Investigation:
             with self._step("opinions", "asking for third opinions", 0.3):
                 for opinion in Witnesses(exhibit.trial, self._judge, self._runners, self._runtimes).ask(self._versions):
                     cause.opinions.append(opinion)
-        dies = cause.symptom in ("signal", "hang")
-        cause.looks_wrong = "candidate" if dies else None if cause.two_models else side_that_looks_wrong(cause.opinions)
+        cause.looks_wrong = side_that_looks_wrong(cause)
         with self._step("optimizers", "disabling optimiser passes", 0.5):
             cures = Cures(whole, exhibit.trial if exhibit else None, self._judge, self._repeats, self._scratch)
             cures.find(cause, {role: self._model_name(role) for role in ROLES})
@@ -149,23 +148,20 @@ class Investigation:
         ):
             cause.unsteady = ["candidate"]
             locator.locate(self._repeats)
-            place = locator.place or place
-        if not place.fault.is_crash and not cause.unsteady:
-
-            def is_enough(trial: Trial) -> bool:
-                return accounts_for_all(trials.carried_on(trial), whole, self._judge)
-
-            cause.only_place = not locator.gradual and (
-                is_enough(place.trial) or (not locator.fails_elsewhere(place) and locator.widen(place, is_enough))
-            )
-        cause.builds_up = locator.gradual or (cause.only_place is False and is_rounding(place))
+        if cause.symptom not in CRASHES and not cause.unsteady:
+            cause.only_place = is_only_place(locator, trials, whole, self._judge)
+        place = locator.place or place
+        cause.builds_up = locator.gradual or (cause.only_place is False and is_rounding(place, trials))
 
     def _note_place(self, locator: Locator, trials: Trials) -> Place | None:
         """Returns the smallest cut that shows the cell's own symptom, by the cell's own tolerance."""
         cause, anatomy, place = self._cause, trials.candidate.anatomy, locator.place
+        cause.cuts_tried = trials.count
         if place is None:
             return None
-        if not cause.builds_up:
+        if cause.two_models and place.trial.nodes == anatomy.all and len(anatomy.all) > SMALL:
+            self._notes.append("No nodes can be named: two models are cut at the tensor names that they share.")
+        elif not cause.builds_up:
             cause.nodes = [anatomy.name(node) for node in sorted(place.trial.nodes)]
             cause.ops = [anatomy.nodes[node].op_type for node in sorted(place.trial.nodes)]
         faults = self._judge.faults(place.trial.baseline, place.trial.candidate)

@@ -16,6 +16,8 @@ LARGE = 48
 """Beyond the largest pattern that ONNX Runtime fuses. Only runs of nodes are dropped from a cut above it."""
 LEAST_JUMP = 30
 """How many times a cut's last node must multiply the error for it to count as a place, and not as build-up."""
+SCAN_NODES = 32
+WORSE_BY = 3
 
 Test = Callable[[Trial], Fault | None]
 
@@ -47,7 +49,7 @@ class Locator:
     def locate(self, repeats: int) -> None:
         """A cut passes only if it does so `repeats` times. A second search starts from the first one's result."""
         start = self.shown.trial.nodes if self.shown else self._anatomy.all
-        self._repeats, self.origin = repeats, None
+        self._repeats = repeats
         try:
             self._shrink(start, self._is_like_whole)
             if (
@@ -60,6 +62,30 @@ class Locator:
                 self._shrink(self._anatomy.all, lambda trial: self._is_like_whole(trial, must_matter=True))
         finally:
             self.shown = self._best or self.shown
+        self._trace_origin()
+
+    def look_for_worse(self, place: Place) -> None:
+        """Halving stops at the first place that fails, which may be mere noise ahead of a gross fault."""
+        anatomy, seams = self._anatomy, self._trials.seams
+        items, sizes = sorted(anatomy.all - anatomy.constant), {}
+        for start in range(0, len(items), SCAN_NODES // 2):
+            nodes = seams.with_weights(anatomy, seams.closed(frozenset(items[start : start + SCAN_NODES])))
+            if nodes not in sizes and (trial := self._trials.run(nodes)):
+                sizes[nodes] = fault.size if (fault := self._is_like_whole(trial)) else 0
+                trial.discard()
+        window = max(sizes, key=sizes.__getitem__, default=None)
+        if window is None or sizes[window] <= WORSE_BY * place.fault.size:
+            return
+        least = sizes[window] / WORSE_BY
+        self._shrink(
+            window, lambda trial: fault if (fault := self._is_like_whole(trial)) and fault.size >= least else None
+        )
+        if self._best and not self._is_gradual(self._best) and self._matters(self._best.trial):
+            self.shown = self._best
+            self._trace_origin()
+
+    def _trace_origin(self) -> None:
+        self.origin = None
         if self.shown and len(self.shown.trial.nodes) > SMALL:
             self._shrink(self.shown.trial.nodes, self._departs)
             found = self._best
@@ -121,36 +147,40 @@ class Locator:
         tail = self._anatomy.upstream(self._anatomy.nodes[last].output, is_edge)
         before = [name for name in self._anatomy.needs(tail) if name in inside]
         earlier = self._trials.run(self._anatomy.upstream(before, lambda name: name not in inside), before)
-        sizes = map(error_size, self._judge.compare(earlier.baseline, earlier.candidate)) if earlier else ()
+        if earlier is None or self._is_like_whole(earlier):
+            return False
+        sizes = map(error_size, self._judge.compare(earlier.baseline, earlier.candidate))
         return LEAST_JUMP * max(sizes, default=0) > size
 
     def _shrink(self, start: Nodes, test: Test) -> None:
         self._best, self._passed = None, set()
-        anatomy, trials = self._anatomy, self._trials
         attempt: Attempt[int] = functools.partial(self._attempt, test, start)
-        items = by_windows(sorted(start - anatomy.constant), attempt)
+        items = self._with_either_shapes(by_windows, sorted(start - self._anatomy.constant), attempt)
         if self._best is None and self._attempt(test, start, items, whole=True) is None:
             return
-        for last_try in (False, True):
-            while len(items) > LARGE:
-                before = len(items)
-                items = by_tail(self._feeding_the_fault(items, attempt), attempt)
-                items = by_removal(items, attempt, finest=len(items) // 12 + 1)
-                if len(items) > 0.8 * before:
-                    break
-            if len(items) > LARGE and self._best and self._is_gradual(self._best):
-                return
-            items = by_removal(self._feeding_the_fault(items, attempt), attempt)
-            if len(items) <= SMALL or last_try:
+        assert self._best
+        while len(items) > LARGE:
+            before = len(items)
+            items = by_tail(self._feeding_the_fault(items, attempt), attempt)
+            items = by_removal(items, attempt, finest=len(items) // 12 + 1)
+            if len(items) > 0.8 * before:
                 break
-            # Nodes that only tell ONNX Runtime a shape, or only hide one, can go if it is declared the other way.
-            trials.fixed_shapes = not trials.fixed_shapes
-            items = by_windows(items, attempt)
-        if self._best:
-            trials.fixed_shapes = self._best.trial.fixed_shapes
-            by_removal(
-                sorted(self._best.trial.nodes), functools.partial(self._attempt, test, start, with_weights=False)
-            )
+        if len(items) > LARGE and self._is_gradual(self._best):
+            return
+        self._with_either_shapes(by_removal, self._feeding_the_fault(items, attempt), attempt)
+        by_removal(sorted(self._best.trial.nodes), functools.partial(self._attempt, test, start, with_weights=False))
+
+    def _with_either_shapes(
+        self, method: Callable[[list[int], Attempt[int]], list[int]], items: list[int], attempt: Attempt[int]
+    ) -> list[int]:
+        """Nodes that only tell ONNX Runtime a shape, or only hide one, can go once it is declared the other way."""
+        trials, usual = self._trials, self._trials.fixed_shapes
+        items = method(items, attempt)
+        if len(items) > SMALL:
+            trials.fixed_shapes = not usual
+            items = method(items, attempt)
+        trials.fixed_shapes = self._best.trial.fixed_shapes if self._best else usual
+        return items
 
     def _feeding_the_fault(self, items: list[int], attempt: Attempt[int]) -> list[int]:
         """Without the branches that do not lead to the tensor that differs."""
@@ -164,11 +194,12 @@ class Locator:
         self, test: Test, start: Nodes, items: Sequence[int], whole: bool = False, with_weights: bool = True
     ) -> list[int] | None:
         anatomy, seams = self._anatomy, self._trials.seams
-        nodes = seams.closed(frozenset(items))
-        if with_weights:
-            nodes = seams.with_weights(anatomy, nodes)
         limit = len(self._best.trial.nodes if self._best else start)
-        if not items or (len(nodes) >= limit and not whole) or (nodes, self._trials.fixed_shapes) in self._passed:
+        asked = seams.with_weights(anatomy, frozenset(items)) if with_weights else frozenset(items)
+        nodes = seams.with_weights(anatomy, seams.closed(asked)) if with_weights else seams.closed(asked)
+        if len(nodes) >= limit and not whole:  # closing it brought back all that was taken away
+            nodes = seams.trimmed(asked)
+        if not nodes or (len(nodes) >= limit and not whole) or (nodes, self._trials.fixed_shapes) in self._passed:
             return None
         if self._whole.symptom == "signal":
             self._trials.candidate.runner.restart()  # or one cut's damage to the heap could kill the next

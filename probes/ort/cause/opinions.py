@@ -10,8 +10,8 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
-from bitwatch.probes.ort.cause.faults import Judge, behaves_alike
-from bitwatch.probes.ort.cause.record import Opinion, Role
+from bitwatch.probes.ort.cause.faults import DEATHS, Judge, behaves_alike
+from bitwatch.probes.ort.cause.record import Cause, Opinion, Role
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.standalone import save_standalone
 from bitwatch.probes.ort.cause.trials import Trial
@@ -51,7 +51,7 @@ class Witnesses:
             side = runner.setup.side
             other = self._runners[ROLES[role == "baseline"]].setup.side
             if role == "baseline" and not one_model:
-                witness = "the baseline's runtime on the candidate's model"
+                witness = "the baseline's runtime"
                 yield self._opinion(witness, self._piece.run(runner, self._trial.folder), None)
             elif side.opt != "off":
                 outcome = self._piece.run(runner, self._trial.folder, opt="off")
@@ -111,7 +111,12 @@ class Witnesses:
         return Opinion(witness=witness, agrees_with="both" if alike else "neither", independent=False)
 
 
-def side_that_looks_wrong(opinions: Sequence[Opinion]) -> Role | None:
+def side_that_looks_wrong(cause: Cause) -> Role | None:
     """None unless some independent witness takes a side, and none takes the other."""
-    backed = {opinion.agrees_with for opinion in opinions if opinion.independent}
+    if cause.symptom in DEATHS:
+        return "candidate"
+    # Witnesses cannot tell which model is meant, and one that rounds like a side says nothing against the other.
+    if cause.two_models or cause.builds_up:
+        return None
+    backed = {opinion.agrees_with for opinion in cause.opinions if opinion.independent}
     return ROLES[backed == {"baseline"}] if len(backed) == 1 else None

@@ -40,6 +40,7 @@ class Cause(BaseModel):
     nodes: list[str] = []
     ops: list[str] = []
     graph_nodes: int | None = None
+    cuts_tried: int = 0
     shown_by_more_nodes: bool = False
     """The nodes start the fault, and the reproducer needs later ones too to turn it into the cell's symptom."""
     two_models: bool = False

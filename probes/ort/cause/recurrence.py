@@ -13,7 +13,7 @@ from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.result import Comparison, Result
 
 FRESH_RUNS = 4
-LEAST_HANG_SECONDS = 10
+LEAST_HANG_SECONDS = 5
 HANG_FACTOR = 30
 
 
@@ -67,8 +67,12 @@ def _once(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path
     start = time.monotonic()
     baseline = Whole(runners[0], anatomy, _run(runners[0], anatomy.path, scratch))
     if "hung: it timed out" in result.reason:  # each cut that hangs costs the whole wait
-        patience = max(LEAST_HANG_SECONDS, HANG_FACTOR * (time.monotonic() - start))
-        runners[1].timeout = min(runners[1].timeout, patience)
+        setup = runners[1].setup
+        patience = min(setup.timeout, max(LEAST_HANG_SECONDS, HANG_FACTOR * (time.monotonic() - start)))
+        if "while loading" not in result.reason:
+            runners[1].run_timeout = patience
+        elif setup.side.provider == "cpu":  # others may compile for minutes
+            runners[1].load_timeout = patience
     if right.sha256 != left.sha256:
         anatomy = Anatomy(right, scratch, move_weights)
     candidate = Whole(runners[1], anatomy, _run(runners[1], anatomy.path, scratch))

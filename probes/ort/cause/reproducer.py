@@ -24,6 +24,7 @@ from bitwatch.probes.ort.session import SCRIPT, Failure
 from bitwatch.probes.runtimes.child import Child, ChildDied
 
 SCRIPT_NAME = "reproduce.py"
+START_SECONDS = 5
 
 
 def write_reproducer(folder: Path, place: Place, runners: Sequence[Runner], versions: Sequence[str]) -> None:
@@ -60,7 +61,7 @@ def run_reproducer(folder: Path, runner: Runner) -> tuple[bool, str]:
     command = [*runtime.command, str(folder / SCRIPT_NAME), role, *(["--save"] if role == "baseline" else [])]
     try:
         with Child(command, Path.cwd(), {"OPENBLAS_NUM_THREADS": "1"}) as child:
-            status, output = child.finish(runner.timeout)
+            status, output = child.finish(START_SECONDS + min(runner.load_timeout, runner.run_timeout))
     except ChildDied as death:
         return False, f"It {death.what}."
     ending = f"\nIt was killed by {signal.Signals(-status).name}." if status < 0 else ""

@@ -19,7 +19,7 @@ class Runner:
 
     def __init__(self, setup: Setup, scratch: Path) -> None:
         self.setup, self._scratch = setup, scratch
-        self.timeout = setup.timeout
+        self.load_timeout = self.run_timeout = setup.timeout
         self.runs_twice = False
         """For a fault that shows only on a warm call."""
         self.last_log = ""
@@ -72,11 +72,12 @@ class Runner:
             session = self._session = self._session or self._stack.enter_context(
                 start_session(self.setup, self._scratch)
             )
-            session.timeout = self.timeout
+            session.timeout = self.load_timeout
             try:
                 session.open(variant)
             finally:
                 self.last_log = session.log_since_load() if variant.log_passes else ""
+            session.timeout = self.run_timeout
             yield session
             session.release()
         except (Failure, OutOfTime) as stop:

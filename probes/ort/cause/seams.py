@@ -71,6 +71,23 @@ class Seams:
                 return nodes
             nodes = grown
 
+    def trimmed(self, nodes: Nodes) -> Nodes:
+        """The largest such cut within these nodes."""
+        anatomy = self._candidate
+
+        def is_stuck(place: int) -> bool:
+            edge = [name for name in anatomy.reads[place] if anatomy.producer.get(name, place) not in nodes]
+            edge += [
+                name
+                for name in anatomy.writes([place])
+                if anatomy.consumers[name] and nodes.isdisjoint(anatomy.consumers[name])
+            ]
+            return not all(map(self.carries, edge))
+
+        while stuck := frozenset(filter(is_stuck, nodes)):
+            nodes -= stuck
+        return nodes
+
     def outputs_of(self, nodes: Nodes) -> list[str]:
         """What the rest of the model takes from them. No other tensor is shown, since that would undo fusions."""
         anatomy = self._candidate

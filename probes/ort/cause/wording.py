@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Iterator
 
 from bitwatch.probes.errors import listing
+from bitwatch.probes.ort.cause.faults import DEATHS
 from bitwatch.probes.ort.cause.record import Cause, DepthError
 from bitwatch.probes.ort.slower_ops import growth_in_words
 
@@ -44,7 +45,7 @@ def findings_in_words(cause: Cause) -> list[str]:
         )
     if cause.unfinished:
         steps = listing(_STEPS[step] for step in cause.unfinished)
-        sentences.append(f"Time ran out after {cause.seconds:.0f} s, with these unfinished: {steps}.")
+        sentences.append(f"Time ran out after {cause.seconds:g} s, with these unfinished: {steps}.")
     return sentences
 
 
@@ -59,7 +60,8 @@ def _place(cause: Cause) -> Iterator[str]:
     if cause.builds_up and not cause.nodes:
         yield "No single place is at fault: small errors build up through the graph."
     elif not cause.ops:
-        return
+        if "nodes" in cause.unfinished:
+            yield f"No part of the graph is ruled out yet, after {cause.cuts_tried} cuts."
     elif "nodes" in cause.unfinished:
         yield f"So far it is narrowed down to {share}: {named}."
     else:
@@ -76,12 +78,12 @@ def _depth(cause: Cause) -> Iterator[str]:
 
     if points := cause.error_by_depth:
         first = next((each for each in points if each.error != 0), None)
-        start = f" It is first seen by {first.node} ({first.op})." if first else ""
+        start = f" It is first seen at {first.node} ({first.op})." if first else ""
         yield f"Error by depth, relative to each tensor's mean magnitude: {listing(map(point, points), 20)}.{start}"
 
 
 def _passes(cause: Cause) -> Iterator[str]:
-    passes = " and ".join(cause.optimizers)
+    passes = " and ".join(filter(None, [", ".join(cause.optimizers[:-1]), *cause.optimizers[-1:]]))
     if cause.optimizers and cause.cures_whole_model:
         yield f"Disabling {passes} on the {cause.optimizers_side} cures it, as a run of the whole model confirmed."
     elif cause.optimizers:
@@ -95,8 +97,8 @@ def _passes(cause: Cause) -> Iterator[str]:
         yield f"No pass can be named, but a lower optimisation level on the {cause.optimizers_side} cures it."
     elif "optimizers" in cause.finished:
         places = ["a kernel", *["the removal of Casts, which is always on"] * ("Cast" in cause.ops)]
-        places = ["the two models"] * cause.two_models + places
-        yield f"Disabling optimiser passes does not cure it, which points at {' or '.join(places)}."
+        lead = f", which points at {' or '.join(places)}" if cause.ops and not cause.two_models else ""
+        yield f"Disabling optimiser passes does not cure it{lead}."
     if cause.workaround:
         yield f"Workaround: {cause.workaround}"
 
@@ -123,13 +125,13 @@ def _releases(cause: Cause) -> Iterator[str]:
 
 def _opinions(cause: Cause) -> Iterator[str]:
     said = [f"{each.witness} agrees with the {each.agrees_with}" for each in cause.opinions if each.independent]
-    if not cause.unsteady and cause.symptom not in ("signal", "hang"):
+    if not cause.unsteady and cause.symptom not in DEATHS:
         said += [f"{each.witness} agrees with neither side" for each in cause.opinions if each.agrees_with == "neither"]
-    if cause.symptom in ("signal", "hang"):
+    if cause.symptom in DEATHS:
         said.insert(0, "no input should kill or hang a process")
     if cause.two_models and said and not cause.looks_wrong:
-        yield f"The sides run different models. On the candidate's model, {'; '.join(said)}."
+        yield f"The sides run different models. Given the candidate's model, {'; '.join(said)}."
     elif cause.looks_wrong:
         yield f"The evidence points at the {cause.looks_wrong}: {'; '.join(said)}."
-    elif "opinions" in cause.finished:
+    elif "opinions" in cause.finished and not cause.builds_up:
         yield f"The evidence does not say which side is wrong: {'; '.join(said) or 'no third opinion took a side'}."
