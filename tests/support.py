@@ -38,17 +38,30 @@ def strict_json(text):
     return json.loads(text, parse_constant=lambda word: pytest.fail(f"{word} is not JSON"))
 
 
-def save_model(text, path="model.onnx", opset=17, ir=8, initializers=None):
+def save_model(text, path="model.onnx", opset=17, ir=8, initializers=None, **saving):
     """`text` is a graph in ONNX's text syntax."""
-    model = onnx.parser.parse_model(f'<ir_version: {ir}, opset_import: ["" : {opset}, "ai.onnx.ml" : 1]>\n{text}')
+    model = onnx.parser.parse_model(
+        f'<ir_version: {ir}, opset_import: ["" : {opset}, "ai.onnx.ml" : {4 if opset > 19 else 1}]>\n{text}'
+    )
     model.graph.initializer.extend(onnx.numpy_helper.from_array(v, name) for name, v in (initializers or {}).items())
-    onnx.save(model, path)
+    onnx.save(model, path, **saving)
     return Path(path)
 
 
 def one_cell(model, baseline=RECENT, candidate=RECENT, **settings):
     [result] = compare_ort(model, baseline, [candidate], **{"timing": False} | settings).results
     return result
+
+
+def cause_of(model, baseline=GOOD, candidate=BAD, **settings):
+    cause = one_cell(model, baseline, candidate, **{"explain": True} | settings).cause
+    assert "traceback" not in cause, cause["traceback"]
+    return cause
+
+
+def known_case(name):
+    expected = json.loads((CASES / name / "expected.json").read_text())
+    return CASES / name / "model.onnx", CASES / name / "inputs.npz", expected
 
 
 def findings(result, kind):
@@ -76,10 +89,10 @@ def probe_table(name="pad", candidates=(f"{GOOD},name=next",), **keys):
     )
 
 
-def write_suite(*probes, notify=(), name="nightly", path="suite.toml"):
-    Path(path).write_text(
-        f"name = {json.dumps(name)}\n[alerts]\nnotify = {json.dumps(list(notify))}\n" + "".join(probes)
-    )
+def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="seconds = 0"):
+    """A search for a cause takes seconds, so only the tests that look at one ask for it."""
+    head = f"name = {json.dumps(name)}\n[alerts]\nnotify = {json.dumps(list(notify))}\n[explain]\n{explain}\n"
+    Path(path).write_text(head + "".join(probes))
     return Path(path)
 
 

@@ -1,15 +1,18 @@
 """Publicly reported ONNX Runtime faults, on the real releases."""
 
 import ctypes
-import json
 import os
+import subprocess
 from pathlib import Path
 
+import onnx
 import pytest
 
 from bitwatch import compare_ort
+from bitwatch.probes.ort.side import Side
 
-from support import CASES, GOOD, RECENT, one_cell
+from support import CASES, GOOD, RECENT, cause_of, one_cell, python_with
+from support import known_case as case
 
 RELEASES = [f"1.{minor}" for minor in "15.0 15.1 16.3 17.3 18.1 19.2 20.1 21.1 22.1 23.2 24.4 25.1".split()]
 RELEASES += [f"1.{minor}" for minor in "26.0 27.0 28.0 29.0 30.0 31.1 32.0".split()]
@@ -25,13 +28,13 @@ def has_vulkan():
     return bool(named or (Path("/dev/dri").exists() and any(Path("/usr/share/vulkan/icd.d").glob("*.json"))))
 
 
-def case(name):
-    expected = json.loads((CASES / name / "expected.json").read_text())
-    return CASES / name / "model.onnx", CASES / name / "inputs.npz", expected
+NAMES = sorted(folder.name for folder in CASES.iterdir() if folder.is_dir())
+WRONG_OR_CRASHING = [name for name in NAMES if case(name)[2]["symptom"] != "slower"]
+OLDER_SIDE_IS_BASELINE_AND_WRONG = {"fp16_cast_overflow"}
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", sorted(folder.name for folder in CASES.iterdir() if folder.is_dir()))
+@pytest.mark.parametrize("name", NAMES)
 def test_each_fault_gets_its_status_and_each_baseline_agrees_with_itself(name):
     model, inputs, expected = case(name)
     sides = [expected["candidate"], expected["baseline"]]
@@ -43,6 +46,53 @@ def test_each_fault_gets_its_status_and_each_baseline_agrees_with_itself(name):
     assert found.status == expected["status"], found.reason
     sign = {"shape": "shape changed", "nonfinite": "NaN or infinite", "signal": "SIGFPE", "error": "raised an error"}
     assert sign.get(expected["symptom"], "") in found.reason
+
+
+def explained(name, **settings):
+    model, inputs, expected = case(name)
+    if "webgpu" in name and not has_vulkan():
+        pytest.skip("no Vulkan driver; docs/testing.md shows how to get one")
+    return cause_of(model, expected["baseline"], expected["candidate"], inputs=inputs, **settings), expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", WRONG_OR_CRASHING)
+def test_each_fault_is_explained_and_its_reproducer_tells_the_sides_apart(name):
+    cause, expected = explained(name)
+    assert (cause["nodes"], cause["optimizers"]) == (expected["nodes"], expected["optimizers"])
+    assert (cause["builds_up"], cause["unfinished"]) == (False, [])
+    assert cause["looks_wrong"] == ("baseline" if name in OLDER_SIDE_IS_BASELINE_AND_WRONG else "candidate")
+    if name != "nbits_block512":  # it reads unwritten memory, which now and then is alike in every run
+        assert (cause["nondeterministic"], cause["symptom"]) == (False, expected["symptom"])
+
+    folder = Path(cause["reproducer"])
+    onnx.checker.check_model(folder / "model.onnx")
+    assert [node.name for node in onnx.load(folder / "model.onnx").graph.node if node.name] == expected["nodes"]
+    assert "hold the weights" in (folder / "report.md").read_text()
+    for role in ("baseline", "candidate"):
+        side = Side.model_validate(expected[role])
+        python = python_with(side.version, side.execution_provider.package)
+        done = subprocess.run([python, "-I", folder / "reproduce.py", role], capture_output=True, text=True)
+        assert (done.returncode == 0) == (role == "baseline"), done.stdout + done.stderr
+        assert "Traceback" not in done.stderr
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", WRONG_OR_CRASHING)
+def test_each_fault_is_dated(name):
+    cause, expected = explained(name, explain=False, bisect=True)
+    assert (cause["first_bad_version"], cause["fixed_in"]) == (expected["first_bad_version"], expected["fixed_in"])
+    assert cause["finished"] == ["releases"]
+
+
+@pytest.mark.full
+def test_a_real_slowdown_names_its_op_and_its_release():
+    model, inputs, expected = case("slow_max_fp16")
+    cause = cause_of(
+        model, "1.19.0", "1.20.1", inputs=inputs, timing=True, max_slowdown=1.2, bisect=True, explain_seconds=60
+    )
+    assert (cause["symptom"], cause["slower_ops"][0]["op"], cause["nodes"][0]) == ("slower", "Max", *expected["nodes"])
+    assert cause["first_bad_version"] == expected["first_bad_version"]
 
 
 @pytest.mark.full

@@ -41,7 +41,10 @@ def test_the_flow_has_one_task_a_job_and_leaves_no_server(home, receiver):
     mark = uuid.uuid4().hex
     absent = f"{GOOD},provider=NoSuchExecutionProvider"
     suite = write_suite(
-        probe_table("{a}", [GOOD, BAD]), probe_table("b", [absent], pool="edge"), notify=[receiver.url("t0ken")]
+        probe_table("{a}", [GOOD, BAD]),
+        probe_table("b", [absent], pool="edge"),
+        notify=[receiver.url("t0ken")],
+        explain="bisect = false",
     )
     done = cli("run", suite, "--prefect", "--json", MARK=mark)
     document = strict_json(done.stdout)
@@ -51,6 +54,7 @@ def test_the_flow_has_one_task_a_job_and_leaves_no_server(home, receiver):
     database = home / "prefect" / "prefect.db"
     assert query(database, "select name, state_type from task_run") == [
         ("b (edge)", "COMPLETED"),
+        (f"explain {{a}} / {BAD}", "COMPLETED"),
         ("{a} (cpu)", "COMPLETED"),
     ]
     assert query(database, "select state_type from flow_run") == [("COMPLETED",)]
@@ -88,6 +92,9 @@ def test_the_demo_without_the_hub_says_so_and_opens_one_alert(home):
     assert "runs only the packaged model" in done.stdout
     assert done.stdout.count("Opened: mismatch") == 1
     assert "candidate_version: 1.19.2 -> 1.31.1" in done.stdout
+    for part in ("n03 (Pad), n04 (MaxPool)", "Pad_Fusion", "First bad release 1.20.0, fixed in 1.32.0"):
+        assert part in done.stdout
+        assert part in (home / "report" / "index.html").read_text()
     assert str(home / "report" / "index.html") in done.stdout
     assert "http://127.0.0.1:5000/#/experiments/1/runs" in done.stdout
     assert len(query(home / "prefect" / "prefect.db", "select id from flow_run")) == 2

@@ -42,7 +42,7 @@ def test_the_report_draws_both_charts_offline_and_keeps_names_as_text(page):
     for night, version in (("2026-01-01", GOOD), ("2026-01-02", BAD)):
         probes = [probe_table(HOSTILE, [f"{version},name=next"], timing=True)]
         probes += [probe_table("absent", model="absent.onnx")] * (version == BAD)
-        run_suite(write_suite(*probes), night=night)
+        run_suite(write_suite(*probes, explain="bisect = false"), night=night)
     errors = []
     page.on("console", lambda message: message.type == "error" and errors.append(message.text))
     page.on("pageerror", errors.append)
@@ -57,6 +57,7 @@ def test_the_report_draws_both_charts_offline_and_keeps_names_as_text(page):
     expect(timings.locator(".scatterlayer .point")).to_have_count(2)
     expect(page.locator(".alert")).to_contain_text(f"mismatch in {HOSTILE} / next")
     expect(page.locator(".alert")).to_contain_text(f"{GOOD} -> {BAD}")
+    expect(page.locator(".alert .cause")).to_contain_text("Disabling Pad_Fusion")
     expect(page.locator("img, b, svg a, [data-title*=loud]")).to_have_count(0)
     assert (errors, page.outside) == ([], [])
 

@@ -17,7 +17,7 @@ def is_only_place(locator: Locator, trials: Trials, whole: Recurrence, judge: Ju
     """Where the locator's place is not enough, it moves to a wider one that is, or else to the worst."""
     baseline, candidate = (side.outcomes[whole.feed] for side in (whole.baseline, whole.candidate))
     assert whole.fault and locator.place and not isinstance(baseline, Failure)
-    allowed = MOST_LEFT_OVER * whole.fault.size if math.isfinite(whole.fault.size) else 0
+    allowed = MOST_LEFT_OVER * (whole.fault.size if math.isfinite(whole.fault.size) else 1)
 
     def is_enough(trial: Trial) -> bool:
         """Whether the baseline gives nearly the candidate's outputs, once it takes the candidate's results here."""
