@@ -9,34 +9,49 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bitwatch.dashboards.report import write_report
+    from bitwatch.dashboards.report_server import serve_report
     from bitwatch.flows.demo import run_demo
+    from bitwatch.flows.deploy import deploy_suite
+    from bitwatch.flows.doctor import diagnose
     from bitwatch.flows.one_off import compare_ort, diff_files
     from bitwatch.flows.outcome import Outcome
     from bitwatch.flows.runner import run_suite
+    from bitwatch.flows.serve import serve_suite
     from bitwatch.flows.suite import init_suite
+    from bitwatch.flows.worker import run_worker
     from bitwatch.probes.errors import Unavailable, UserError
     from bitwatch.probes.numerics.compare import compare_tensors
     from bitwatch.probes.numerics.tolerance import Tolerance
     from bitwatch.probes.result import Comparison, Result, Status
-    from bitwatch.tracking.alerting import list_alerts
+    from bitwatch.tracking.decisions import accept_alerts, list_alerts, mute_alerts
+    from bitwatch.tracking.slowdown import Slowdown, find_slowdown
     from bitwatch.tracking.ui import open_ui
 
 _MODULES = {
     "Comparison": "probes.result",
     "Outcome": "flows.outcome",
     "Result": "probes.result",
+    "Slowdown": "tracking.slowdown",
     "Status": "probes.result",
     "Tolerance": "probes.numerics.tolerance",
     "Unavailable": "probes.errors",
     "UserError": "probes.errors",
+    "accept_alerts": "tracking.decisions",
     "compare_ort": "flows.one_off",
     "compare_tensors": "probes.numerics.compare",
+    "deploy_suite": "flows.deploy",
+    "diagnose": "flows.doctor",
     "diff_files": "flows.one_off",
+    "find_slowdown": "tracking.slowdown",
     "init_suite": "flows.suite",
-    "list_alerts": "tracking.alerting",
+    "list_alerts": "tracking.decisions",
+    "mute_alerts": "tracking.decisions",
     "open_ui": "tracking.ui",
     "run_demo": "flows.demo",
     "run_suite": "flows.runner",
+    "run_worker": "flows.worker",
+    "serve_report": "dashboards.report_server",
+    "serve_suite": "flows.serve",
     "write_report": "dashboards.report",
 }
 
@@ -44,18 +59,27 @@ __all__ = [
     "Comparison",
     "Outcome",
     "Result",
+    "Slowdown",
     "Status",
     "Tolerance",
     "Unavailable",
     "UserError",
+    "accept_alerts",
     "compare_ort",
     "compare_tensors",
+    "deploy_suite",
+    "diagnose",
     "diff_files",
+    "find_slowdown",
     "init_suite",
     "list_alerts",
+    "mute_alerts",
     "open_ui",
     "run_demo",
     "run_suite",
+    "run_worker",
+    "serve_report",
+    "serve_suite",
     "write_report",
 ]
 

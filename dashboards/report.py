@@ -1,5 +1,6 @@
 """The HTML report, which works offline and is drawn from MLflow alone."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from bitwatch.dashboards.figures import LOOKS, state_of, status_by_night, timing
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.runtimes.speed import ratio_in_words
 from bitwatch.probes.settings import home_folder
-from bitwatch.tracking.alerting import list_alerts
+from bitwatch.tracking.decisions import list_alerts
 from bitwatch.tracking.records import RunRecord
 from bitwatch.tracking.runs import series_records
 from bitwatch.tracking.store import Store, store_exists
@@ -44,6 +45,7 @@ def write_report(out: str | Path | None = None) -> Path:
     page = templates.get_template("report.html").render(
         drawn_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
         alerts=list_alerts(),
+        undelivered=sum(event.undelivered for event in list_alerts(history=True)),
         suites=[_section(name, records) for name, records in newest_first],
         looks=LOOKS,
         state_of=state_of,
@@ -54,7 +56,9 @@ def write_report(out: str | Path | None = None) -> Path:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in (("plotly.min.js", get_plotlyjs()), ("index.html", page)):
-            (folder / name).write_text(text, encoding="utf-8")
+            # Someone may be reading the page, or serving it, while it is refreshed.
+            (partial := folder / f".{name}.{os.getpid()}").write_text(text, encoding="utf-8")
+            partial.replace(folder / name)
     except OSError as error:
         raise UserError(
             f"the report cannot be written to {folder}: {error.strerror}. Name another folder with --out."

@@ -70,7 +70,8 @@ def run_demo() -> Demo:
 
 
 def _suite_text(name: str, probes: dict[str, dict[str, str]], candidate: str) -> str:
-    lines = [f'name = "{name}"']
+    # A healthy model's last bits move with the release too. That has an alert of its own, which is not this story.
+    lines = [f'name = "{name}"', "", "[alerts]", 'ignore = ["now_close"]']
     for probe, files in probes.items():
         keys = {"name": probe, "family": "ort", **files, "baseline": BASELINE}
         lines += ["", "[[probe]]", *(f'{key} = "{value}"' for key, value in keys.items())]

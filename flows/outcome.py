@@ -1,6 +1,6 @@
 """What a command gives back: the JSON document of --json."""
 
-from pydantic import BaseModel, computed_field
+from pydantic import BaseModel, Field, computed_field
 
 from bitwatch.probes.result import FORMAT, Result, Summary, exit_code
 from bitwatch.tracking.alerts import AlertEvent
@@ -12,9 +12,11 @@ class Outcome(BaseModel):
     results: list[Result]
     summaries: list[Summary] = []
     alerts: list[AlertEvent] = []
-    """What opened, resolved or retired tonight. An alert that stays open is not here."""
+    """What happened to alerts tonight. One that merely stays open is not here."""
     warnings: list[str] = []
     """Trouble with storing or sending, which never changes a verdict."""
+    settled: bool = Field(default=True, exclude=True)
+    """False while results or messages wait for another try."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

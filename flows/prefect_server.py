@@ -5,21 +5,27 @@ import logging
 import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 
 from filelock import FileLock
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.server import LOOPBACK, free_port, serving
 from bitwatch.probes.settings import home_folder, turn_telemetry_off, without_password
 
 
 @contextlib.contextmanager
-def prefect_server() -> Iterator[None]:
+def prefect_server(url: str | None = None) -> Iterator[None]:
     """Import Prefect only inside this block: it reads its home and its telemetry switch on first import."""
     turn_telemetry_off()
     with contextlib.ExitStack() as stack:
-        url = os.environ.get("PREFECT_API_URL") or stack.enter_context(_embedded())
+        url = (
+            url
+            or os.environ.get("PREFECT_API_URL")
+            or stack.enter_context(embedded_prefect(home_folder() / "prefect"))[0]
+        )
         import prefect.main  # noqa: F401 - sets up Prefect's logging
         from prefect.client.orchestration import get_client
         from prefect.settings import PREFECT_API_URL, temporary_settings
@@ -31,7 +37,7 @@ def prefect_server() -> Iterator[None]:
             except Exception as error:  # its HTTP client's errors and its own share no base class
                 raise Unavailable(
                     without_password(f"Prefect at {url} cannot be used: {one_line(error, 200)}. ")
-                    + "Check PREFECT_API_URL, or unset it to use the embedded server."
+                    + "Check that it is running, and check PREFECT_API_URL and PREFECT_API_AUTH_STRING."
                 ) from None
         # Prefect's log still goes to its server. On the console it would repeat our progress.
         for handler in logging.getLogger().handlers + logging.getLogger("prefect").handlers:
@@ -41,10 +47,16 @@ def prefect_server() -> Iterator[None]:
         yield
 
 
+def require_fleet_servers() -> None:
+    if missing := [name for name in ("PREFECT_API_URL", "MLFLOW_TRACKING_URI") if not os.environ.get(name)]:
+        raise UserError(
+            f"a fleet needs {' and '.join(missing)} to name its servers. For one machine, use `bitwatch serve`."
+        )
+
+
 @contextlib.contextmanager
-def _embedded() -> Iterator[str]:
-    """Our own child, unlike Prefect's ephemeral server, which would outlive a run that is killed."""
-    folder = home_folder() / "prefect"
+def embedded_prefect(folder: Path, port: int = 0, ui: bool = False) -> Iterator[tuple[str, Child]]:
+    """Our own child, unlike Prefect's ephemeral server, which would outlive a run that is killed. Gives its URL."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -55,21 +67,21 @@ def _embedded() -> Iterator[str]:
             stack.callback(os.environ.pop, "PREFECT_HOME")
         progress("starting the embedded Prefect server")
         with FileLock(folder / "start.lock"):  # two servers must not migrate one database at once
-            port = free_port()
+            port = port or free_port()
             url = f"http://{LOOPBACK}:{port}/api"
-            command = [
-                sys.executable,
-                "-m",
-                "prefect",
-                "server",
-                "start",
-                f"--host={LOOPBACK}",
-                f"--port={port}",
-                "--no-ui",
-            ]
-            variables = {"PREFECT_API_URL": url, "PREFECT_HOME": str(folder)}
-            stack.enter_context(serving("The embedded Prefect server", command, folder, variables, port, "/api/health"))
-        yield url
+            options = [f"--host={LOOPBACK}", f"--port={port}", "--ui" if ui else "--no-ui"]
+            variables = {
+                "PREFECT_API_URL": url,
+                "PREFECT_HOME": str(folder),
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
+                # Kept in memory, a lease would be forgotten at a restart, and its slot never freed.
+                "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
+            }
+            command = [sys.executable, "-m", "prefect", "server", "start", *options]
+            server = stack.enter_context(
+                serving("The embedded Prefect server", command, folder, variables, port, "/api/health")
+            )
+        yield url, server
 
 
 def _send_what_is_queued() -> None:

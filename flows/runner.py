@@ -1,117 +1,96 @@
-"""One night of a suite. The Prefect flow and the plain run both go through `run_night`."""
+"""Running a suite on this machine, with or without Prefect."""
 
+import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import JsonValue
 
 from bitwatch.flows.jobs import explain_here, run_here
+from bitwatch.flows.night import check_alert_settings, run_night
 from bitwatch.flows.outcome import Outcome
-from bitwatch.flows.suite import Explaining, Suite, load_suite
+from bitwatch.flows.pull_requests import check_writable, write_junit, write_markdown
+from bitwatch.flows.suite import load_suite
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Inquiry, Job, JobOutcome, check_name
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Result
-from bitwatch.tracking.notify import Target
+from bitwatch.probes.runtimes.time_limit import time_limit
 from bitwatch.tracking.records import Night
 
-Dispatch = Callable[[Job[Any], Callable[[Result], None]], JobOutcome]
-Explain = Callable[[Job[Any], Result, Inquiry], dict[str, JsonValue]]
+if TYPE_CHECKING:
+    from bitwatch.tracking.recorder import Recorder
+
+
+@dataclass(frozen=True)
+class LocalCrew:
+    """Runs the jobs one after another."""
+
+    run_job: Callable[[Job[Any], Callable[[Result], None]], JobOutcome] = run_here
+    run_search: Callable[[Job[Any], Result, Inquiry], dict[str, JsonValue]] = explain_here
+
+    def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
+        for number, job in enumerate(jobs, 1):
+            progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
+            with time_limit(deadline - time.time()):
+                done = self.run_job(job, recorder.keep)
+            yield done
+
+    def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:
+        return self.run_search(job, result, inquiry)
+
+    def sole_judge(self, suite: str) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
 
 
 def run_suite(
-    suite: str | Path, *, only: Sequence[str] = (), prefect: bool = False, night: str | None = None, alerts: bool = True
+    suite: str | Path,
+    *,
+    only: Sequence[str] = (),
+    prefect: bool = False,
+    night: str | None = None,
+    alerts: bool = True,
+    junit: str | Path | None = None,
+    markdown: str | Path | None = None,
 ) -> Outcome:
     """Run a suite file, log each cell to MLflow and send the night's alerts.
 
-    With `alerts` off, as for a pull request, the runs are logged but stay out of every series.
+    With `alerts` off, as for a pull request, the runs are logged but stay out of every series. `junit` and `markdown`
+    name files for a summary.
     """
     loaded, only = load_suite(Path(suite)), [only] if isinstance(only, str) else list(only)
-    if not prefect:
-        return run_night(loaded, only, night, alerts)
-    _prepare(loaded, only, night, alerts)  # bad input should not wait for a server to start
-    from bitwatch.flows.prefect_server import prefect_server
+    # Bad input should not wait for a server to start, or a night to end.
+    tonight = new_night(loaded.name, night, alerts)
+    loaded.jobs(only)
+    if alerts:
+        check_alert_settings(loaded)
+    summaries = {write: Path(path) for write, path in ((write_junit, junit), (write_markdown, markdown)) if path}
+    for path in summaries.values():
+        check_writable(path)
+    if prefect:
+        from bitwatch.flows.prefect_server import prefect_server
 
-    with prefect_server():
-        from bitwatch.flows.prefect_flow import night_flow
+        with prefect_server():
+            from bitwatch.flows.prefect_flow import night_flow
 
-        return night_flow(str(loaded.path.absolute()), only, night, alerts)
-
-
-def run_night(
-    suite: Suite,
-    only: Sequence[str],
-    label: str | None,
-    alerts: bool,
-    dispatch: Dispatch = run_here,
-    explain: Explain = explain_here,
-) -> Outcome:
-    night, jobs, targets = _prepare(suite, only, label, alerts)
-    # Imported only now, so that a mistake in the suite is reported without the wait for MLflow.
-    from bitwatch.tracking.alerting import raise_alerts
-    from bitwatch.tracking.recorder import recording
-    from bitwatch.tracking.runs import log_cause
-    from bitwatch.tracking.store import StoreError
-
-    outcome = Outcome(night=night.label, results=[])
-    unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
-    job_of: dict[str, Job[Any]] = {}
-    with recording(night) as recorder:
-        for number, job in enumerate(jobs, 1):
-            progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
-            done = dispatch(job, recorder.keep)
-            recorder.upload()
-            outcome.results += done.results
-            job_of |= {result.id: job for result in done.results}
-            outcome.summaries += done.summaries
-            if not done.complete:
-                unlisted.add(job.spec.name)
-        stored = recorder.finish()
-    outcome.warnings += recorder.warnings
-
-    def find_causes(failed: list[Result]) -> None:
-        for result in _explained(failed, job_of, suite.explain, explain):
-            try:
-                log_cause(recorder.store, result)
-            except StoreError as error:
-                outcome.warnings.append(f"The cause of {result.probe} / {result.cell} was not stored whole: {error}")
-
-    if alerts and not stored:
-        outcome.warnings.append("No alert was raised or resolved, since alert state is kept in MLflow.")
-    elif alerts:
+            outcome = night_flow(str(loaded.path.absolute()), only, night, alerts)
+    else:
+        outcome = run_night(loaded, tonight, only, LocalCrew())
+    for write, path in summaries.items():
         try:
-            outcome.alerts, undelivered = raise_alerts(
-                recorder.store, night, outcome.results, unlisted, targets, find_causes
-            )
-            outcome.warnings += undelivered
-        except StoreError as error:
-            outcome.warnings.append(f"The night's alerts were not all raised: {error}")
+            write(outcome, loaded.name, path)
+        except OSError as error:
+            outcome.warnings.append(f"{path} was not written: {error.strerror}.")
     return outcome
 
 
-def _explained(
-    results: Sequence[Result], job_of: Mapping[str, Job[Any]], settings: Explaining, explain: Explain
-) -> Iterator[Result]:
-    """Each gets an equal share of the time that is left, so that one long search cannot starve the others."""
-    end = time.monotonic() + settings.seconds
-    for done, result in enumerate(results if settings.seconds else []):
-        share = max(0, end - time.monotonic()) / (len(results) - done)
-        result.cause = explain(job_of[result.id], result, Inquiry(bisect=settings.bisect, seconds=share))
-        yield result
-
-
-def _prepare(
-    suite: Suite, only: Sequence[str], label: str | None, alerts: bool
-) -> tuple[Night, list[Job[Any]], list[Target]]:
-    night = Night(suite=suite.name, in_series=alerts)
+def new_night(suite: str, label: str | None, in_series: bool) -> Night:
+    night = Night(suite=suite, in_series=in_series)
     try:
         night.label = night.label if label is None else check_name(label)
     except ValueError as error:
         raise UserError(f"--night: {error}") from None
-    try:
-        targets = [Target(url, place, suite.name) for place, url in enumerate(suite.notify)] if alerts else []
-    except UserError as error:
-        raise UserError(f"{suite.path}, [alerts]: {error}") from None
-    return night, suite.jobs(only), targets
+    return night

@@ -2,12 +2,15 @@
 
 import re
 import tomllib
-from collections.abc import Sequence
-from dataclasses import dataclass
+import zoneinfo
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import datetime
 from importlib import resources
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+from cronsim import CronSim, CronSimError
 from pydantic import Field, field_validator
 
 from bitwatch.probes.errors import UserError, one_line, suggestion
@@ -16,11 +19,14 @@ from bitwatch.probes.strict import Strict, parse
 from bitwatch.probes.user_files import read_text
 
 DEFAULT_SUITE = "bitwatch.toml"
-_CRON = re.compile(r"@(yearly|annually|monthly|weekly|daily|midnight|hourly)|([\d*][\d*,/-]*\s+){2}(\S+\s+){2}\S+")
+_OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory")
+_CRON_WORDS = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
 
 
-class _Alerts(Strict):
+class AlertSettings(Strict):
     notify: list[str] = []
+    heartbeat: str | None = None
+    ignore: list[Literal["unverified", "slowdown", "now_close", "outputs_changed", "fallback"]] = []
 
 
 class Explaining(Strict):
@@ -34,16 +40,33 @@ class Explaining(Strict):
 class _SuiteFile(Strict):
     name: Name | None = None
     schedule: str | None = None
-    alerts: _Alerts = _Alerts()
+    timezone: str = "UTC"
+    deadline_minutes: float = Field(default=240, gt=0, le=7 * 24 * 60)
+    alerts: AlertSettings = AlertSettings()
     explain: Explaining = Explaining()
     probe: list[dict[str, Any]] = []
 
     @field_validator("schedule")
     @classmethod
     def _cron_line(cls, schedule: str) -> str:
-        if not _CRON.fullmatch(schedule.strip()):
-            raise ValueError('write a cron line of five fields, such as "0 2 * * *".')
-        return schedule
+        line = " ".join(schedule.split())
+        try:
+            if line not in _CRON_WORDS and (line.count(" ") != 4 or not next(CronSim(line, datetime.now()), None)):
+                raise CronSimError
+        except CronSimError:
+            raise ValueError('write a cron line of five fields, such as "0 2 * * *".') from None
+        return line
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, zone: str) -> str:
+        if zone != "UTC" and zone not in (known := zoneinfo.available_timezones()):
+            hint = suggestion(zone, known)
+            raise ValueError(
+                f'"{one_line(zone, 80)}" is not a time zone. '
+                + (hint if "?" in hint else 'Write one such as "Europe/Oslo".')
+            )
+        return zone
 
     @field_validator("probe", mode="before")
     @classmethod
@@ -58,9 +81,19 @@ class Suite:
     path: Path
     name: str
     schedule: str | None
-    notify: list[str]
-    probes: list[ProbeSpec]
+    timezone: str
+    deadline_minutes: float
+    alerts: AlertSettings
     explain: Explaining
+    probes: list[ProbeSpec]
+    table: dict[str, Any]
+    """The file as it was read."""
+    sent: Mapping[str, Path] = field(default_factory=dict)
+    """On a worker, where the files that the probes name have arrived."""
+
+    @property
+    def pools(self) -> list[str]:
+        return list(dict.fromkeys(job.pool for job in self.jobs()))
 
     def jobs(self, only: Sequence[str] = ()) -> list[Job[Any]]:
         names = [probe.name for probe in self.probes]
@@ -68,12 +101,17 @@ class Suite:
             if name not in names:
                 raise UserError(f'{self.path} has no probe "{name}". {suggestion(name, names)}')
         chosen = [probe for probe in self.probes if not only or probe.name in only]
-        return [job for probe in chosen for job in family_named(probe.family).jobs(probe, self.path.absolute().parent)]
+        jobs = [job for probe in chosen for job in family_named(probe.family).jobs(probe, self.path.absolute().parent)]
+        return [replace(job, sent=self.sent) for job in jobs]
 
 
 def load_suite(path: Path) -> Suite:
     """Checks everything that can be checked without the probes' files."""
-    file = parse(_SuiteFile, _read_toml(path), str(path))
+    return suite_from(_read_toml(path), path)
+
+
+def suite_from(whole: dict[str, Any], path: Path) -> Suite:
+    file = parse(_SuiteFile, whole, str(path))
     if not file.probe:
         raise UserError(
             f"{path} has no probe, so it would check nothing. Add a [[probe]] table; `bitwatch init` shows one."
@@ -84,7 +122,10 @@ def load_suite(path: Path) -> Suite:
         probe = _probe(table, f"{path}, probe {named}")
         if probes.setdefault(probe.name, probe) is not probe:
             raise UserError(f"{path}: two probes are named {named}. Give each its own name.")
-    return Suite(path, file.name or path.stem, file.schedule, file.alerts.notify, list(probes.values()), file.explain)
+    if (name := file.name or path.stem) in _OWN_EXPERIMENTS:
+        raise UserError(f'{path}: the name "{name}" is kept for bitwatch\'s own records. Set another name.')
+    settings = file.schedule, file.timezone, file.deadline_minutes, file.alerts, file.explain
+    return Suite(path, name, *settings, list(probes.values()), whole)
 
 
 def _read_toml(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import difflib
 import functools
+import re
 from collections.abc import Callable, Hashable, Iterable
 from typing import TypeVar
 
@@ -51,3 +52,9 @@ def suggestion(given: str, choices: Iterable[str]) -> str:
 def one_line(text: object, most: int = 400) -> str:
     line = " ".join(str(text).split())
     return line if len(line) <= most else line[: most - 3] + "..."
+
+
+def markdown_text(text: str) -> str:
+    """Names from a user or a model stay text: no markup, no link, and no mention of a person or an issue."""
+    escaped = re.sub(r"[\\`*\[\]<>&~|$]|\b_|_\b", r"\\\g<0>", one_line(text, 2000))
+    return re.sub(r"[@#]|:(?=//)|www(?=\.)", "\\g<0>\u200b", escaped)

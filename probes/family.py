@@ -1,10 +1,11 @@
 """What a probe family provides, and how one of its jobs is run."""
 
 import abc
+import hashlib
 import math
 import re
 import traceback
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
@@ -16,6 +17,7 @@ from bitwatch.probes.errors import Unavailable, UserError, one_line, suggestion
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Finding, Result, Status, Summary
 from bitwatch.probes.runtimes.machine import machine_facts
+from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit
 from bitwatch.probes.settings import home_folder
 from bitwatch.probes.strict import Strict
 
@@ -50,6 +52,22 @@ class Job(Generic[Spec]):
     cells: tuple[str, ...]
     folder: Path
     """What the spec's relative paths start from."""
+    sent: Mapping[str, Path] = field(default_factory=dict)
+    """On a worker: where the files that the spec names have arrived, by the path as it is written."""
+
+    @property
+    def key(self) -> str:
+        return hashlib.sha256(repr((self.spec.name, self.pool, self.cells)).encode()).hexdigest()[:16]
+
+    def path_of(self, written: str) -> str:
+        return str(self.sent.get(written, written))
+
+    def stand_ins(self, results: Sequence[Result], reason: str, **fields: Any) -> list[Result]:
+        """An unverified result for each cell that a job which stopped early has not given one."""
+        missing = [cell for cell in self.cells if cell not in {result.cell for result in results}]
+        return [
+            self.result(cell, Status.UNVERIFIED, reason, job=self.key, job_stopped=True, **fields) for cell in missing
+        ]
 
     def result(self, cell: str, status: Status, reason: str, **fields: Any) -> Result:
         spec = self.spec
@@ -72,6 +90,14 @@ class Context:
     """Those about the job as a whole, which each later result gets."""
     prepared: dict[Hashable, Any] = field(default_factory=dict)
     """Where `run` may leave what `explain` would otherwise prepare again, should it get the same context."""
+
+
+@dataclass(frozen=True)
+class Check:
+    subject: str
+    ok: bool
+    message: str
+    """What was found, and the remedy if it is not ok."""
 
 
 @dataclass(frozen=True)
@@ -103,6 +129,14 @@ class Family(abc.ABC, Generic[Spec]):
         """The cause of a result of this job that failed or is slower. When time runs out, what is known by then."""
         return {}
 
+    def files(self, spec: Spec, folder: Path) -> dict[str, list[Path]]:
+        """What a worker needs: for each local path as the spec writes it, the files that are it, in it or beside it."""
+        return {}
+
+    def examine(self, job: Job[Spec], context: Context) -> Iterator[Check]:
+        """For `bitwatch doctor`: whether this machine could run the job, found without running it."""
+        return iter(())
+
 
 def reproducer_folder(result: Result) -> Path:
     name = re.sub(r"[^A-Za-z0-9.]+", "-", f"{result.probe} {result.cell}")[:80].strip("-.")
@@ -127,11 +161,12 @@ class JobOutcome:
 
 def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> JobOutcome:
     """Run a job. `keep` gets each result at once, and again if a summary adds to it."""
-    family, facts = family_named(job.spec.family), machine_facts()
+    with no_time_limit():
+        family, facts = family_named(job.spec.family), machine_facts()
     results: list[Result] = []
 
     def add(result: Result) -> None:
-        result.facts |= facts
+        result.facts, result.job = result.facts | facts, job.key
         result.findings += context.findings
         results.append(result)
         keep(result)
@@ -144,10 +179,8 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
             continue
         complete = False
         reason, details = _in_words(outcome)
-        finished = {result.cell for result in results}
-        for cell in job.cells:
-            if cell not in finished:
-                add(job.result(cell, Status.UNVERIFIED, reason, details=details))
+        for result in job.stand_ins(results, reason, details=details):
+            add(result)
     summaries = family.summarize(results)
     for summary in summaries:
         for result in results:
@@ -167,6 +200,8 @@ def explain_result(job: Job[Any], result: Result, context: Context, inquiry: Inq
 
 
 def _in_words(error: Exception) -> tuple[str, dict[str, JsonValue]]:
+    if isinstance(error, OutOfTime):
+        return "The night's deadline passed before it was checked. Raise deadline_minutes, or check less.", {}
     if isinstance(error, UserError | Unavailable | OSError):
         return str(error), {}
     reason = f"bitwatch failed with {one_line(repr(error))}. Please report it."

@@ -10,6 +10,7 @@ from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import Context
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Finding
+from bitwatch.probes.retries import with_retries
 from bitwatch.probes.settings import expand_variables, turn_telemetry_off
 from bitwatch.probes.user_files import locate
 
@@ -51,9 +52,17 @@ class Location:
         if self.is_local:
             return Path(self.address)
         if self.on_hub:
-            return download_from_hub(self.address, context.findings)
+            return with_retries(lambda: download_from_hub(self.address, context.findings), UserError)
         progress(f"fetching {self.address}")
-        return context.fetch_artifact(self.address, Path(tempfile.mkdtemp(dir=context.scratch)))
+        folder = Path(tempfile.mkdtemp(dir=context.scratch))
+        return with_retries(lambda: context.fetch_artifact(self.address, folder), UserError)
+
+
+def local_path(written: str, folder: Path) -> Path | None:
+    """None for what each machine fetches for itself, or finds by its own ${VARIABLES}."""
+    if "${" in written or not (location := Location.of(written, folder)).is_local:
+        return None
+    return Path(location.address)
 
 
 def download_from_hub(address: str, findings: list[Finding]) -> Path:

@@ -91,6 +91,17 @@ class Comparison(Differences):
         return f"{self.name} ({self.feed})" if self.feed else self.name
 
 
+class Waiver(BaseModel):
+    """Someone's decision that a known problem should not fail the exit code. The status stays what it is."""
+
+    alert: str
+    kind: str
+    how: str
+    """`accepted` or `muted`."""
+    by: str | None
+    why: str | None
+
+
 class Result(BaseModel):
     """One cell: one baseline against one candidate."""
 
@@ -105,11 +116,20 @@ class Result(BaseModel):
     comparisons: list[Comparison] = []
     findings: list[Finding] = []
     cause: dict[str, JsonValue] = {}
-    """Each family has its own keys. In all of them, `summary` is a list of sentences and `reproducer` a folder."""
+    """Each family has its own keys. In all of them, `summary` is a list of sentences, `reproducer` is a folder,
+    and `key` is the same for results with one cause."""
     timings: dict[str, float] = {}
     facts: dict[str, str] = {}
     """What the result depends on: versions, hashes, the machine. An alert shows which of them changed."""
     details: dict[str, JsonValue] = {}
+    fingerprints: dict[str, str] = {}
+    """A hash of each side's outputs, to set against other nights'."""
+    fallbacks: list[str] | None = None
+    """What ran elsewhere than on the hardware that was asked for. None where that is not known."""
+    job: str | None = None
+    job_stopped: bool = False
+    """It only stands for a cell whose job ended early, or never began."""
+    waived: list[Waiver] = []
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     finished_at: float = Field(default_factory=time.time)
     run_id: str | None = None
@@ -118,7 +138,7 @@ class Result(BaseModel):
 
     @property
     def status_in_words(self) -> str:
-        return f"{self.status}, too slow" if self.too_slow else str(self.status)
+        return ", ".join([self.status, *["too slow"] * bool(self.too_slow), *(waiver.how for waiver in self.waived)])
 
     @property
     def slower(self) -> bool:
@@ -132,10 +152,15 @@ class Result(BaseModel):
         return [one_line(sentence, 1000) for sentence in summary] if isinstance(summary, list) else []
 
     @property
+    def cause_key(self) -> str | None:
+        return str(self.cause["key"]) if self.cause.get("key") else None
+
+    @property
     def exit_code(self) -> int:
-        if self.status.fails or self.too_slow:
+        waived = {waiver.kind for waiver in self.waived}
+        if (self.status.fails and self.status not in waived) or (self.too_slow and "slowdown" not in waived):
             return 1
-        return 3 if self.status is Status.UNVERIFIED else 0
+        return 3 if self.status is Status.UNVERIFIED and self.status not in waived else 0
 
 
 class Summary(BaseModel):

@@ -9,6 +9,7 @@ import platformdirs
 from bitwatch.probes.errors import UserError
 
 DEFAULT_UI_PORT = 5000
+DEFAULT_PREFECT_PORT = 4200
 
 TELEMETRY_OFF = {
     "DO_NOT_TRACK": "true",  # MLflow ignores "1"
@@ -39,6 +40,13 @@ def cache_folder() -> Path:
 
 def _folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()
+
+
+def number_setting(variable: str, default: float) -> float:
+    text = os.environ.get(variable) or str(default)
+    if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
+        raise UserError(f"{variable} must be a number above 0. Correct it, or unset it for {default:g}.")
+    return float(text)
 
 
 def child_environment() -> dict[str, str]:

@@ -37,10 +37,11 @@ class AlertLog:
         experiment = self._store.find_experiment(EXPERIMENT)
         condition = f"tags.`{_PREFIX}suite_key` = '{digest(suite)}'" if suite else f"tags.`{_PREFIX}id` != ''"
         runs = self._store.search([experiment] if experiment else [], condition)
-        return sorted(map(_logged, runs), key=lambda logged: logged.number)
+        # People append without the lock, so two events can share a number. The search gives the later one first.
+        return sorted(map(_logged, reversed(runs)), key=lambda logged: logged.number)
 
     def append(self, event: AlertEvent, number: int, pending: bool) -> LoggedEvent:
-        fields = event.model_dump(exclude_none=True) | {
+        fields = event.model_dump(mode="json", exclude_none=True, exclude={"undelivered"}) | {
             **{key: "\n".join(getattr(event, key)) for key in _LISTS},
             "format": FORMAT,
             "number": number,
@@ -59,6 +60,8 @@ class AlertLog:
     def note_cause(self, logged: LoggedEvent) -> None:
         with self._store.failing_clearly():
             self._store.client.set_tag(logged.entry_id, f"{_PREFIX}cause", storable("\n".join(logged.event.cause)))
+            if logged.event.cause_key:
+                self._store.client.set_tag(logged.entry_id, f"{_PREFIX}cause_key", storable(logged.event.cause_key))
 
     def note_delivery(self, logged: LoggedEvent, sent_to: frozenset[str], pending: bool) -> None:
         with self._store.failing_clearly():
@@ -73,6 +76,7 @@ def _logged(run: Run) -> LoggedEvent:
     fields = {key.removeprefix(_PREFIX): value for key, value in run.data.tags.items()}
     event = AlertEvent.model_validate(fields | {key: fields.get(key, "").splitlines() for key in _LISTS})
     delivery = json.loads(fields["delivery"])
+    event.undelivered = delivery["pending"]
     return LoggedEvent(
         event, int(fields["number"]), run.info.run_id, delivery["pending"], frozenset(delivery["sent_to"])
     )

@@ -1,17 +1,14 @@
-"""When an alert opens and closes, as pure functions of a night's results and the events so far."""
+"""An alert as the events of its life, and where each alert stands after them."""
 
-import uuid
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable
+from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Literal
 
 from pydantic import BaseModel
 
-from bitwatch.probes.errors import one_line
-from bitwatch.probes.result import Result
-from bitwatch.tracking.records import Night
-
-SLOWDOWN = "slowdown"
-_FINDINGS_THAT_EXPLAIN = ("parts_verdict", "all_zero", "all_nan", "nonfinite")
+Happening = Literal["opened", "worsened", "resolved", "retired", "accepted", "muted", "unmuted"]
+BAD_NEWS = ("opened", "worsened", "unmuted")
 
 
 class AlertEvent(BaseModel):
@@ -19,117 +16,81 @@ class AlertEvent(BaseModel):
 
     id: str
     kind: str
-    """`mismatch` or `crash`, whichever opened it, or `slowdown`."""
-    event: Literal["opened", "resolved", "retired"]
+    """`mismatch`, `crash`, `unverified`, `slowdown`, `now_close`, `outputs_changed` or `fallback`."""
+    event: Happening
     suite: str
     series: str
+    topic: str
+    """What about the series it watches. A series has one alert at a time on each topic."""
     probe: str
     cell: str
     night: str
     reason: str
     since: str | None = None
-    """The night that `changes` is measured from: the last good one, or on recovery the one that opened the alert."""
+    """The night that `changes` is measured from: the last good one, or that of the alert's previous message."""
     changes: list[str] = []
+    flapping: bool = False
     cause: list[str] = []
-    """Sentences from the search that ran when the alert opened."""
+    """Sentences from the search that ran when the alert opened or worsened."""
+    cause_key: str | None = None
+    """The same for alerts that have one cause."""
+    by: str | None = None
+    why: str | None = None
+    until: datetime | None = None
+    """These three are of an acceptance or a mute."""
+    undelivered: bool = False
     run_id: str | None = None
+    result_id: str | None = None
+
+    def followed_by(self, event: Happening, **fields: object) -> "AlertEvent":
+        same = self.model_dump(include={"id", "kind", "suite", "series", "topic", "probe", "cell", "night", "reason"})
+        return AlertEvent.model_validate(same | {"event": event} | fields)
+
+
+@dataclass
+class Alert:
+    news: AlertEvent
+    """The event that opened it, or that last worsened it."""
+    closed: bool = False
+    acceptance: AlertEvent | None = None
+    mute: AlertEvent | None = None
 
     @property
-    def described(self) -> str:
-        lines = [
-            f"{self.event.capitalize()}: {self.kind} in {self.probe} / {self.cell} (night {self.night})",
-            self.reason,
-        ]
-        if self.since is not None:
-            since = f"since {'the last good run' if self.event == 'opened' else 'it opened'} (night {self.since})"
-            lines.append(
-                f"Changed {since}: {'; '.join(self.changes)}" if self.changes else f"No recorded fact changed {since}."
-            )
-        elif self.event == "opened":
-            lines.append("This series has no earlier good run.")
-        # The cause is longest, so it comes last, where a service's limit on length costs least.
-        cause = ["Cause:", *(f"- {sentence}" for sentence in self.cause)] if self.cause else []
-        return "\n".join([*lines, *([f"MLflow run {self.run_id}"] if self.run_id else []), *cause])
+    def is_open(self) -> bool:
+        return not self.closed and self.acceptance is None
+
+    @property
+    def is_muted(self) -> bool:
+        return bool(self.mute and self.mute.until and self.mute.until > datetime.now(UTC))
 
 
-def still_open(events: Iterable[AlertEvent]) -> list[AlertEvent]:
-    """The opening event of each alert that has not closed. `events` are oldest first."""
-    return [event for event in {event.id: event for event in events}.values() if event.event == "opened"]
+class Standing:
+    """Every alert of a suite, by id. An accepted one stays, in silence, until its problem goes or gets worse."""
 
+    def __init__(self, events: Iterable[AlertEvent] = ()) -> None:
+        self.alerts: dict[str, Alert] = {}
+        self._by_topic: dict[tuple[str, str], dict[str, Alert]] = {}
+        for event in events:
+            self.apply(event)
 
-def judge_night(
-    night: Night, results: Sequence[Result], open_alerts: Sequence[AlertEvent], unlisted_probes: Collection[str]
-) -> Iterator[AlertEvent]:
-    """The night's events. `unlisted_probes` are in the suite but did not run in full, so they retire nothing."""
-    by_series = {night.series_of(result): result for result in results}
-    for alert in open_alerts:
-        result = by_series.get(alert.series)
-        closing: dict[str, object] = {
-            "night": night.label,
-            "since": None,
-            "changes": [],
-            "cause": [],
-            "run_id": result and result.run_id,
-        }
-        if result is None:
-            if alert.probe not in unlisted_probes:
-                yield alert.model_copy(
-                    update={**closing, "event": "retired", "reason": "It is no longer in the suite."}
-                )
-        elif alert.kind == SLOWDOWN and result.status.agrees and "max_slowdown" not in result.facts:
-            yield alert.model_copy(update={**closing, "event": "retired", "reason": "It no longer has a max_slowdown."})
-        # Only a check that ran and passed resolves an alert: an unverified night leaves it open.
-        elif (result.too_slow is False) if alert.kind == SLOWDOWN else result.status.agrees:
-            reason = "It is within max_slowdown again." if alert.kind == SLOWDOWN else _explained(result)
-            yield alert.model_copy(update={**closing, "event": "resolved", "reason": reason})
+    def apply(self, event: AlertEvent) -> None:
+        if event.event in ("opened", "worsened"):
+            alert = self.alerts.setdefault(event.id, Alert(event))
+            alert.news, alert.closed, alert.acceptance = event, False, None
+            self._by_topic.setdefault((event.series, event.topic), {})[event.id] = alert
+        elif (found := self.alerts.get(event.id)) is None:
+            return
+        elif event.event in ("resolved", "retired"):
+            found.closed = True
+        elif event.event == "accepted":
+            found.acceptance = event
+        else:
+            found.mute = event if event.event == "muted" else None
 
-    # A mismatch that turns into a crash is the same problem, so both count as one kind here.
-    known = {(alert.series, alert.kind == SLOWDOWN) for alert in open_alerts}
-    for series, result in by_series.items():
-        if result.status.fails and (series, False) not in known:
-            yield _opened(night, result, result.status.value, _explained(result))
-        if result.too_slow and (series, True) not in known:
-            yield _opened(night, result, SLOWDOWN, _said(result, [SLOWDOWN]))
+    def on(self, series: str, topic: str) -> list[Alert]:
+        """Oldest first. Only the last can still stand."""
+        return list(self._by_topic.get((series, topic), {}).values())
 
-
-def _explained(result: Result) -> str:
-    return f"{result.reason} {_said(result, _FINDINGS_THAT_EXPLAIN)}".strip()
-
-
-def _said(result: Result, kinds: Collection[str]) -> str:
-    return " ".join(finding.message for finding in result.findings if finding.kind in kinds)
-
-
-def _opened(night: Night, result: Result, kind: str, reason: str) -> AlertEvent:
-    return AlertEvent(
-        id=uuid.uuid4().hex[:12],
-        kind=kind,
-        event="opened",
-        suite=night.suite,
-        series=night.series_of(result),
-        probe=result.probe,
-        cell=result.cell,
-        night=night.label,
-        reason=one_line(reason, 1200),
-        run_id=result.run_id,
-    )
-
-
-def changed_facts(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]:
-    changed = [key for key in sorted(before.keys() | after.keys()) if before.get(key) != after.get(key)]
-    for role in ("baseline", "candidate"):
-        # These go with a new version, and would bury it.
-        if f"{role}_version" in changed:
-            implied = {f"{role}_build_info", f"{role}_available_providers"}
-            if (
-                len({facts.get(role, "").removeprefix(facts.get(f"{role}_version", "")) for facts in (before, after)})
-                == 1
-            ):
-                implied.add(role)
-            changed = [key for key in changed if key not in implied]
-    return [f"{key}: {_brief(key, before)} -> {_brief(key, after)}" for key in changed]
-
-
-def _brief(key: str, facts: Mapping[str, str]) -> str:
-    value = facts.get(key, "unknown")
-    return value[:12] if key.endswith("sha256") else one_line(value, 100)
+    @property
+    def standing(self) -> list[Alert]:
+        return [alert for alert in self.alerts.values() if not alert.closed]

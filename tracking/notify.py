@@ -1,22 +1,25 @@
-"""Writing a night's alerts as one message, and sending it with Apprise."""
+"""Sending a message with Apprise."""
 
 import functools
 import hashlib
 import logging
-import re
-from collections import Counter
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 import apprise
 
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.settings import expand_variables
-from bitwatch.tracking.alerts import AlertEvent
+from bitwatch.tracking.alerts import BAD_NEWS, AlertEvent
+from bitwatch.tracking.messages import message_body, title
 
 _MARGIN = 100  # characters kept free for the closing line
+_PAUSES = (0, 1, 3)  # seconds before each try
 
-# Apprise's log lines carry URLs, and its masking leaves the tokens in their paths.
+# Apprise's log lines carry URLs, and its masking leaves the tokens in their paths. urllib3's do too.
 logging.getLogger("apprise").disabled = True
+logging.getLogger("urllib3.connectionpool").disabled = True
+logging.getLogger("urllib3.connection").disabled = True
 
 
 class Target:
@@ -25,49 +28,46 @@ class Target:
     def __init__(self, written: str, place: int, suite: str) -> None:
         self._written, self._suite = written, suite
         self.name = f"notify item {place + 1}"
-        self._apprise = apprise.Apprise()
-        try:
-            url = expand_variables(written).strip()
-        except UserError as error:
-            raise UserError(f"{self.name}: {error} To run without alerts, pass --no-alerts.") from None
-        if not self._apprise.add(url):
-            raise UserError(f"{self.name} is not an Apprise URL. Write one such as slack://TOKEN or json://HOST/PATH.")
-        for service in self._apprise:
-            # A service refuses a message over its limit, every night anew.
-            if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
-                service.overflow_mode = apprise.OverflowMode.TRUNCATE
 
     @functools.cached_property
     def key(self) -> str:
         """What is stored to say that this target got an event. A slow hash, since the URL may hold a password."""
         return hashlib.scrypt(self._written.encode(), salt=self._suite.encode(), n=2**14, r=8, p=1, dklen=6).hex()
 
-    def send(self, events: Sequence[AlertEvent]) -> bool:
-        counts = Counter(event.event for event in events)
-        # Apprise never escapes a title, so it holds nothing that a user or a model named.
-        title = "bitwatch: " + ", ".join(f"{n} alert{'s' * (n > 1)} {event}" for event, n in sorted(counts.items()))
-        room = min(service.body_maxlen for service in self._apprise) - len(title) - _MARGIN
-        outcome = self._apprise.notify(
-            title=title,
-            body=message_body(events, room),
-            body_format=apprise.NotifyFormat.TEXT,
-            notify_type=apprise.NotifyType.FAILURE if counts["opened"] else apprise.NotifyType.SUCCESS,
+    def check(self) -> apprise.Apprise:
+        """Raises UserError unless the URL can be used on this machine."""
+        services = apprise.Apprise()
+        if not services.add(expand_variables(self._written).strip()):
+            raise UserError("it is not an Apprise URL. Write one such as slack://TOKEN or json://HOST/PATH.")
+        for service in services:
+            # A service refuses a message over its limit, every night anew.
+            if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
+                service.overflow_mode = apprise.OverflowMode.TRUNCATE
+        return services
+
+    def send(self, events: Sequence[AlertEvent]) -> str | None:
+        """Returns why it failed, if it did."""
+        heading, bad = title(events), any(event.event in BAD_NEWS for event in events)
+        return self._send(heading, lambda room: message_body(events, room - len(heading) - _MARGIN), bad)
+
+    def send_test(self) -> str | None:
+        return self._send(
+            "bitwatch: a test", lambda _: "`bitwatch doctor` sent this to check that alerts arrive.", False
         )
-        return bool(outcome.status == apprise.AppriseResultStatus.SUCCESS)
 
-
-def message_body(events: Sequence[AlertEvent], room: int) -> str:
-    """New problems first, since a service's limit may leave room for only some."""
-    ordered = sorted(events, key=lambda event: event.event != "opened")
-    body = f"Suite {events[0].suite}"
-    for shown, event in enumerate(ordered):
-        entry = f"\n\n{event.described}"
-        if shown and len(body) + len(entry) > room:
-            return _without_mentions(f"{body}\n\nAnd {len(events) - shown} more: run `bitwatch alerts list`.")
-        body += entry
-    return _without_mentions(body)
-
-
-def _without_mentions(text: str) -> str:
-    """A zero-width space keeps an output named @here from calling a whole channel."""
-    return re.sub(r"@(?=here|channel|everyone|all\b|room\b)|<(?=[!@#])", "\\g<0>\u200b", text)
+    def _send(self, heading: str, body: Callable[[int], str], bad: bool) -> str | None:
+        try:
+            services = self.check()
+        except UserError as error:
+            return str(error).rstrip(".")
+        for pause in _PAUSES:
+            time.sleep(pause)
+            outcome = services.notify(
+                title=heading,
+                body=body(min(service.body_maxlen for service in services)),
+                body_format=apprise.NotifyFormat.TEXT,
+                notify_type=apprise.NotifyType.FAILURE if bad else apprise.NotifyType.SUCCESS,
+            )
+            if outcome.status == apprise.AppriseResultStatus.SUCCESS:
+                return None
+        return f"the service did not take it in {len(_PAUSES)} tries"

@@ -47,14 +47,16 @@ class Outbox:
     def put(self, entry: Entry) -> None:
         folder = self.folder / entry.result.id
         self.artifacts(entry).mkdir(parents=True, exist_ok=True)
-        for name, file in entry.result.attachments.items():
-            shutil.copyfile(file, self.artifacts(entry) / name)
         # The entry appears whole or not at all.
         with (folder / "partial").open("w", encoding="utf-8") as stream:
             stream.write(entry.model_dump_json())
             stream.flush()
             os.fsync(stream.fileno())
         (folder / "partial").replace(folder / _ENTRY)
+        # These come second: on a disk that is nearly full, the verdict matters more than its profiles.
+        for name, file in entry.result.attachments.items():
+            shutil.copyfile(file, folder / "partial")
+            (folder / "partial").replace(self.artifacts(entry) / name)
 
     def artifacts(self, entry: Entry) -> Path:
         return self.folder / entry.result.id / "artifacts"
@@ -63,8 +65,12 @@ class Outbox:
         return sorted(self.folder.glob(f"*/{_ENTRY}"))
 
     def remove(self, entry: Entry) -> None:
-        (self.folder / entry.result.id / _ENTRY).unlink()
-        shutil.rmtree(self.folder / entry.result.id)
+        (self.folder / entry.result.id / _ENTRY).unlink(missing_ok=True)
+        shutil.rmtree(self.folder / entry.result.id, ignore_errors=True)
+
+
+def waiting_results() -> int:
+    return sum(len(Outbox(folder.name).waiting()) for folder in (home_folder() / "outbox").glob("*/"))
 
 
 def abandoned_outboxes() -> Iterator[Outbox]:

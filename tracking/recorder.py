@@ -43,11 +43,11 @@ class Recorder:
         return Store()
 
     def keep(self, result: Result) -> None:
+        self._unsent[result.id] = result
         try:
             self._outbox.put(Entry(night=self.night, result=result))
-            self._unsent[result.id] = result
-        except OSError as error:
-            self.warnings.append(f"The result of {result.probe} / {result.cell} could not be saved: {error}.")
+        except OSError as error:  # the store may be on another disk, so it is still sent
+            self.warnings.append(f"The result of {result.probe} / {result.cell} could not be saved on disk: {error}.")
 
     def upload(self) -> None:
         """After a job. Once the store has failed, later jobs do not wait for it again."""
@@ -62,9 +62,10 @@ class Recorder:
         try:
             self._send_own()
         except StoreError as error:
+            self._failed = True
             self.warnings.append(
-                f"{str(error).rstrip('.')}. {len(self._unsent)} of the results wait in {self._outbox.folder.parent}, "
-                "and the next run will upload them."
+                f"{str(error).rstrip('.')}. {len(self._outbox.waiting())} of the results wait in "
+                f"{self._outbox.folder.parent}, and the next run will upload them."
             )
             return False
         for outbox in abandoned_outboxes():
@@ -80,7 +81,7 @@ class Recorder:
 
     def _send_own(self) -> None:
         for result in list(self._unsent.values()):
-            self._send(self._outbox, Entry(night=self.night, result=result), again=self._failed)
+            self._send(self._outbox, Entry(night=self.night, result=result), again=self._failed or bool(result.run_id))
             del self._unsent[result.id]
 
     def _send(self, outbox: Outbox, entry: Entry, again: bool) -> None:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import time
 import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
@@ -24,6 +25,7 @@ class Night(BaseModel):
     in_series: bool = True
     """False for pull requests and one-off commands, whose runs no alert or report may count."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    started_at: float = Field(default_factory=time.time)
 
     def series_of(self, result: Result) -> str:
         return digest(self.suite, result.probe, result.cell, result.pool)

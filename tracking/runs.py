@@ -1,19 +1,21 @@
 """Results as MLflow runs: one run a cell, in the suite's experiment."""
 
-import tempfile
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run, RunTag
+from pydantic import ValidationError
 
+from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import FORMAT, Result, Status
-from bitwatch.tracking.records import Night, RunRecord, metrics_of
-from bitwatch.tracking.store import Store, storable
+from bitwatch.tracking.records import Night, RunRecord, digest, metrics_of
+from bitwatch.tracking.store import WHOLE, Store, StoreError, storable
 
 RESULT_FILE = "result.json"
 MAX_RUN_NAME_LENGTH = 250
 MAX_REPRODUCER_BYTES = 256 << 20
 _SEARCHABLE_CAUSE = ("nodes", "optimizers", "first_bad_version", "fixed_in")
-_WHOLE = "attributes.status = 'FINISHED'"
+_UNJUDGED = "bitwatch.unjudged"
 
 
 def log_result(store: Store, night: Night, result: Result, artifacts: Path, again: bool) -> None:
@@ -28,6 +30,7 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
         run = earlier[0] if earlier else store.client.create_run(experiment, when, _identity(night, result), name)
         result.run_id = run_id = run.info.run_id
         if run.info.status == "FINISHED":
+            _log_files(store, run_id, result, artifacts)  # a verdict across cells may have added a finding
             return
         store.client.log_batch(
             run_id,
@@ -44,14 +47,15 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
 def log_cause(store: Store, result: Result) -> None:
     """Add a cause to the run of a result that is already stored."""
     if run_id := result.run_id:
-        with store.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+        with store.failing_clearly():
             store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in _cause(result).items()])
-            _log_files(store, run_id, result, Path(folder))
+            _log_files(store, run_id, result, None)
 
 
-def _log_files(store: Store, run_id: str, result: Result, artifacts: Path) -> None:
-    (artifacts / RESULT_FILE).write_text(result.model_dump_json(indent=1), encoding="utf-8")
-    store.client.log_artifacts(run_id, str(artifacts))
+def _log_files(store: Store, run_id: str, result: Result, artifacts: Path | None) -> None:
+    store.client.log_text(run_id, result.model_dump_json(indent=1), RESULT_FILE)
+    if artifacts and any(artifacts.glob("*")):
+        store.client.log_artifacts(run_id, str(artifacts))
     if isinstance(folder := result.cause.get("reproducer"), str):
         files = list(Path(folder).glob("*"))
         if files and sum(file.stat().st_size for file in files) <= MAX_REPRODUCER_BYTES:
@@ -81,7 +85,8 @@ def _identity(night: Night, result: Result) -> dict[str, str]:
         "probe": result.probe,
         "cell": result.cell,
         "pool": result.pool,
-        **({"series": night.series_of(result)} if night.in_series else {}),
+        "job": digest(night.id, result.job or ""),
+        **({"series": night.series_of(result), "unjudged": repr(night.started_at)} if night.in_series else {}),
     }
     return {f"bitwatch.{key}": storable(value) for key, value in tags.items()}
 
@@ -95,22 +100,52 @@ def _verdict(result: Result) -> dict[str, str]:
 
 def series_records(store: Store) -> list[RunRecord]:
     """Every result of every series, oldest first."""
-    runs = store.search(store.all_experiments(), f"tags.`bitwatch.series` != '' and {_WHOLE}")
+    runs = store.search(store.all_experiments(), f"tags.`bitwatch.series` != '' and {WHOLE}")
     once = {run.data.tags["bitwatch.result"]: run for run in runs if "bitwatch.status" in run.data.tags}
     return [_record(run) for run in reversed(once.values())]
 
 
-def last_good(store: Store, suite: str, series: str, for_speed: bool) -> RunRecord | None:
-    """The latest run whose sides agreed, or `for_speed`, that was within its limit."""
-    good = "tags.`bitwatch.too_slow` = 'false'" if for_speed else "tags.`bitwatch.agrees` = 'true'"
-    condition = f"tags.`bitwatch.series` = '{series}' and {good} and {_WHOLE}"
-    return next(map(_record, store.search([store.experiment(suite)], condition, most=1)), None)
+def results_of_job(store: Store, night: Night, job: str) -> list[Result]:
+    """What a worker has stored so far, oldest first."""
+    runs = store.search([store.experiment(night.suite)], f"tags.`bitwatch.job` = '{digest(night.id, job)}' and {WHOLE}")
+    once = {run.data.tags["bitwatch.result"]: run.info.run_id for run in reversed(runs)}
+    return [read_result(store, run_id) for run_id in once.values()]
 
 
-def find_record(store: Store, suite: str, run_id: str) -> RunRecord | None:
-    """None if the run has been deleted."""
-    runs = store.search([store.experiment(suite)], f"attributes.run_id = '{run_id}' and {_WHOLE}", most=1)
-    return next(map(_record, runs), None)
+def read_result(store: Store, run_id: str) -> Result:
+    try:
+        return Result.model_validate_json(store.read_file(run_id, RESULT_FILE))
+    except ValidationError as error:
+        raise StoreError(f"{RESULT_FILE} of the MLflow run {run_id} is damaged: {one_line(error, 200)}") from None
+
+
+def unjudged_results(
+    store: Store, suite: str, at_hand: Collection[str], warnings: list[str]
+) -> tuple[list[str], list[tuple[Night, Result]]]:
+    """The runs that alerts have yet to take into account, and their results, less those `at_hand`, by night."""
+    run_ids, found = [], []
+    for run in store.search([store.experiment(suite)], f"tags.`{_UNJUDGED}` != '' and {WHOLE}"):
+        tags = run.data.tags
+        try:
+            if tags["bitwatch.result"] not in at_hand:
+                night = Night(suite=suite, label=tags["bitwatch.night"], started_at=float(tags[_UNJUDGED]))
+                found.append((night, read_result(store, run.info.run_id)))
+            run_ids.append(run.info.run_id)
+        except StoreError as error:
+            warnings.append(f"The MLflow run {run.info.run_id} cannot be judged. Restore or delete it. {error}")
+    return run_ids, sorted(found, key=lambda pair: (pair[0].started_at, pair[1].finished_at))
+
+
+def mark_judged(store: Store, run_ids: Iterable[str]) -> None:
+    with store.failing_clearly():
+        for run_id in run_ids:
+            store.client.delete_tag(run_id, _UNJUDGED)
+
+
+def latest_change(store: Store) -> list[object]:
+    """Differs after each night, and whenever an alert's event is added, explained or delivered."""
+    experiments = [found for name in ("bitwatch-memory", "bitwatch-alerts") if (found := store.find_experiment(name))]
+    return [(run.info.run_id, run.data.tags) for run in store.search(experiments, WHOLE, most=50)]
 
 
 def newest_experiment(store: Store) -> str | None:

@@ -2,9 +2,11 @@
 
 import contextlib
 import os
+import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import requests
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
@@ -16,6 +18,8 @@ from bitwatch.probes.settings import home_folder, without_password
 from bitwatch.tracking.records import digest
 
 MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
+WHOLE = "attributes.status = 'FINISHED'"
+HEALTH_SECONDS = 3
 
 
 class StoreError(Unavailable):
@@ -44,12 +48,20 @@ def storable(text: str, most: int = MAX_VALUE_LENGTH) -> str:
     return text.replace("\0", "").encode(errors="replace").decode()[:most]
 
 
+def _check_it_answers(uri: str) -> None:
+    """A server that takes connections and says nothing would hold each call for minutes. Any answer will do."""
+    with contextlib.suppress(requests.exceptions.SSLError):  # MLflow has settings of its own for certificates
+        requests.get(f"{uri.rstrip('/')}/health", timeout=HEALTH_SECONDS, allow_redirects=False)
+
+
 class Store:
     def __init__(self) -> None:
         self.uri = tracking_uri()
         self._experiments: dict[str, str] = {}
         with self.failing_clearly(), contextlib.ExitStack() as stack:
-            if not is_server(self.uri):
+            if self.uri.startswith("http"):
+                _check_it_answers(self.uri)
+            elif not is_server(self.uri):
                 # Processes that create one SQLite store at the same time crash in its migrations.
                 home_folder().mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(home_folder() / "mlflow.lock"))
@@ -97,6 +109,10 @@ class Store:
                 if found := self.find_experiment(name):  # another run was first
                     return found
                 raise
+
+    def read_file(self, run_id: str, name: str) -> bytes:
+        with self.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+            return Path(self.client.download_artifacts(run_id, name, folder)).read_bytes()
 
     def all_experiments(self) -> list[str]:
         ids: list[str] = []

@@ -1,20 +1,24 @@
 """The MLflow UI: its links, and a server for the embedded store."""
 
 import contextlib
+import os
 import sys
 import webbrowser
 from collections.abc import Callable
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.server import LOOPBACK, free_port, serving
 from bitwatch.probes.settings import DEFAULT_UI_PORT, home_folder, without_password
 from bitwatch.tracking.runs import newest_experiment
 from bitwatch.tracking.store import Store, store_exists, tracking_uri
 
+LINKS_SETTING = "BITWATCH_MLFLOW_URL"
+
 
 def ui_address(port: int = DEFAULT_UI_PORT) -> str:
-    uri = tracking_uri()
+    uri = os.environ.get(LINKS_SETTING) or tracking_uri()
     return without_password(uri).rstrip("/") if uri.startswith("http") else f"http://{LOOPBACK}:{port}"
 
 
@@ -29,6 +33,12 @@ def run_link(experiment_id: str, run_id: str) -> str:
     return f"{ui_address()}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
 
 
+def mlflow_server(store: Store, port: int) -> contextlib.AbstractContextManager[Child]:
+    command = [sys.executable, "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
+    variables = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
+    return serving("The MLflow UI", command, home_folder(), variables, port, "/health")
+
+
 def open_ui(port: int = DEFAULT_UI_PORT, browser: bool = True, announce: Callable[[str], None] = print) -> None:
     """Open the list of runs. Unless the store is a server already, this serves it on loopback until interrupted."""
     if not store_exists():
@@ -41,9 +51,7 @@ def open_ui(port: int = DEFAULT_UI_PORT, browser: bool = True, announce: Callabl
         if not store.uri.startswith("http"):
             port = free_port(port)
             progress("starting the MLflow UI; Ctrl-C stops it")
-            command = [sys.executable, "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
-            variables = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-            server = stack.enter_context(serving("The MLflow UI", command, home_folder(), variables, port, "/health"))
+            server = stack.enter_context(mlflow_server(store, port))
         link = runs_link(store, port)
         announce(link)
         if browser:

@@ -1,21 +1,69 @@
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
 from bitwatch.cli.options import Json
 from bitwatch.cli.terminal import print_json, printable, working
 
-app = typer.Typer(no_args_is_help=True, help="See the state of alerts.", rich_markup_mode=None)
+if TYPE_CHECKING:
+    from bitwatch.tracking.alerts import AlertEvent
+
+app = typer.Typer(no_args_is_help=True, help="List, accept and mute alerts.", rich_markup_mode=None)
+
+Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="From `alerts list`. The start of an id will do.")]
+Why = Annotated[str | None, typer.Option("--reason", "--why", help="Recorded with the decision.")]
+By = Annotated[str | None, typer.Option(help="Who decides. Default: your MLflow user name, or your login.")]
 
 
 @app.command("list")
-def list_open(as_json: Json = False) -> None:
+def list_open(
+    history: Annotated[bool, typer.Option("--all", help="Every event so far, with acceptances and mutes.")] = False,
+    as_json: Json = False,
+) -> None:
     """List the open alerts of every suite."""
     from bitwatch import list_alerts
-    from bitwatch.probes.result import FORMAT
 
     with working():
-        alerts = list_alerts()
+        alerts, events = list_alerts(history), list_alerts(history=True)
+    _show(alerts, as_json, undelivered=sum(event.undelivered for event in events))
+
+
+@app.command()
+def accept(ids: Ids, why: Why = None, by: By = None, as_json: Json = False) -> None:
+    """Make the present state the normal. It no longer fails the exit code, and alerts again if it gets worse."""
+    from bitwatch import accept_alerts
+
+    with working():
+        events = accept_alerts(ids, why, by)
+    _show(events, as_json)
+
+
+@app.command()
+def mute(
+    ids: Ids,
+    until: Annotated[str, typer.Option(metavar="TIME", help="Such as 2027-01-31, 2027-01-31T08:00 or 3d.")],
+    why: Why = None,
+    by: By = None,
+    as_json: Json = False,
+) -> None:
+    """Silence alerts for a while. Until then they do not fail the exit code."""
+    from bitwatch import mute_alerts
+
+    with working():
+        events = mute_alerts(ids, until, why, by)
+    _show(events, as_json)
+
+
+def _show(events: "list[AlertEvent]", as_json: bool, **counts: int) -> None:
+    from bitwatch.probes.result import FORMAT
+    from bitwatch.tracking.messages import entries
+
     if as_json:
-        print_json({"format": FORMAT, "alerts": [alert.model_dump(mode="json") for alert in alerts]})
-    else:
-        entries = (f"Alert {alert.id} of suite {alert.suite}\n{alert.described}" for alert in alerts)
-        print(printable("\n\n".join(entries) or "No alert is open."))
+        print_json({"format": FORMAT, "alerts": [event.model_dump(mode="json") for event in events], **counts})
+        return
+    texts = [
+        f"Suite {event.suite}{', not yet delivered' * event.undelivered}\n{entries([event])[0]}" for event in events
+    ]
+    print(printable("\n\n".join(texts) or "No alert is open."))
+    if counts.get("undelivered"):
+        print(f"\n{counts['undelivered']} events have not been delivered. Try `bitwatch doctor SUITE --send-test`.")

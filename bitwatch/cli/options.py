@@ -6,6 +6,7 @@ import typer
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
 Track = Annotated[bool, typer.Option("--track", help="Log the results to MLflow, outside any series.")]
+Now = Annotated[bool, typer.Option("--now", help="Also start a night at once.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Any changed bit is a mismatch.")]
 MaxUlp = Annotated[int | None, typer.Option(help="The largest ULP distance that passes.")]
 Rtol = Annotated[float | None, typer.Option(help="Pass where |candidate - baseline| <= atol + rtol * |baseline|.")]

@@ -4,17 +4,23 @@ from typing import Annotated
 import typer
 
 from bitwatch.cli.options import Json
-from bitwatch.cli.terminal import print_json, working
+from bitwatch.cli.terminal import print_json, until_stopped, working
 
 
 def report(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: BITWATCH_HOME/report.")] = None,
+    port: Annotated[int | None, typer.Option(help="Serve it on this port, and redraw it after each night.")] = None,
+    host: Annotated[str, typer.Option(help="With --port. Any other needs BITWATCH_REPORT_AUTH.")] = "127.0.0.1",
     as_json: Json = False,
 ) -> None:
     """Draw status by night and timings by version as an HTML page."""
-    from bitwatch import write_report
+    from bitwatch import serve_report, write_report
     from bitwatch.probes.result import FORMAT
 
+    if port is not None:
+        with until_stopped():
+            serve_report(port, host, out, typer.echo)
+        return
     with working():
         page = write_report(out)
     if as_json:

@@ -13,6 +13,8 @@ def run(
     prefect: Annotated[bool, typer.Option("--prefect", help="Run as a Prefect flow, one task a job.")] = False,
     night: Annotated[str | None, typer.Option(metavar="LABEL", help="Name this night. Default: the time.")] = None,
     no_alerts: Annotated[bool, typer.Option("--no-alerts", help="Keep the runs out of every series.")] = False,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results as JUnit XML.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")] = None,
     as_json: Json = False,
 ) -> None:
     """Run a suite file, log it to MLflow and alert on what is new."""
@@ -20,5 +22,7 @@ def run(
     from bitwatch.cli.tables import finish
 
     with working():
-        outcome = run_suite(suite, only=only or [], prefect=prefect, night=night, alerts=not no_alerts)
+        outcome = run_suite(
+            suite, only=only or [], prefect=prefect, night=night, alerts=not no_alerts, junit=junit, markdown=markdown
+        )
     finish(outcome, as_json)

@@ -14,6 +14,7 @@ from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Comparison, Result
 from bitwatch.probes.runtimes.speed import ratio_in_words
+from bitwatch.tracking.messages import entries
 
 MOST_TENSORS = 20
 _COLOURS = {0: "green", 1: "bold red", 3: "yellow"}
@@ -41,13 +42,14 @@ def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
             + _failure_lines(result)
             + (_profile_lines(result) + _tensor_lines(result.comparisons) if tensors else [])
         )
+        lines += [f"  {waiver.how} by {waiver.by} (alert {waiver.alert}): {waiver.why}" for waiver in result.waived]
         if result.cause_in_words and not any(alert.cause == result.cause_in_words for alert in outcome.alerts):
             lines += ["  cause:", *(f"    {sentence}" for sentence in result.cause_in_words)]
         print(printable("\n".join(lines)))
     for summary in outcome.summaries:
         print(printable(f"\n{summary.probe}: {summary.message}"))
-    for alert in outcome.alerts:
-        print(printable(f"\n{alert.described}"))
+    for entry in entries(outcome.alerts):
+        print(printable(f"\n{entry}"))
     console = Console()
     if not console.is_terminal:
         console.width = 1000  # a log file has no edge to wrap at

@@ -5,6 +5,7 @@ import io
 import json
 import logging
 import re
+import signal
 import sys
 from collections.abc import Iterator
 
@@ -34,6 +35,21 @@ def show_progress() -> None:
 def working() -> Iterator[None]:
     """Sends what libraries print to standard error."""
     with contextlib.redirect_stdout(sys.stderr):
+        yield
+
+
+@contextlib.contextmanager
+def until_stopped() -> Iterator[None]:
+    """For a service, being told to stop is the normal end."""
+
+    def stop(*_: object) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM):  # a second one must not cut the tidying short
+            signal.signal(number, lambda *_: None)
+        raise KeyboardInterrupt
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, stop)
+    with contextlib.suppress(KeyboardInterrupt):
         yield
 
 

@@ -17,6 +17,7 @@ from bitwatch.probes.ort.verdict import Verdict, judge_cell
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes import speed
+from bitwatch.probes.runtimes.time_limit import OutOfTime
 from bitwatch.probes.runtimes.timing import time_pairs
 
 
@@ -39,6 +40,7 @@ class CellRunner:
         runs = self._baselines[key], run_side(plan.candidate, len(feeds.names), scratch)
         verdict = judge_cell(*runs, feeds.names, self._spec)
         verdict.findings += feeds.findings
+        fingerprints: dict[str, str] = {run.setup.role: run.fingerprint for run in runs if run.fingerprint}
         for outputs in runs[1].folder.glob("outputs-*"):
             shutil.rmtree(outputs)
 
@@ -46,6 +48,7 @@ class CellRunner:
         pairs = self._time(cell, plan, verdict) if self._spec.timing and comparable else []
         result = self._result(cell, verdict, _facts(plan, runs), _details(plan, runs))
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
+        result.fingerprints, result.fallbacks = fingerprints, _fallbacks(runs)
         if pairs:
             self._add_timings(result, pairs)
         if result.slower:
@@ -60,7 +63,7 @@ class CellRunner:
             return time_pairs(
                 lambda: start(plan.baseline), lambda: start(plan.candidate), spec.timing_pairs, spec.max_slowdown
             )
-        except (Failure, Unavailable) as error:
+        except (Failure, Unavailable, OutOfTime) as error:
             failure = error if isinstance(error, Failure) else None
             reason = f"Timing failed: {failure.sentence if failure else error}"
             if failure and failure.role == "candidate" and failure.kind != "unavailable":
@@ -74,8 +77,10 @@ class CellRunner:
     def _add_slower_ops(self, result: Result, plan: Plan) -> None:
         try:
             profiles = profile_both(plan, self._context.scratch, result.timings["latency_ms"])
-        except Failure as failure:
-            message = f"The ops that got slower cannot be named. {failure.sentence}"
+        except (Failure, Unavailable, OutOfTime) as error:
+            message = (
+                f"The ops that got slower cannot be named: {error.sentence if isinstance(error, Failure) else error}"
+            )
         else:
             ops = slower_ops(profiles[0], profiles[1], plan.candidate.model.graph.named_nodes)
             result.details["slower_ops"] = [each.model_dump() for each in ops]
@@ -123,6 +128,15 @@ class CellRunner:
 
 def _tolerances_in_words(spec: OrtSpec) -> str:
     return "; ".join([str(spec.tolerance), *(f"{name}: {own}" for name, own in spec.output_tolerance.items())])
+
+
+def _fallbacks(runs: tuple[SideRun, SideRun]) -> list[str] | None:
+    placements = {run.setup.role: placement for run in runs if (placement := run.placement)}
+    if len(placements) < len(runs):
+        return None
+    return sorted(
+        {f"{node.op} on the {role}" for role, placement in placements.items() for node in placement.fell_back}
+    )
 
 
 def _facts(plan: Plan, runs: tuple[SideRun, SideRun]) -> dict[str, str]:

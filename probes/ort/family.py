@@ -6,12 +6,14 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
-from bitwatch.probes.family import Context, Family, Inquiry, Job
+from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
 from bitwatch.probes.ort.cell import CellRunner
+from bitwatch.probes.ort.local_files import local_files
 from bitwatch.probes.ort.parts import summarize_parts
 from bitwatch.probes.ort.plan import Plan, Planner
 from bitwatch.probes.ort.replan import plan_again
 from bitwatch.probes.ort.runtime import Runtimes
+from bitwatch.probes.ort.session import Failure, start_session
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
@@ -44,6 +46,26 @@ class OrtFamily(Family[OrtSpec]):
         plan = context.prepared.get(result.cell) or plan_again(job, result, context)
         investigation = Investigation(plan, job.spec, result, Runtimes(job.folder), context.scratch)
         return investigation.run(inquiry).model_dump(mode="json")
+
+    def files(self, spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
+        return local_files(spec, folder)
+
+    def examine(self, job: Job[OrtSpec], context: Context) -> Iterator[Check]:
+        checked = set()
+        for cell, plan in Planner(with_ranges_listed(job), context).plan():
+            if not isinstance(plan, Plan):
+                yield Check(cell.name, False, str(plan))
+                continue
+            for setup in (each for each in (plan.baseline, plan.candidate) if each.side.text not in checked):
+                checked.add(setup.side.text)
+                try:
+                    with start_session(setup, context.scratch) as session:
+                        session.check_provider()
+                except Failure as failure:
+                    yield Check(setup.side.text, False, failure.sentence)
+                else:
+                    provider = setup.side.execution_provider.name
+                    yield Check(setup.side.text, True, f"ONNX Runtime {session.version} starts on {provider}.")
 
 
 FAMILY = OrtFamily()

@@ -1,8 +1,6 @@
 """Turning what a probe names as its model into checked files that every release will load."""
 
 import hashlib
-import os
-import shutil
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,7 +10,7 @@ from bitwatch.probes.family import Context
 from bitwatch.probes.ort.graph import Graph, read_graph
 from bitwatch.probes.ort.manifest import MANIFEST, Hints, read_manifest
 from bitwatch.probes.remote import Location
-from bitwatch.probes.user_files import read_head
+from bitwatch.probes.user_files import link_or_copy, read_head
 
 WHOLE = ""  # the name of the only part of a model that has no manifest
 
@@ -45,13 +43,13 @@ def list_parts(location: Location, context: Context) -> dict[str, Source]:
         if not path.is_dir():
             return {WHOLE: Source(location)}
         if not (path / MANIFEST).exists():
-            return {WHOLE: Source(location / _only_model_in(path))}
+            return {WHOLE: Source(location / only_model_in(path))}
     manifest = location / MANIFEST
     parts = read_manifest(manifest.fetch(context), manifest.address)
     return {name: Source(location / part.filename, part.hints) for name, part in parts.items()}
 
 
-def _only_model_in(folder: Path) -> str:
+def only_model_in(folder: Path) -> str:
     names = sorted(path.name for path in folder.glob("*.onnx"))
     if len(names) == 1 and (folder / "MLmodel").exists():  # as MLflow's onnx flavour saves a model
         return names[0]
@@ -89,11 +87,3 @@ def _gathered(path: Path, data_files: dict[str, Path], scratch: Path) -> Path:
     for name, file in files.items():
         link_or_copy(file, folder / name)
     return folder / path.name
-
-
-def link_or_copy(file: Path, place: Path) -> None:
-    place.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        os.link(file.resolve(), place)
-    except OSError:
-        shutil.copyfile(file, place)

@@ -1,19 +1,17 @@
 """Finding or building the interpreter that holds a side's ONNX Runtime."""
 
-import os
-import shutil
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
-from bitwatch.probes.errors import Unavailable, UserError, tried_once
+from bitwatch.probes.errors import Unavailable, tried_once
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.environments import Environment
+from bitwatch.probes.runtimes.interpreters import named_interpreter
 from bitwatch.probes.runtimes.machine import has_cuda_driver
 from bitwatch.probes.runtimes.packages import latest_release
-from bitwatch.probes.user_files import locate
 
 FIRST_WITH_NUMPY_2 = Version("1.19")  # earlier releases import under numpy 2, and then segfault
 FIRST_WITH_CUDA_EXTRAS = Version("1.21")
@@ -41,7 +39,7 @@ class Runtimes:
 
     def resolve(self, side: Side) -> Runtime:
         if side.python or side.version == "installed":
-            python = self._interpreter(side.python) if side.python else sys.executable
+            python = named_interpreter(side.python, self._folder) if side.python else sys.executable
             release = None if side.version == "installed" else Version(side.version)
             return Runtime((python,), release, "Install it there, or name a release such as latest.")
         provider = side.execution_provider
@@ -60,13 +58,3 @@ class Runtimes:
         self._ensure(environment)
         # Isolated mode, or PYTHONPATH could put one onnxruntime on both sides.
         return Runtime((str(environment.python), "-I"), release, f"Delete {environment.folder} to have it rebuilt.")
-
-    def _interpreter(self, written: str) -> str:
-        path = locate(written, self._folder)
-        if path.is_dir():
-            path = path / "bin" / "python"
-        if path.is_file() and os.access(path, os.X_OK):
-            return str(path)
-        if "/" not in written and (found := shutil.which(written)):
-            return found
-        raise UserError(f"python={written}: {path} is not a program. Name an interpreter that has onnxruntime.")

@@ -134,6 +134,11 @@ class Session:
             self._check_provider_starts()
             raise
 
+    def check_provider(self) -> None:
+        """Raises unless the build is the one asked for, and its provider starts."""
+        self._check_runtime()
+        self._check_provider_starts()
+
     def feed(self, number: int, index: Path | None = None) -> None:
         self._ask("reading its inputs", "feed", index=str(index or self._setup.feeds.index), number=number)
 

@@ -1,6 +1,8 @@
 """Running one side once, in a fresh process, for its outputs and its profile."""
 
 import dataclasses
+import functools
+import hashlib
 import tempfile
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -24,6 +26,11 @@ class SideRun:
     profile: Profile | None = None
     location: Path | None = None
     """The folder that onnxruntime was imported from."""
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        hashes = [outcome.sha256() for outcome in self.outcomes if not isinstance(outcome, Failure)]
+        return hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes else None
 
     @property
     def placement(self) -> Placement | None:

@@ -11,7 +11,7 @@ from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
 from bitwatch.probes.ort.session import start_session
-from bitwatch.probes.runtimes.timing import host_lock
+from bitwatch.probes.runtimes.host_lock import host_lock
 
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 31, 1.0
 LEAST_SHARE = 0.1

@@ -44,6 +44,14 @@ class StoredTensors(Mapping[str, Array]):
             {each["name"]: Stored(each["dtype"], tuple(each["shape"]), folder / each["file"]) for each in entries}
         )
 
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for name, stored in self.files.items():
+            digest.update(repr((name, stored.dtype, stored.shape)).encode())
+            with stored.file.open("rb") as stream:
+                hashlib.file_digest(stream, lambda: digest)
+        return digest.hexdigest()
+
     def __getitem__(self, name: str) -> Array:
         return self.files[name].read()
 

@@ -41,11 +41,17 @@ class Child:
     """A process that lives for the length of a `with` block.
 
     `ask` sends it a line of JSON and waits for a line that starts with REPLY_MARK. Its standard error, and with
-    `log_stdout` its standard output, go to a file, so that it can never block on a full pipe.
+    `log_stdout` its standard output, go to a file, so that it can never block on a full pipe. With `show_log` both go
+    to our own standard error instead, for one that runs for months.
     """
 
     def __init__(
-        self, command: Sequence[str], folder: Path, variables: Mapping[str, str] | None = None, log_stdout: bool = False
+        self,
+        command: Sequence[str],
+        folder: Path,
+        variables: Mapping[str, str] | None = None,
+        log_stdout: bool = False,
+        show_log: bool = False,
     ) -> None:
         self._output = b""
         with contextlib.ExitStack() as stack:
@@ -66,8 +72,8 @@ class Child:
                     cwd=folder,
                     env={**child_environment(), **(variables or {})},
                     stdin=subprocess.PIPE,
-                    stdout=self._log if log_stdout else subprocess.PIPE,
-                    stderr=self._log,
+                    stdout=2 if show_log else self._log if log_stdout else subprocess.PIPE,
+                    stderr=2 if show_log else self._log,
                     process_group=self._watchdog.pid,
                 )
             except OSError as error:
@@ -130,9 +136,12 @@ class Child:
     def wait(self) -> int:
         return self._process.wait()
 
+    def ask_to_stop(self) -> None:
+        self._send(signal.SIGTERM)
+
     def stop(self, grace: float) -> None:
         """Ask it to end, for a server that has something to save. Leaving the block kills what remains."""
-        self._send(signal.SIGTERM)
+        self.ask_to_stop()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self._process.wait(grace)
 

@@ -1,5 +1,6 @@
-"""One cached virtual environment for each release of a runtime."""
+"""One cached virtual environment for each release of a runtime, or set of requirements."""
 
+import abc
 import hashlib
 import platform
 import shutil
@@ -17,24 +18,24 @@ from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left
 from bitwatch.probes.settings import cache_folder
 
 
-@dataclass(frozen=True)
-class Environment:
-    package: str
-    release: Version
-    extras: tuple[str, ...] = ()
-    companions: tuple[str, ...] = ()
-    """Further requirements, such as a bound on numpy."""
+class CachedEnvironment(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def requirements(self) -> list[str]: ...
 
     @property
-    def requirements(self) -> list[str]:
-        extras = f"[{','.join(self.extras)}]" if self.extras else ""
-        return [f"{self.package}{extras}=={self.release}", *self.companions]
+    @abc.abstractmethod
+    def label(self) -> str: ...
+
+    @abc.abstractmethod
+    def base_python(self) -> str:
+        """An interpreter's path, or a version for uv to download."""
 
     @property
     def folder(self) -> Path:
         # The machine is in the key because a home folder may be shared with another kind of processor.
         key = hashlib.sha256(repr((self.requirements, platform.system(), platform.machine())).encode()).hexdigest()
-        return cache_folder() / "environments" / f"{self.package}-{self.release}-{key[:8]}"
+        return cache_folder() / "environments" / f"{self.label.replace(' ', '-')}-{key[:8]}"
 
     @property
     def python(self) -> Path:
@@ -65,8 +66,8 @@ class Environment:
         return self._marker.exists() and self.python.exists()
 
     def _build(self) -> None:
-        python = python_for(self.package, self.release)
-        progress(f"installing {self.package} {self.release}")
+        python = self.base_python()
+        progress(f"installing {self.label}")
         self._marker.unlink(missing_ok=True)
         shutil.rmtree(self.folder, ignore_errors=True)  # whatever a killed build left
         try:
@@ -74,7 +75,28 @@ class Environment:
         except Unavailable as error:
             if Path(python).is_absolute():
                 raise
-            raise Unavailable(f"{self.package} {self.release} needs Python {python}: install it. {error}") from None
+            raise Unavailable(f"{self.label} needs Python {python}: install it. {error}") from None
         # Compiling all bytecode now would take most of the time. Isolated mode caches what it imports, on first use.
-        run_uv(["pip", "install", f"--python={self.python}", "--only-binary=:all:", *self.requirements])
+        run_uv(["pip", "install", f"--python={self.python}", "--only-binary=:all:", "--", *self.requirements])
         self._marker.touch()
+
+
+@dataclass(frozen=True)
+class Environment(CachedEnvironment):
+    package: str
+    release: Version
+    extras: tuple[str, ...] = ()
+    companions: tuple[str, ...] = ()
+    """Further requirements, such as a bound on numpy."""
+
+    @property
+    def requirements(self) -> list[str]:
+        extras = f"[{','.join(self.extras)}]" if self.extras else ""
+        return [f"{self.package}{extras}=={self.release}", *self.companions]
+
+    @property
+    def label(self) -> str:
+        return f"{self.package} {self.release}"
+
+    def base_python(self) -> str:
+        return python_for(self.package, self.release)

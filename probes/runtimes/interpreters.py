@@ -1,4 +1,4 @@
-"""Choosing a Python for which a release has a wheel."""
+"""Finding a Python: the one that a user names, or one for which a release has a wheel."""
 
 import os
 import shutil
@@ -7,9 +7,10 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.packages import THIS_PYTHON, NoSolution, no_such_release, resolve
+from bitwatch.probes.user_files import locate
 
 OLDEST_MINOR = 8
 
@@ -31,6 +32,18 @@ def python_for(package: str, release: Version) -> str:
     if not suitable:
         raise Unavailable(f"{package} {release} has no wheel for this machine. Name your own build with python=PATH.")
     return suitable[0]
+
+
+def named_interpreter(written: str, folder: Path) -> str:
+    """A program, a virtual environment, or a name on PATH."""
+    path = locate(written, folder)
+    if path.is_dir():
+        path = path / "bin" / "python"
+    if path.is_file() and os.access(path, os.X_OK):
+        return str(path)
+    if "/" not in written and (found := shutil.which(written)):
+        return found
+    raise UserError(f"python={written}: {path} is not a program. Name an interpreter that has what the probe needs.")
 
 
 def find_python(version: str) -> str | None:

@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import os
 import platform
 import shutil
 from dataclasses import dataclass
@@ -25,9 +26,22 @@ def machine_facts() -> dict[str, str]:
         "machine": platform.node(),
         "os": platform.platform(),
         "cpu": _cpu_name(),
+        "cores": str(os.cpu_count()),
         "gpu": ", ".join(gpu.name for gpu in gpus) or "none",
         "driver": gpus[0].driver if gpus else "none",
     }
+
+
+def hardware_pools() -> list[str]:
+    """The pools that this machine can serve. A Jetson is no `cuda` worker, since no published GPU wheel runs there."""
+    jetson = bool(_first_line("/etc/nv_tegra_release"))
+    found = {
+        "cpu": True,
+        "cuda": not jetson and has_cuda_driver() and bool(nvidia_gpus()),
+        "jetson": jetson,
+        "tenstorrent": any(Path("/dev/tenstorrent").glob("[0-9]*")),
+    }
+    return [pool for pool, present in found.items() if present]
 
 
 def has_cuda_driver() -> bool:

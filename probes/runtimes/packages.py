@@ -12,6 +12,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.retries import with_retries
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.settings import cache_folder, without_password
 
@@ -45,6 +46,10 @@ def uv_settings() -> dict[str, str]:
 
 
 def run_uv(arguments: Sequence[str], text: str = "") -> str:
+    return with_retries(lambda: _run_uv_once(arguments, text), Unavailable, final=NoSolution)
+
+
+def _run_uv_once(arguments: Sequence[str], text: str) -> str:
     # It runs in the cache, out of reach of the pins in whatever project the user is standing in.
     folder = cache_folder()
     folder.mkdir(parents=True, exist_ok=True)

@@ -15,14 +15,14 @@ START_SECONDS = 300
 STOP_SECONDS = 10
 
 
-def free_port(wanted: int = 0) -> int:
+def free_port(wanted: int = 0, option: str = "--port") -> int:
     """Check that the wanted port is free. With 0, the system picks one."""
     with socket.socket() as probe:
         probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
             probe.bind((LOOPBACK, wanted))
         except (OSError, OverflowError) as error:
-            raise UserError(f"port {wanted} cannot be used: {error}. Choose another with --port.") from None
+            raise UserError(f"port {wanted} cannot be used: {error}. Choose another with {option}.") from None
         return int(probe.getsockname()[1])
 
 

@@ -1,21 +1,13 @@
 """Timing two sides against each other. docs/timing.md explains the method."""
 
 import contextlib
-import fcntl
-import os
 import random
 import statistics
-import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Protocol
 
-from bitwatch.probes.errors import Unavailable
-from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.host_lock import host_lock
 from bitwatch.probes.runtimes.speed import Pair, Samples, is_too_slow
-from bitwatch.probes.runtimes.time_limit import check_time
-
-# One fixed path, so that runs with other users, homes, caches or TMPDIRs still take turns.
-HOST_LOCK = "/tmp/bitwatch-timing.lock"
 
 WARM_UP_SECONDS = 0.05
 ROUND_SECONDS = 0.01
@@ -71,32 +63,3 @@ def _warm_up(side: Timed) -> float:
     while sum(times) < 1000 * WARM_UP_SECONDS and len(times) < 100:
         times += side.time_calls(len(times))
     return max(statistics.median(times), 1e-6)
-
-
-@contextlib.contextmanager
-def host_lock() -> Iterator[None]:
-    """flock works on a file opened for reading, so users can share one that only its maker may write."""
-    try:
-        with contextlib.suppress(FileExistsError):
-            os.close(os.open(HOST_LOCK, os.O_CREAT | os.O_EXCL))
-            os.chmod(HOST_LOCK, 0o444)  # noqa: PTH101
-        descriptor = os.open(HOST_LOCK, os.O_RDONLY | os.O_NOFOLLOW)
-    except OSError as error:
-        raise Unavailable(f"the timing lock {HOST_LOCK} cannot be opened: {error.strerror}.") from None
-    try:
-        if not _take(descriptor):
-            progress("waiting for another run on this host to finish timing")
-            while not _take(descriptor):
-                check_time()
-                time.sleep(0.1)
-        yield
-    finally:
-        os.close(descriptor)
-
-
-def _take(descriptor: int) -> bool:
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        return False
-    return True

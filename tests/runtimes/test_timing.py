@@ -74,7 +74,7 @@ def test_verdicts():
 def test_a_run_with_another_home_and_cache_waits_its_turn(tmp_path):
     code = """
 import logging
-from bitwatch.probes.runtimes.timing import host_lock
+from bitwatch.probes.runtimes.host_lock import host_lock
 logging.basicConfig(level='INFO')
 with host_lock(): print('timing')"""
     elsewhere = dict.fromkeys(("BITWATCH_HOME", "BITWATCH_CACHE", "TMPDIR", "HOME"), str(tmp_path))

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import onnx
 
-from bitwatch.probes.errors import listing, one_line
+from bitwatch.probes.errors import listing, markdown_text, one_line
 from bitwatch.probes.ort.cause.record import Cause
 from bitwatch.probes.ort.cause.wording import SYMPTOMS, findings_in_words
 from bitwatch.probes.ort.side import Side
@@ -24,7 +24,7 @@ def write_bug_report(
     subject = listing(dict.fromkeys(cause.optimizers or cause.ops), 4) if cause.optimizers or cause.ops else "A model"
     public = cause.model_copy(update={"workaround": None, "reproducer": None})
     lines = [
-        f"# {_plain(subject)}: {SYMPTOMS[cause.symptom or 'values']} in ONNX Runtime {_plain(version)}",
+        f"# {markdown_text(subject)}: {SYMPTOMS[cause.symptom or 'values']} in ONNX Runtime {markdown_text(version)}",
         "",
         "> **Before you file this:** the model files hold the weights of these nodes, and the .npz files hold values",
         "> computed from your inputs. Attach them only if you may share them, and delete this note.",
@@ -34,7 +34,7 @@ def write_bug_report(
         f"- **Baseline**: {_described(sides[0], versions[0])}",
         f"- **Candidate**: {_described(sides[1], versions[1])}",
         "",
-        *(f"{_plain(sentence)}\n" for sentence in findings_in_words(public)),
+        *(f"{markdown_text(sentence)}\n" for sentence in findings_in_words(public)),
         *_fenced(_graph_text(folder / "model.onnx")),
         "### To reproduce",
         "",
@@ -53,13 +53,13 @@ def write_bug_report(
         "Architecture": platform.machine(),
         "Execution Provider": side.execution_provider.name,
     }
-    lines += [f"### {heading}\n\n{_plain(text)}\n" for heading, text in facts.items()]
+    lines += [f"### {heading}\n\n{markdown_text(text)}\n" for heading, text in facts.items()]
     (folder / "report.md").write_text("\n".join(lines), encoding="utf-8")
 
 
 def _described(side: Side, version: str) -> str:
     settings = "".join(f", {key} = {value}" for key, value in (side.provider_options | side.session).items())
-    return _plain(f"{version} on {side.execution_provider.name}, optimisation {side.opt}{settings}")
+    return markdown_text(f"{version} on {side.execution_provider.name}, optimisation {side.opt}{settings}")
 
 
 def _graph_text(path: Path) -> str:
@@ -74,8 +74,3 @@ def _graph_text(path: Path) -> str:
 def _fenced(text: str) -> list[str]:
     fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
     return [fence, text, fence, ""]
-
-
-def _plain(text: str) -> str:
-    """Names from a model stay text: no markup, no link, and no mention of a person or an issue."""
-    return re.sub(r"[@#]", "\\g<0>\u200b", re.sub(r"[\\`*\[\]<>&~|]|\b_|_\b", r"\\\g<0>", one_line(text, 2000)))

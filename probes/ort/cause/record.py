@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, computed_field
 
 from bitwatch.probes.ort.slower_ops import SlowerOp
 
@@ -64,3 +64,12 @@ class Cause(BaseModel):
     finished: list[str] = []
     unfinished: list[str] = []
     seconds: float = 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def key(self) -> str | None:
+        """Passes or op types, and not node names, so that one fault in two models is one cause."""
+        if {"nodes", "optimizers"} & set(self.unfinished):
+            return None
+        names = self.optimizers or sorted(set(self.ops)) or [each.op for each in self.slower_ops[:1]]
+        return f"ort: {', '.join(names)}" if names else None

@@ -1,0 +1,145 @@
+"""Checking what a night depends on, before a night has to find out."""
+
+import os
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from bitwatch.flows.heartbeat import check_heartbeat, send_heartbeat
+from bitwatch.flows.jobs import job_context
+from bitwatch.flows.night import targets_of
+from bitwatch.flows.prefect_server import prefect_server
+from bitwatch.flows.suite import Suite, load_suite
+from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.family import Check, Job, family_named
+from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.machine import hardware_pools, machine_facts
+from bitwatch.probes.runtimes.packages import latest_release
+from bitwatch.probes.settings import cache_folder, home_folder, without_password
+
+LEAST_FREE_BYTES = 2 << 30
+
+
+def diagnose(suite: str | Path | None = None, *, send_test: bool = False) -> list[Check]:
+    """Check this machine and its servers, and with a suite also its files, runtimes, pools and alert targets."""
+    if send_test and suite is None:
+        raise UserError("a test message needs a suite, to say where it goes. Name one.")
+    loaded = None if suite is None else load_suite(Path(suite))
+    checks = [
+        *_guarded("hardware", _hardware),
+        *_guarded("BITWATCH_HOME", lambda: _folder("BITWATCH_HOME", home_folder())),
+        *_guarded("BITWATCH_CACHE", lambda: _folder("BITWATCH_CACHE", cache_folder())),
+        *_guarded("package index", _package_index),
+        *_guarded("MLflow", _mlflow),
+        *_guarded("Prefect", lambda: _prefect(loaded)),
+    ]
+    return checks + ([*_probes(loaded), *_alert_targets(loaded, send_test)] if loaded else [])
+
+
+def _guarded(subject: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:
+    progress(f"checking {subject}")
+    try:
+        yield from checks()
+    except (UserError, Unavailable, OSError) as error:
+        yield Check(subject, False, str(error))
+
+
+def _hardware() -> Iterator[Check]:
+    facts, pools = machine_facts(), hardware_pools()
+    found = f"{facts['cpu']}, {facts['cores']} cores; GPU: {facts['gpu']}. A worker here joins {', '.join(pools)}."
+    yield Check("hardware", True, found)
+    if shutil.which("nvidia-smi") and not {"cuda", "jetson"} & set(pools):
+        remedy = "Check that nvidia-smi lists the GPU and that libcuda.so.1 loads; a container needs --gpus all."
+        yield Check("GPU", False, f"NVIDIA's tools are installed, but no GPU can be used. {remedy}")
+
+
+def _folder(setting: str, folder: Path) -> Iterator[Check]:
+    there = next(each for each in (folder, *folder.parents) if each.exists())
+    try:
+        tempfile.TemporaryFile(dir=there).close()
+    except OSError as error:
+        raise UserError(f"{folder} cannot be written: {error.strerror}. Set {setting} to another folder.") from None
+    free = shutil.disk_usage(there).free
+    remedy = "" if free >= LEAST_FREE_BYTES else f" Make room, or set {setting} to a folder on another disk."
+    yield Check(setting, not remedy, f"{folder} has {free / 1e9:.1f} GB free.{remedy}")
+
+
+def _package_index() -> Iterator[Check]:
+    yield Check("package index", True, f"Its newest onnxruntime is {latest_release('onnxruntime')}.")
+
+
+def _mlflow() -> Iterator[Check]:
+    from bitwatch.tracking.decisions import list_alerts
+    from bitwatch.tracking.outbox import waiting_results
+    from bitwatch.tracking.store import StoreError, store_exists, tracking_uri
+
+    if waiting := waiting_results():
+        yield Check("outbox", False, f"{waiting} results wait for MLflow. The next run that reaches it uploads them.")
+    try:
+        events = list_alerts(history=True)
+    except StoreError as error:
+        settings = "MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
+        raise StoreError(f"{error} Check that it is running, and check {settings}.") from None
+    state = "answers" if store_exists() else "will be made by the first run"
+    yield Check("MLflow", True, f"{without_password(tracking_uri())} {state}.")
+    if undelivered := sum(event.undelivered for event in events):
+        remedy = "Find the target that fails with `bitwatch doctor SUITE --send-test`. They are sent once it works."
+        yield Check("alert delivery", False, f"{undelivered} alert events have not been delivered. {remedy}")
+
+
+def _prefect(suite: Suite | None) -> Iterator[Check]:
+    if not (url := os.environ.get("PREFECT_API_URL")):
+        yield Check("Prefect", True, "PREFECT_API_URL is not set, so `run --prefect` and `serve` start their own.")
+        return
+    with prefect_server():
+        from bitwatch.flows.fleet.deployments import workers_online
+        from bitwatch.flows.fleet.pools import NIGHTS
+
+        yield Check("Prefect", True, f"{without_password(url)} answers.")
+        for pool in (NIGHTS, *suite.pools) if suite else ():
+            count, option = workers_online(pool), "--nights" if pool == NIGHTS else f"--pool {pool}"
+            remedy = "" if count else f" Start one on the right machine: bitwatch worker {option}"
+            yield Check(f"pool {pool}", bool(count), f"Workers online: {count}.{remedy}")
+
+
+def _probes(suite: Suite) -> Iterator[Check]:
+    """In a fleet, a job for other hardware is that pool's business."""
+    for job in suite.jobs():
+        if job.pool in hardware_pools() or not os.environ.get("PREFECT_API_URL"):
+
+            def examine(job: Job[Any] = job) -> Iterator[Check]:
+                with job_context() as context:
+                    for check in family_named(job.spec.family).examine(job, context):
+                        yield replace(check, subject=f"{job.spec.name} / {check.subject}")
+
+            yield from _guarded(job.spec.name, examine)
+
+
+def _alert_targets(suite: Suite, send_test: bool) -> Iterator[Check]:
+    if not suite.alerts.notify:
+        yield Check("alerts", True, "No notify URL is set, so alerts are only recorded. Add one under [alerts].")
+    untried = "Its URL is well formed. Whether messages arrive is unknown: add --send-test."
+    for target in targets_of(suite):
+        try:
+            target.check()
+            trouble = target.send_test() if send_test else None
+        except UserError as error:
+            yield Check(target.name, False, str(error))
+            continue
+        failed = (
+            f"A test message failed: {trouble}. Check the URL's token, and that this machine can reach the service."
+        )
+        yield Check(
+            target.name, not trouble, failed if trouble else "A test message went out." if send_test else untried
+        )
+    if suite.alerts.heartbeat:
+        try:
+            check_heartbeat(suite.alerts.heartbeat)
+            troubles = send_heartbeat(suite.alerts.heartbeat) if send_test else []
+        except UserError as error:
+            troubles = [str(error)]
+        fine = "It was sent." if send_test else untried
+        yield Check("heartbeat", not troubles, f"{troubles[0]} Check it with your monitor." if troubles else fine)

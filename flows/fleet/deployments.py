@@ -1,0 +1,59 @@
+"""Registering a suite's schedule, and the flows that its pools run."""
+
+from typing import Any
+from uuid import UUID
+
+from prefect import Flow
+from prefect.client.orchestration import get_client
+from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
+from prefect.schedules import Cron
+from prefect.types.entrypoint import EntrypointType
+
+from bitwatch.flows.fleet.job_flows import explain_flow, job_flow
+from bitwatch.flows.fleet.night_flows import follow_up, scheduled_night
+from bitwatch.flows.fleet.pools import NIGHTS, create_pools, prefect_name
+from bitwatch.flows.suite import Suite
+
+
+def register(suite: Suite, source: str, name: str) -> UUID:
+    """Doing it again replaces the schedule and the source, and adds nothing."""
+    pools = suite.pools
+    create_pools([NIGHTS, *pools])
+    for pool in pools:
+        for flow in (job_flow, explain_flow):
+            _apply(flow, pool, pool)
+    _apply(follow_up, NIGHTS, NIGHTS)
+    schedules = [Cron(suite.schedule, timezone=suite.timezone, slug="bitwatch")] if suite.schedule else []
+    deployment = _apply(scheduled_night, name, NIGHTS, parameters={"source": source}, schedules=schedules)
+    if not schedules:  # an empty list leaves the old schedule in place
+        with get_client(sync_client=True) as client:
+            for schedule in client.read_deployment_schedules(deployment):
+                client.delete_deployment_schedule(deployment, schedule.id)
+    return deployment
+
+
+def start_now(deployment: UUID) -> None:
+    with get_client(sync_client=True) as client:
+        client.create_flow_run_from_deployment(deployment)
+
+
+def workers_online(pool: str) -> int:
+    """Prefect calls a worker online for about a minute and a half after it has died."""
+    with get_client(sync_client=True) as client:
+        try:
+            return sum(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(prefect_name(pool)))
+        except (ObjectNotFound, PrefectHTTPStatusError):
+            return 0
+
+
+def _apply(flow: Flow[..., None], name: str, pool: str, **settings: Any) -> UUID:
+    # By module, so that a worker needs bitwatch installed and nothing else.
+    deployment = RunnerDeployment.from_flow(
+        flow,
+        prefect_name(name),
+        work_pool_name=prefect_name(pool),
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        **settings,
+    )
+    return deployment.apply(_sync=True)  # type: ignore[call-arg,return-value]

@@ -1,0 +1,95 @@
+"""The scheduled night, and the follow-up that ends it if its own worker could not."""
+
+import contextlib
+import math
+import time
+from typing import Any
+from uuid import UUID
+
+from prefect import flow
+from prefect.client.orchestration import get_client
+from prefect.exceptions import ObjectNotFound
+from prefect.runtime import flow_run
+
+from bitwatch.dashboards.report import write_report
+from bitwatch.flows.fleet.bundle import PREFIX, open_suite
+from bitwatch.flows.fleet.crew import FOLLOW_UP_FLOW, GRACE_SECONDS, FleetCrew, start_flow
+from bitwatch.flows.fleet.pools import NIGHTS
+from bitwatch.flows.fleet.run_log import progress_in_run_log
+from bitwatch.flows.fleet.secrets import with_alert_urls
+from bitwatch.flows.night import deadline_of, judge_alerts, run_night
+from bitwatch.flows.suite import Suite
+from bitwatch.probes.progress import progress
+from bitwatch.probes.retries import with_retries
+from bitwatch.probes.settings import number_setting
+from bitwatch.tracking.messages import entries
+from bitwatch.tracking.recorder import recording
+from bitwatch.tracking.records import Night, digest
+from bitwatch.tracking.store import StoreError
+
+NIGHT_FLOW = "bitwatch-night"
+RETRY_SETTING = "BITWATCH_RETRY_SECONDS"
+
+
+@flow(name=NIGHT_FLOW, persist_result=False, retries=0)
+def scheduled_night(source: str) -> None:
+    """Completes whatever the cells' statuses."""
+    with progress_in_run_log():
+        suite = _with_its_urls(source)
+        if time.time() - flow_run.get_scheduled_start_time().timestamp() > 60 * suite.deadline_minutes:
+            # After an outage, every missed night would otherwise run at once.
+            progress("This night is skipped: no worker was there to start it before its deadline.")
+            return
+        night = Night(suite=suite.name)
+        # Booked before any work, since this process may be killed at any point.
+        watchman = _book_follow_up(
+            source, night, f"bitwatch-night-{night.id}", deadline_of(suite, night) + 2 * GRACE_SECONDS
+        )
+        outcome = run_night(suite, night, [], FleetCrew(source))
+        for line in (*entries(outcome.alerts), *outcome.warnings):
+            progress(line)
+        _finish(source, suite, outcome.settled)
+        with contextlib.suppress(ObjectNotFound), get_client(sync_client=True) as client:
+            if (run := client.read_flow_run(watchman)).state and run.state.is_scheduled():
+                client.delete_flow_run(watchman)
+
+
+@flow(name=FOLLOW_UP_FLOW, persist_result=False, retries=0)
+def follow_up(source: str, night: dict[str, Any] | None) -> None:
+    """Marks what `night` left unchecked, then judges and delivers whatever waits. It repeats until that succeeds."""
+    with progress_in_run_log():
+        suite, crew, settled = _with_its_urls(source), FleetCrew(source), False
+        try:
+            with recording(Night.model_validate(night) if night else Night(suite=suite.name)) as recorder:
+                list(crew.gather(suite.jobs() if night else [], recorder, deadline=0))
+                stored = recorder.finish()
+            raised = judge_alerts(suite, recorder.store, crew, None)
+            for line in (*entries(raised.events), *recorder.warnings, *raised.warnings):
+                progress(line)
+            settled = stored and raised.all_delivered
+        except StoreError as error:
+            progress(str(error))
+        finally:
+            _finish(source, suite, settled)
+
+
+def _with_its_urls(source: str) -> Suite:
+    suite = with_retries(lambda: open_suite(source), StoreError)
+    return with_alert_urls(suite) if source.startswith(PREFIX) else suite
+
+
+def _finish(source: str, suite: Suite, settled: bool) -> None:
+    if not settled:
+        # On a fixed grid of times, so that the retries of many nights merge into one.
+        pause = number_setting(RETRY_SETTING, 600)
+        at = (math.floor(time.time() / pause) + 1) * pause
+        _book_follow_up(source, None, f"bitwatch-retry-{digest(suite.name, str(at))}", at)
+    if not source.startswith(PREFIX):  # `serve` has no other process to draw it
+        with contextlib.suppress(StoreError):
+            progress(f"report: {write_report()}")
+
+
+def _book_follow_up(source: str, night: Night | None, key: str, at: float) -> UUID:
+    parameters = {"source": source, "night": night and night.model_dump()}
+    name = f"after {night.suite} ({night.label})" if night else "alerts that wait"
+    return start_flow(f"{FOLLOW_UP_FLOW}/{NIGHTS}", parameters, key, name, at).id

@@ -1,0 +1,47 @@
+"""Work pools, the names of what is deployed to them, and leases."""
+
+import contextlib
+import re
+from collections.abc import Iterable, Iterator
+
+from prefect.client.orchestration import get_client
+from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.concurrency.sync import concurrency
+from prefect.exceptions import ObjectAlreadyExists, PrefectHTTPStatusError
+from prefect.workers.process import ProcessWorker
+
+from bitwatch.tracking.records import digest
+
+NIGHTS = "bitwatch-nights"
+"""The pool of the flows that wait for jobs. In a job's own pool, one would hold the place that its job needs."""
+LEASE_SECONDS = 60
+
+
+def prefect_name(name: str) -> str:
+    """The name itself where Prefect takes it, or else a stand-in that no other name has."""
+    if re.fullmatch(r"[A-Za-z0-9][\w.-]{0,80}", name, re.ASCII) and not name.lower().startswith("prefect"):
+        return name
+    return f"x-{re.sub(r'[^A-Za-z0-9]+', '-', name)[:40].strip('-')}-{digest(name)[:8]}"
+
+
+def create_pools(pools: Iterable[str]) -> None:
+    template = ProcessWorker.get_default_base_job_template()
+    with get_client(sync_client=True) as client:
+        for pool in pools:
+            with contextlib.suppress(ObjectAlreadyExists):
+                client.create_work_pool(
+                    WorkPoolCreate(name=prefect_name(pool), type="process", base_job_template=template)
+                )
+
+
+@contextlib.contextmanager
+def lease(kind: str, name: str, seconds: float | None = None) -> Iterator[None]:
+    """One holder at a time. Unlike a pool's limit, it frees itself when its holder is killed. Raises TimeoutError."""
+    limit = f"bitwatch-{kind}-{prefect_name(name)}"
+    with get_client(sync_client=True) as client, contextlib.suppress(ObjectAlreadyExists, PrefectHTTPStatusError):
+        client.upsert_global_concurrency_limit_by_name(limit, 1)  # if this lost a race, the limit is there
+    # Work that is under way goes on if Prefect goes down, since its results reach MLflow without it.
+    with concurrency(
+        limit, timeout_seconds=seconds, lease_duration=LEASE_SECONDS, strict=True, raise_on_lease_renewal_failure=False
+    ):
+        yield

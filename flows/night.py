@@ -1,0 +1,126 @@
+"""One night of a suite, wherever its jobs run: results, then alerts, then the heartbeat."""
+
+import contextlib
+import time
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, Protocol
+
+from pydantic import JsonValue
+
+from bitwatch.flows.heartbeat import check_heartbeat, send_heartbeat
+from bitwatch.flows.outcome import Outcome
+from bitwatch.flows.suite import Suite
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.family import Inquiry, Job, JobOutcome
+from bitwatch.probes.result import Result
+from bitwatch.tracking.notify import Target
+from bitwatch.tracking.records import Night
+
+if TYPE_CHECKING:
+    from bitwatch.tracking.alerting import Raised, Tonight
+    from bitwatch.tracking.recorder import Recorder
+    from bitwatch.tracking.store import Store
+
+
+class Crew(Protocol):
+    """Whoever does a night's work: this process, or a fleet of workers."""
+
+    def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
+        """One outcome a job, in order, the last of them soon after `deadline`, which is a Unix time."""
+
+    def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]: ...
+
+    def sole_judge(self, suite: str) -> contextlib.AbstractContextManager[object]:
+        """Keeps other machines from judging the suite's alerts meanwhile."""
+
+
+def targets_of(suite: Suite) -> list[Target]:
+    return [Target(url, place, suite.name) for place, url in enumerate(suite.alerts.notify)]
+
+
+def check_alert_settings(suite: Suite, advice: str = " To run without alerts, pass --no-alerts.") -> None:
+    for name, check in (
+        *((target.name, target.check) for target in targets_of(suite)),
+        ("heartbeat", lambda: check_heartbeat(suite.alerts.heartbeat)),
+    ):
+        try:
+            check()
+        except UserError as error:
+            raise UserError(f"{suite.path}, [alerts]: {name}: {error}{advice}") from None
+
+
+def run_night(suite: Suite, night: Night, only: Sequence[str], crew: Crew) -> Outcome:
+    jobs = suite.jobs(only)
+    # Imported only now, so that a mistake in the suite is reported without the wait for MLflow.
+    from bitwatch.tracking.alerting import Tonight, waive
+    from bitwatch.tracking.recorder import recording
+    from bitwatch.tracking.store import StoreError
+
+    outcome = Outcome(night=night.label, results=[])
+    unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
+    with recording(night) as recorder:
+        for job, done in zip(jobs, crew.run(jobs, recorder, deadline_of(suite, night)), strict=True):
+            recorder.upload()
+            outcome.results += done.results
+            outcome.summaries += done.summaries
+            if not done.complete:
+                unlisted.add(job.spec.name)
+        stored = recorder.finish()
+    outcome.warnings += recorder.warnings
+    if not stored:
+        outcome.settled = not night.in_series
+        outcome.warnings += [
+            "The night's alerts wait for the next run, since their state is in MLflow."
+        ] * night.in_series
+        return outcome
+    try:
+        if not night.in_series:
+            waive(recorder.store, night, outcome.results)
+            return outcome
+        raised = judge_alerts(suite, recorder.store, crew, Tonight(night, outcome.results, unlisted))
+    except (StoreError, OSError) as error:
+        outcome.settled = False
+        outcome.warnings.append(f"The night's alerts were not all raised, and wait for the next run: {error}")
+        return outcome
+    outcome.alerts, outcome.settled = raised.events, raised.all_delivered
+    outcome.warnings += raised.warnings
+    if not only:
+        outcome.warnings += send_heartbeat(suite.alerts.heartbeat)
+    return outcome
+
+
+def deadline_of(suite: Suite, night: Night) -> float:
+    return night.started_at + 60 * suite.deadline_minutes
+
+
+def judge_alerts(suite: Suite, store: "Store", crew: Crew, tonight: "Tonight | None") -> "Raised":
+    from bitwatch.tracking.alerting import Alerting, raise_alerts
+    from bitwatch.tracking.runs import log_cause
+    from bitwatch.tracking.store import StoreError
+
+    warnings = []
+
+    def find_causes(results: list[Result]) -> None:
+        for result in _explained(suite, results, crew):
+            try:
+                log_cause(store, result)
+            except StoreError as error:
+                warnings.append(f"The cause of {result.probe} / {result.cell} was not stored whole: {error}")
+
+    with crew.sole_judge(suite.name):
+        raised = raise_alerts(store, Alerting(suite.name, targets_of(suite), find_causes, suite.alerts.ignore), tonight)
+    raised.warnings += warnings
+    return raised
+
+
+def _explained(suite: Suite, results: Sequence[Result], crew: Crew) -> Iterator[Result]:
+    """Each gets an equal share of the time that is left, so that one long search cannot starve the others."""
+    settings, jobs = suite.explain, {job.key: job for job in suite.jobs()}
+    # A result that arrived late may be of a job that the suite no longer has.
+    work = [(jobs[result.job], result) for result in results if result.job in jobs and result.job and settings.seconds]
+    end = time.monotonic() + settings.seconds
+    for done, (job, result) in enumerate(work):
+        share = max(0, end - time.monotonic()) / (len(work) - done)
+        result.cause = crew.explain(job, result, Inquiry(bisect=settings.bisect, seconds=share))
+        if result.cause:
+            yield result

@@ -1,0 +1,108 @@
+"""The whole service on one machine."""
+
+import contextlib
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from filelock import FileLock, Timeout
+
+from bitwatch.flows.night import check_alert_settings
+from bitwatch.flows.prefect_server import embedded_prefect, prefect_server
+from bitwatch.flows.suite import Suite, load_suite
+from bitwatch.flows.worker import Workers
+from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.child import Child
+from bitwatch.probes.runtimes.server import LOOPBACK, free_port
+from bitwatch.probes.settings import DEFAULT_PREFECT_PORT, DEFAULT_UI_PORT, home_folder
+from bitwatch.tracking.records import digest
+
+_DEPLOYMENT = "served"
+
+
+def serve_suite(
+    suite: str | Path,
+    *,
+    mlflow_port: int = DEFAULT_UI_PORT,
+    prefect_port: int = DEFAULT_PREFECT_PORT,
+    now: bool = False,
+    announce: Callable[[str], None] = print,
+) -> None:
+    """Run a suite on its schedule until interrupted. Each night reads the file and its models afresh."""
+    path = Path(suite).absolute()
+    loaded = _scheduled(path)
+    if mlflow_port and mlflow_port == prefect_port:
+        raise UserError(f"MLflow and Prefect cannot both have port {mlflow_port}. Choose another for one.")
+    # A Prefect database of its own, so that no schedule outlives the command that made it.
+    folder = home_folder() / "prefect" / f"serve-{digest(str(path))}"
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_only_one(folder, path))
+        prefect_port = free_port(prefect_port, "--prefect-port")
+        from bitwatch.dashboards.report import write_report
+        from bitwatch.tracking.store import Store
+        from bitwatch.tracking.ui import LINKS_SETTING, mlflow_server, ui_address
+
+        # Workers write to the store itself, as `run` does. The server would put artifacts where only it writes.
+        store, servers = Store(), dict[str, Child]()
+        if not store.uri.startswith("http"):
+            mlflow_port = free_port(mlflow_port, "--mlflow-port")
+            progress("starting MLflow")
+            servers["MLflow"] = stack.enter_context(mlflow_server(store, mlflow_port))
+        url, servers["Prefect"] = stack.enter_context(embedded_prefect(folder, prefect_port, ui=True))
+        stack.enter_context(prefect_server(url))
+        from bitwatch.flows.fleet.deployments import register, start_now
+
+        deployment = register(loaded, str(path), _DEPLOYMENT)
+        if now:
+            start_now(deployment)
+        variables = {"PREFECT_API_URL": url, "PREFECT_HOME": str(folder), LINKS_SETTING: ui_address(mlflow_port)}
+        workers = stack.enter_context(Workers(variables))
+        announce(
+            f'Serving {loaded.name} on "{loaded.schedule}" ({loaded.timezone}). Ctrl-C stops it.\n'
+            f"MLflow:  {ui_address(mlflow_port)}\nPrefect: http://{LOOPBACK}:{prefect_port}\nReport:  {write_report()}"
+        )
+        for current in _as_it_changes(path, loaded):
+            if current is not loaded:
+                register(loaded := current, str(path), _DEPLOYMENT)
+            # Every pool, since a cell that this machine cannot check should say so at once, and not at the deadline.
+            workers.keep_running(loaded.pools, nights=True)
+            for name, server in servers.items():
+                if not server.running:
+                    raise Unavailable(f"{name} stopped. Its log ends: {one_line(server.log_tail()[-400:])}")
+
+
+def _scheduled(path: Path) -> Suite:
+    suite = load_suite(path)
+    if suite.schedule is None:
+        raise UserError(f'{path} has no schedule. Add a cron line above its tables, such as schedule = "0 2 * * *".')
+    check_alert_settings(suite, "")
+    return suite
+
+
+def _as_it_changes(path: Path, suite: Suite) -> Iterator[Suite]:
+    """The suite every few seconds: the same object, until its file has been edited into another valid one."""
+    complaint = None
+    while True:
+        yield suite
+        time.sleep(2)
+        try:
+            if load_suite(path).table != suite.table:
+                suite = _scheduled(path)
+                progress(f"{path} has changed, and is scheduled anew")
+            complaint = None
+        except UserError as error:
+            if complaint != str(error):
+                progress(f"error: {error} No night will run until it is mended.")
+            complaint = str(error)
+
+
+@contextlib.contextmanager
+def _only_one(folder: Path, suite: Path) -> Iterator[None]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with contextlib.ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(folder / "serve.lock", blocking=False))
+        except Timeout:
+            raise UserError(f"{suite} is being served already. Stop that command first.") from None
+        yield

@@ -1,0 +1,31 @@
+"""The files on this machine that an `ort` probe reads."""
+
+from pathlib import Path
+
+from bitwatch.probes.numerics.files import SUFFIXES
+from bitwatch.probes.ort.graph import read_graph
+from bitwatch.probes.ort.manifest import MANIFEST, read_manifest
+from bitwatch.probes.ort.model import only_model_in
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.remote import local_path
+
+
+def local_files(spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
+    models = [spec.model, *(side.model for side in (spec.baseline, *spec.candidates) if side.model)]
+    files = {written: _model_files(path) for written in models if (path := local_path(written, folder))}
+    if spec.inputs and (path := local_path(spec.inputs, folder)):
+        in_folder = [file for file in sorted(path.glob("*")) if file.suffix.lower() in SUFFIXES]
+        files[spec.inputs] = in_folder if path.is_dir() else [path]
+    return files
+
+
+def _model_files(path: Path) -> list[Path]:
+    manifest = path if path.name == MANIFEST else path / MANIFEST
+    if manifest.is_file():
+        parts = read_manifest(manifest, str(manifest)).values()
+        return [manifest, *(file for part in parts for file in _with_its_data(manifest.parent / part.filename))]
+    return [*_with_its_data(path / only_model_in(path)), path / "MLmodel"] if path.is_dir() else _with_its_data(path)
+
+
+def _with_its_data(model: Path) -> list[Path]:
+    return [model, *(model.parent / name for name in read_graph(model, str(model)).external_sizes)]

@@ -1,0 +1,42 @@
+"""Locks that every run on a host shares."""
+
+import contextlib
+import fcntl
+import os
+import time
+from collections.abc import Iterator
+
+from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.time_limit import check_time
+
+
+@contextlib.contextmanager
+def host_lock(name: str = "timing", doing: str = "timing") -> Iterator[None]:
+    """flock works on a file opened for reading, so users can share one that only its maker may write."""
+    # One fixed folder, so that runs with other users, homes, caches or TMPDIRs still take turns.
+    path = f"/tmp/bitwatch-{name}.lock"
+    try:
+        with contextlib.suppress(FileExistsError):
+            os.close(os.open(path, os.O_CREAT | os.O_EXCL))
+            os.chmod(path, 0o444)  # noqa: PTH101
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
+    except OSError as error:
+        raise Unavailable(f"the lock {path} cannot be opened: {error.strerror}.") from None
+    try:
+        if not _take(descriptor):
+            progress(f"waiting for another run on this host to finish {doing}")
+            while not _take(descriptor):
+                check_time()
+                time.sleep(0.1)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _take(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

@@ -1,0 +1,95 @@
+"""What judging remembers of each series, so that a night never has to read the nights before it."""
+
+from pydantic import BaseModel
+
+from bitwatch.probes.result import FORMAT, Status
+
+
+class Problem(BaseModel):
+    """What is wrong on one topic, on one night."""
+
+    kind: str
+    reason: str
+    size: float = 0
+    worse_by: float = 2
+    marks: set[str] = set()
+    """The ways in which it shows. A new one makes it worse."""
+    since: str | None = None
+    changes: list[str] = []
+    """These two are set where it began before the night that found it."""
+
+    def is_worse_than(self, known: "Problem") -> bool:
+        return not self.marks <= known.marks or 0 < known.size * self.worse_by <= self.size
+
+
+class Seen(BaseModel):
+    night: str
+    facts: dict[str, str]
+
+
+class TopicMemory(BaseModel):
+    good_nights: int = 0
+    """In a row, up to now."""
+    last_good: Seen | None = None
+    announced: Seen | None = None
+    known: Problem | None = None
+    """As bad as users have been told, or have accepted, that it is."""
+    latest: Problem | None = None
+    flapping: bool = False
+    closed_in_silence: bool = False
+    acceptance_applied: bool = False
+    explained: tuple[str, str] | None = None
+    """The candidate's outputs and the facts, when its cause was last sought."""
+
+
+class Timing(BaseModel):
+    night: str
+    figures: dict[str, float]
+    changes: list[str] = []
+    """Of the facts, since the timing before."""
+
+
+class Step(BaseModel):
+    start: int
+    """Counted from the first timing ever."""
+    before: float
+    first_after: float
+    after: float
+    count: int = 1
+
+
+class HardwareMemory(BaseModel):
+    """Speed, and the last bits of outputs, belong to the device."""
+
+    last_night: int = 0
+    inputs: str | None = None
+    reference: Seen | None = None
+    outputs: dict[str, str] = {}
+    latest_outputs: dict[str, str] = {}
+    timed_facts: dict[str, str] = {}
+    timings: list[Timing] = []
+    dropped: int = 0
+    """How many timings have left the front of the list."""
+    steps: dict[str, Step] = {}
+    accepted_slowdown: bool = False
+
+
+class SeriesMemory(BaseModel):
+    probe: str
+    pool: str
+    nights: int = 0
+    judged: list[str] = []
+    """The ids of the latest results, so that judging one again after a crash changes nothing."""
+    verified_at: float | None = None
+    stands_for_job: bool = False
+    unverified_nights: int = 0
+    last_agreement: Status | None = None
+    fallbacks: set[str] | None = None
+    hardware: dict[str, HardwareMemory] = {}
+    topics: dict[str, TopicMemory] = {}
+
+
+class SuiteMemory(BaseModel):
+    format: int = FORMAT
+    saved_at_ms: int = 0
+    series: dict[str, SeriesMemory] = {}

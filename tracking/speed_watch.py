@@ -1,0 +1,101 @@
+"""Whether a series is slower: than its limit, or than its own history on this hardware."""
+
+import statistics
+
+from bitwatch.probes.result import Result
+from bitwatch.tracking.facts import changed_facts
+from bitwatch.tracking.memory import HardwareMemory, Problem, Step, Timing
+from bitwatch.tracking.slowdown import find_slowdown
+from bitwatch.tracking.watches import SLOWDOWN, Answer, Clear, said
+
+# The ratio cancels a noisy machine, and the absolute time sees a driver that slows both sides.
+FIGURES = {"latency_ratio": "The candidate's time against the baseline's", "latency_ms": "The candidate's time in ms"}
+MOST_TIMINGS = 120
+RECENT_NIGHTS = 3
+LEAST_SECOND_STEP = 1.04
+WORSE_RATIO = 1.25
+OVER_LIMIT = "over its limit"
+
+
+def over_limit(result: Result) -> Problem | None:
+    if not result.too_slow:
+        return None
+    size = result.timings.get("latency_ratio", 0)
+    return Problem(kind=SLOWDOWN, reason=said(result, [SLOWDOWN]), size=size, worse_by=WORSE_RATIO, marks={OVER_LIMIT})
+
+
+def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem | None) -> Answer:
+    has_limit = "max_slowdown" in result.facts
+    if timed := all(result.timings.get(figure, 0) > 0 for figure in FIGURES):
+        _remember(result, memory, night)
+    problem = over_limit(result)
+    if timed and memory.steps:
+        return _with_steps(problem or Problem(kind=SLOWDOWN, reason=""), memory)
+    if problem:
+        return problem
+    if not has_limit and result.status.agrees and (not timed or (known and OVER_LIMIT in known.marks)):
+        return Clear("It no longer has a max_slowdown." if timed else "It is no longer timed.", moot=True)
+    if result.too_slow is False or (timed and not has_limit) or (timed and not (known and OVER_LIMIT in known.marks)):
+        memory.accepted_slowdown = False
+        return Clear("It is back at its earlier speed." if not has_limit else "It is within max_slowdown again.")
+    return None
+
+
+def accept_speed(memory: HardwareMemory) -> None:
+    """Only the nights at the present level stay, as the history that later ones are judged by."""
+    last = memory.dropped + len(memory.timings) - 1
+    _drop_before(memory, max((step.start for step in memory.steps.values()), default=last))
+    memory.steps, memory.accepted_slowdown = {}, True
+
+
+def _remember(result: Result, memory: HardwareMemory, night: str) -> None:
+    changes = changed_facts(memory.timed_facts, result.facts) if memory.timed_facts else []
+    figures = {figure: result.timings[figure] for figure in FIGURES}
+    memory.timings.append(Timing(night=night, figures=figures, changes=changes))
+    memory.timed_facts = result.facts
+    _drop_before(memory, memory.dropped + len(memory.timings) - MOST_TIMINGS)
+    for figure in FIGURES:
+        _follow(figure, memory)
+
+
+def _follow(figure: str, memory: HardwareMemory) -> None:
+    values = [timing.figures[figure] for timing in memory.timings]
+    found, step = find_slowdown(values), memory.steps.get(figure)
+    # An open step is held against the level that it left, which in time leaves the history.
+    if step and statistics.median(values[-RECENT_NIGHTS:]) < step.before * (step.first_after / step.before) ** (1 / 3):
+        del memory.steps[figure]
+    elif found and step is None:
+        start = memory.dropped + found.index
+        if statistics.median(values[-RECENT_NIGHTS:]) >= found.before * found.ratio ** (1 / 3):
+            memory.steps[figure] = Step(start=start, before=found.before, first_after=found.after, after=found.after)
+    elif found and step:
+        start = memory.dropped + found.index
+        if start >= step.start + RECENT_NIGHTS and found.after >= LEAST_SECOND_STEP * step.after:
+            step.start, step.after, step.count = start, found.after, step.count + 1
+
+
+def _with_steps(problem: Problem, memory: HardwareMemory) -> Problem:
+    start = max(0, max(step.start for step in memory.steps.values()) - memory.dropped)
+    sentences = [
+        f"{FIGURES[figure]} rose from {step.before:.3g} to {step.after:.3g} (+{step.after / step.before - 1:.0%})."
+        for figure, step in memory.steps.items()
+    ]
+    # A first step is the same news as being over the limit, unless that has been accepted.
+    steps = max(step.count for step in memory.steps.values()) + memory.accepted_slowdown
+    return problem.model_copy(
+        update={
+            "reason": " ".join(
+                [problem.reason, f"Slower since night {memory.timings[start].night}.", *sentences]
+            ).strip(),
+            "marks": problem.marks | {f"step {number}" for number in range(2, steps + 1)},
+            "since": memory.timings[start - 1].night if start else None,
+            "changes": [
+                change for timing in memory.timings[start : start + RECENT_NIGHTS] for change in timing.changes
+            ],
+        }
+    )
+
+
+def _drop_before(memory: HardwareMemory, first: int) -> None:
+    count = max(0, first - memory.dropped)
+    memory.timings, memory.dropped = memory.timings[count:], memory.dropped + count
