@@ -43,14 +43,14 @@ class Workers:
             while any(child.running for child in self._children.values()) and time.monotonic() < end:
                 time.sleep(0.1)
 
-    def keep_running(self, pools: Sequence[str], nights: bool) -> None:
-        """Start what is missing. Prefect's worker gives up when its server has been down for a few minutes."""
+    def keep_running(self, pools: Sequence[str], nights: bool) -> bool:
+        """Start what is missing, and return whether nothing was. Prefect's worker gives up on a server that is down."""
         from bitwatch.flows.fleet.pools import NIGHTS, prefect_name
 
-        for pool in (*pools, *[NIGHTS] * nights):
-            if (child := self._children.get(pool)) and child.running:
-                continue
-            if child:
+        running = {pool for pool, child in self._children.items() if child.running}
+        missing = [pool for pool in (*pools, *[NIGHTS] * nights) if pool not in running]
+        for pool in missing:
+            if child := self._children.get(pool):
                 progress(f'the worker of the pool "{pool}" stopped, and is started again')
                 child.__exit__()
             limit = MOST_NIGHTS_AT_ONCE if pool == NIGHTS else 1
@@ -58,6 +58,7 @@ class Workers:
             home_folder().mkdir(parents=True, exist_ok=True)
             command = [sys.executable, "-m", "prefect", "worker", "start", *options]
             self._children[pool] = Child(command, home_folder(), self._variables, show_log=True)
+        return not missing
 
 
 def run_worker(pools: Sequence[str] = (), *, device: str | None = None, nights: bool | None = None) -> None:
@@ -79,5 +80,7 @@ def run_worker(pools: Sequence[str] = (), *, device: str | None = None, nights: 
         create_pools([*pools, NIGHTS])
         progress(f"joining the pools {', '.join(pools)}{', and running nights' * nights}; Ctrl-C stops it")
         while True:
-            workers.keep_running(pools, nights)
+            if workers.keep_running(pools, nights):
+                with contextlib.suppress(OSError):
+                    (home_folder() / "worker-alive").touch()  # for a container's health check
             time.sleep(5)

@@ -25,6 +25,7 @@ class Receiver(http.server.ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.messages = []
+        self.pings = []
         self.failing = set()
 
     def url(self, path="hook"):
@@ -38,6 +39,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         if not refused:
             self.server.messages.append(message)
         self.send_response(500 if refused else 200)
+        self.end_headers()
+
+    def do_GET(self):
+        """As a heartbeat monitor."""
+        self.server.pings.append(self.path.strip("/"))
+        self.send_response(200)
         self.end_headers()
 
     def do_HEAD(self):

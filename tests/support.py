@@ -89,18 +89,19 @@ def probe_table(name="pad", candidates=(f"{GOOD},name=next",), **keys):
     )
 
 
-def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="seconds = 0"):
+def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="seconds = 0", top="", alerts=""):
     """A search for a cause takes seconds, so only the tests that look at one ask for it."""
-    head = f"name = {json.dumps(name)}\n[alerts]\nnotify = {json.dumps(list(notify))}\n[explain]\n{explain}\n"
+    head = f"name = {json.dumps(name)}\n{top}\n[alerts]\nnotify = {json.dumps(list(notify))}\n{alerts}\n"
+    head += f"[explain]\n{explain}\n"
     Path(path).write_text(head + "".join(probes))
     return Path(path)
 
 
-def wait_for(condition, seconds=120):
+def wait_for(condition, seconds=120, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(0.05)
+        time.sleep(pause)
     return value
 
 

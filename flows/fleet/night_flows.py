@@ -28,6 +28,7 @@ from bitwatch.tracking.records import Night, digest
 from bitwatch.tracking.store import StoreError
 
 NIGHT_FLOW = "bitwatch-night"
+LEAST_MINUTES_LATE = 10
 RETRY_SETTING = "BITWATCH_RETRY_SECONDS"
 
 
@@ -36,7 +37,9 @@ def scheduled_night(source: str) -> None:
     """Completes whatever the cells' statuses."""
     with progress_in_run_log():
         suite = _with_its_urls(source)
-        if time.time() - flow_run.get_scheduled_start_time().timestamp() > 60 * suite.deadline_minutes:
+        if time.time() - flow_run.get_scheduled_start_time().timestamp() > 60 * max(
+            suite.deadline_minutes, LEAST_MINUTES_LATE
+        ):
             # After an outage, every missed night would otherwise run at once.
             progress("This night is skipped: no worker was there to start it before its deadline.")
             return

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import onnx
 
-from bitwatch.probes.ort.graph import subgraphs
+from bitwatch.probes.ort.graph import subgraphs, with_subgraphs
 from bitwatch.probes.ort.model import Model
 from bitwatch.probes.user_files import link_or_copy
 
@@ -19,7 +19,7 @@ from bitwatch.probes.user_files import link_or_copy
 LEAST_BYTES_TO_MOVE = 4 << 20
 LEAST_TENSOR_BYTES = 16 << 10
 _ALIGNMENT = 64
-_RANDOM_OPS = ("Random", "Multinomial", "Bernoulli", "Dropout")
+_RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
 
 Nodes = frozenset[int]
 """Places in `Anatomy.nodes`."""
@@ -52,7 +52,11 @@ class Anatomy:
         for place, names in enumerate(self.reads):
             for name in names:
                 self.consumers[name].add(place)
-        self.constant = self._constant_nodes()
+        self.constant = self._foldable(())
+        """Nodes that only prepare weights for other nodes, such as a DequantizeLinear."""
+        self.from_shapes = self._foldable(("Shape", "Size"))
+        """Those, and the nodes that are constant too once shapes are known."""
+        self.is_random = any(node.op_type.startswith(_RANDOM_OPS) for node in with_subgraphs(self.nodes))
         self.all = frozenset(range(len(self.nodes)))
 
     def name(self, place: int) -> str:
@@ -92,18 +96,22 @@ class Anatomy:
             waiting += self.writes(fresh)
         return frozenset(found)
 
-    def _constant_nodes(self) -> Nodes:
-        """Those that only prepare weights for other nodes, such as a DequantizeLinear."""
+    def _foldable(self, known_ops: Collection[str]) -> Nodes:
         overridable = self.inputs.keys() if self.model.ir_version >= 4 else set()
         constant: set[int] = set()
         for place, node in enumerate(self.nodes):
-            from_weights = all(
+            from_weights = node.op_type in known_ops or all(
                 self.producer.get(name) in constant or (self.is_fixed(name) and name not in overridable)
                 for name in self.reads[place]
             )
             feeds_a_node = any(self.consumers[name] for name in node.output if name)
             is_output = any(name in self.outputs for name in node.output)
-            if from_weights and feeds_a_node and not is_output and not node.op_type.startswith(_RANDOM_OPS):
+            if (
+                from_weights
+                and feeds_a_node
+                and not is_output
+                and not node.op_type.startswith((*_RANDOM_OPS, "Dropout"))
+            ):
                 constant.add(place)
         return frozenset(constant)
 

@@ -39,7 +39,9 @@ def write_bug_report(
         "### To reproduce",
         "",
     ]
-    for role, each, release, output in zip(("baseline", "candidate"), sides, versions, outputs, strict=False):
+    for role, each, release, output in zip(
+        ("baseline", "candidate"), sides, versions, [*outputs, "", ""], strict=False
+    ):
         numpy = '"numpy<2"' if re.match(r"1\.1[5-8]\.", release) else "numpy"
         install = f"pip install {numpy} {each.execution_provider.package}=={release}"
         first = f"# with our own build of {release}" if each.python else install

@@ -25,6 +25,7 @@ class Cures:
             whole, passes = self._whole_patient(role), []
             if self._cut and (passes := least_cure(self._cut_patient(self._cut, role))) and not cause.optimizers:
                 cause.optimizers, cause.optimizers_side = passes, role
+                cause.workaround = workaround(model_names[role], whole.runner.setup.side, passes)
             if not (passes and whole.cured_by(passes)):
                 passes = least_cure(whole) if passes or cause.only_place is False or not self._cut else []
             if passes:
@@ -52,20 +53,19 @@ class Cures:
         feeds = [feed.files for feed in own.runner.setup.feeds.read()]
 
         def is_cured(outcomes: list[Outcome]) -> bool:
-            return all(self._agree(role, *pair) for pair in zip(outcomes, other.outcomes, strict=True))
+            return all(_agree(self._judge, role, *pair) for pair in zip(outcomes, other.outcomes, strict=True))
 
         return Patient(own.runner, own.anatomy.path, feeds, is_cured, self._repeats, self._scratch)
 
     def _cut_patient(self, cut: Trial, role: Role) -> Patient:
-        runner = getattr(self._whole, role).runner
+        runner, judge = getattr(self._whole, role).runner, self._judge.for_cut(cut.baseline, cut.candidate)
         piece, other = (cut.pieces[0], cut.candidate) if role == "baseline" else (cut.pieces[1], cut.baseline)
 
         def is_cured(outcomes: list[Outcome]) -> bool:
-            return self._agree(role, piece.renamed(outcomes[0]), other)
+            return _agree(judge, role, piece.renamed(outcomes[0]), other)
 
         return Patient(runner, piece.path, [piece.cut.feed], is_cured, self._repeats, self._scratch)
 
-    def _agree(self, role: Role, own: Outcome, other: Outcome) -> bool:
-        if role == "candidate":
-            return self._judge.agree(other, own)
-        return not isinstance(own, Failure) and self._judge.agree(own, other)
+
+def _agree(judge: Judge, role: Role, own: Outcome, other: Outcome) -> bool:
+    return judge.agree(other, own) if role == "candidate" else not isinstance(own, Failure) and judge.agree(own, other)

@@ -34,12 +34,12 @@ def cut_model(
     outputs: Collection[str],
     values: Mapping[str, Stored],
     shapes: Mapping[str, Shape],
+    frozen: Collection[str],
     declare_inside: bool = True,
-    variable: Collection[str] = (),
 ) -> CutModel:
     """`values` has each tensor that comes in from outside, and `shapes` what to declare for it.
 
-    One that is made from weights alone becomes a weight, since most fusions need one, unless it is in `variable`.
+    Those in `frozen` become weights, and the others inputs.
     """
     whole = anatomy.model
     proto = onnx.ModelProto(ir_version=whole.ir_version, producer_name="bitwatch", opset_import=whole.opset_import)
@@ -48,7 +48,7 @@ def cut_model(
     for name in anatomy.needs(nodes):
         if anatomy.is_fixed(name):
             _add_fixed(anatomy, name, graph)
-        elif anatomy.producer.get(name) in anatomy.constant and name not in variable:
+        elif name in frozen:
             graph.initializer.append(onnx.numpy_helper.from_array(values[name].read(), name))
             if whole.ir_version < 4:
                 graph.input.append(_typed(name, values[name].dtype, values[name].shape))

@@ -22,7 +22,7 @@ def error_by_depth(trials: Trials, judge: Judge, output: str | None) -> Iterator
         place: depth for place, depth in depths.items() if shown[place] in ends or trials.seams.carries(shown[place])
     }
     for place in _waists(anatomy, usable, depths):
-        if trial := trials.run(anatomy.upstream([shown[place]]), [shown[place]]):
+        if trial := trials.run_up_to(shown[place]):
             sizes = [error_size(each) for each in judge.compare(trial.baseline, trial.candidate)]
             trial.discard()
             if sizes:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -67,6 +67,8 @@ class Judge:
     tf32: bool = False
     any_float_type: Collection[str] = ()
     """Tensors that two models may hold in different precisions."""
+    forgives_rounding: bool = False
+    """What is within the default tolerance is no fault either."""
 
     def compare(self, left: Outcome, right: Outcome) -> list[Comparison]:
         if isinstance(left, Failure) or isinstance(right, Failure):
@@ -84,7 +86,20 @@ class Judge:
         if isinstance(right, Failure):
             crashed = right.kind == "died" or (right.kind == "raised" and not isinstance(left, Failure))
             return [crash_of(right)] if crashed else []
-        return [_mismatch(each) for each in self.compare(left, right) if each.status is Status.MISMATCH]
+        faults = [_mismatch(each) for each in self.compare(left, right) if each.status is Status.MISMATCH]
+        if faults and self.forgives_rounding:
+            gross = {fault.tensor for fault in self.by_default.faults(left, right)}
+            return [fault for fault in faults if fault.tensor in gross]
+        return faults
+
+    @property
+    def by_default(self) -> "Judge":
+        return replace(self, tolerance_for=lambda _: Tolerance(), forgives_rounding=False)
+
+    def for_cut(self, left: Outcome, right: Outcome) -> "Judge":
+        """Under a tight tolerance, the rounding that remains must not hide that a gross fault is gone."""
+        lenient = replace(self, forgives_rounding=True)
+        return lenient if lenient.faults(left, right) else self
 
     def agree(self, left: Outcome, right: Outcome) -> bool:
         """Where the baseline refuses the input, so that there is no right answer, anything but a death will do."""

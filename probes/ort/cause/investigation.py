@@ -13,9 +13,11 @@ from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Inquiry, reproducer_folder
 from bitwatch.probes.ort.cause.bug_report import write_bug_report
 from bitwatch.probes.ort.cause.cures import Cures
+from bitwatch.probes.ort.cause.cutting_down import SMALL, Place
 from bitwatch.probes.ort.cause.depth import error_by_depth
+from bitwatch.probes.ort.cause.effects import Effects
 from bitwatch.probes.ort.cause.faults import CRASHES, WRONG_NUMBERS, Judge, behaves_alike, worst
-from bitwatch.probes.ort.cause.locate import SMALL, Locator, Place
+from bitwatch.probes.ort.cause.locate import Locator
 from bitwatch.probes.ort.cause.opinions import ROLES, Witnesses, side_that_looks_wrong
 from bitwatch.probes.ort.cause.record import Cause, Release, Role
 from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
@@ -23,7 +25,6 @@ from bitwatch.probes.ort.cause.release_checks import OutputCheck, SpeedCheck
 from bitwatch.probes.ort.cause.releases import History
 from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_reproducer
 from bitwatch.probes.ort.cause.runner import Runner
-from bitwatch.probes.ort.cause.share import is_only_place, is_rounding
 from bitwatch.probes.ort.cause.trials import Subject, Trials
 from bitwatch.probes.ort.cause.wording import findings_in_words
 from bitwatch.probes.ort.plan import Plan
@@ -34,7 +35,7 @@ from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.packages import list_releases
-from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left, time_limit
+from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit, seconds_left, time_limit
 
 REPEATS_IF_UNSTEADY = 5
 
@@ -46,6 +47,7 @@ class Investigation:
         self._versions = [result.facts.get(f"{role}_version", "unknown") for role in ROLES]
         self._runners = [Runner(setup, scratch) for setup in (plan.baseline, plan.candidate)]
         self._cause = Cause(two_models=plan.baseline.model.sha256 != plan.candidate.model.sha256)
+        self._exhibit: Place | None = None
         self._notes: list[str] = []
         self._script_outputs: list[str] = []
 
@@ -99,11 +101,12 @@ class Investigation:
                 return
             cause.symptom = whole.fault.symptom
             trials = self._trials(whole)
-            locator = Locator(trials, self._judge, whole.fault)
+            effects = Effects(trials, whole, self._judge)
+            locator = Locator(trials, self._judge, effects)
             try:
-                self._locate(locator, trials, whole)
+                self._locate(locator, trials, effects)
             finally:
-                exhibit = self._note_place(locator, trials)
+                exhibit = self._exhibit = self._note_place(locator, trials)
         if whole is None or trials is None or whole.fault is None:
             cause.unfinished += ["opinions", "optimizers", "reproducer"]
             return
@@ -134,7 +137,7 @@ class Investigation:
             self._judge = replace(self._judge, any_float_type=inner)
         return Trials(left, right, self._scratch)
 
-    def _locate(self, locator: Locator, trials: Trials, whole: Recurrence) -> None:
+    def _locate(self, locator: Locator, trials: Trials, effects: Effects) -> None:
         cause = self._cause
         locator.locate(self._repeats)
         if locator.shown is None or (place := locator.place) is None:
@@ -148,10 +151,13 @@ class Investigation:
         ):
             cause.unsteady = ["candidate"]
             locator.locate(self._repeats)
-        if cause.symptom not in CRASHES and not cause.unsteady:
-            cause.only_place = is_only_place(locator, trials, whole, self._judge)
+        # A random op draws by its place in the graph, so the rest of a cut model cannot repeat the whole one's outputs.
+        if cause.symptom not in CRASHES and not cause.unsteady and not trials.candidate.anatomy.is_random:
+            cause.only_place = locator.is_only_place()
         place = locator.place or place
-        cause.builds_up = locator.gradual or (cause.only_place is False and is_rounding(place, trials))
+        cause.builds_up = locator.gradual or (
+            cause.only_place is False and effects.is_rounding(place.trial, place.fault)
+        )
 
     def _note_place(self, locator: Locator, trials: Trials) -> Place | None:
         """Returns the smallest cut that shows the cell's own symptom, by the cell's own tolerance."""
@@ -162,10 +168,13 @@ class Investigation:
         if cause.two_models and place.trial.nodes == anatomy.all and len(anatomy.all) > SMALL:
             self._notes.append("No nodes can be named: two models are cut at the tensor names that they share.")
         elif not cause.builds_up:
-            cause.nodes = [anatomy.name(node) for node in sorted(place.trial.nodes)]
-            cause.ops = [anatomy.nodes[node].op_type for node in sorted(place.trial.nodes)]
+            nodes = sorted(place.trial.nodes | locator.magnifier)
+            cause.nodes, cause.ops = (
+                [anatomy.name(node) for node in nodes],
+                [anatomy.nodes[node].op_type for node in nodes],
+            )
         faults = self._judge.faults(place.trial.baseline, place.trial.candidate)
-        if fault := worst([fault for fault in faults if fault.symptom == cause.symptom]):
+        if not locator.magnifier and (fault := worst([fault for fault in faults if fault.symptom == cause.symptom])):
             return Place(place.trial, fault)
         cause.shown_by_more_nodes = place is not locator.shown
         return locator.shown
@@ -177,7 +186,8 @@ class Investigation:
             self._notes.append(f"The reproducer could not be written: {error}.")
             return
         self._cause.reproducer = str(folder)
-        baseline_passes, said = run_reproducer(folder, self._runners[0])
+        with no_time_limit():  # without the outputs that this run saves, the folder is of no use
+            baseline_passes, said = run_reproducer(folder, self._runners[0])
         for _ in range(self._repeats):
             candidate_passes, output = run_reproducer(folder, self._runners[1])
             if not candidate_passes:
@@ -212,7 +222,9 @@ class Investigation:
             return
         check: OutputCheck | SpeedCheck
         if self._result.status.fails:
-            check = OutputCheck(plan, self._spec, self._judge, self._runtimes, self._scratch, self._repeats)
+            check = OutputCheck(
+                plan, self._spec, self._judge, self._runtimes, self._scratch, self._repeats, self._exhibit
+            )
             if check.fault is None:
                 self._notes.append("No other release was tried, since the candidate did not fail again.")
                 return

@@ -1,71 +1,132 @@
-"""The search for the smallest cut that fails as the whole model does."""
+"""The search for the place in the graph where the whole model's fault comes from."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable
 
-from bitwatch.probes.numerics.compare import DEFAULT
-from bitwatch.probes.ort.cause.anatomy import Nodes
-from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Fault, Judge, error_size, worst
-from bitwatch.probes.ort.cause.shrink import Attempt, by_removal, by_tail, by_windows
+from bitwatch.probes.ort.cause.cutting_down import LARGE, SMALL, Cutter, Place, Test
+from bitwatch.probes.ort.cause.effects import Effects
+from bitwatch.probes.ort.cause.faults import SAME_BITS, WRONG_NUMBERS, Fault, Judge, error_size, worst
 from bitwatch.probes.ort.cause.trials import Trial, Trials
 
-SMALL = 4
-"""A cut of up to this many nodes is an answer as it stands."""
-LARGE = 48
-"""Beyond the largest pattern that ONNX Runtime fuses. Only runs of nodes are dropped from a cut above it."""
 LEAST_JUMP = 30
 """How many times a cut's last node must multiply the error for it to count as a place, and not as build-up."""
 SCAN_NODES = 32
 WORSE_BY = 3
-
-Test = Callable[[Trial], Fault | None]
-
-
-@dataclass(frozen=True)
-class Place:
-    trial: Trial
-    fault: Fault
+MOST_WIDENING = 8
 
 
 class Locator:
     """`shown` and `origin` hold the best so far, whenever time runs out."""
 
-    def __init__(self, trials: Trials, judge: Judge, whole: Fault) -> None:
-        self._trials, self._judge, self._whole, self._repeats = trials, judge, whole, 1
+    def __init__(self, trials: Trials, judge: Judge, effects: Effects) -> None:
+        self._trials, self._judge, self._effects, self._whole = trials, judge, effects, effects.whole
         self._anatomy = trials.candidate.anatomy
+        self._cutter = Cutter(trials, self._is_gradual, fresh_process=self._whole.symptom == "signal")
         self.shown: Place | None = None
         """The smallest cut with the whole's symptom."""
         self.origin: Place | None = None
         """A smaller one that starts it, such as the wrong shape behind an error."""
+        self.magnifier: frozenset[int] = frozenset()
+        """The node that makes a fault of an origin that is only rounding."""
         self.gradual = False
-        self._best: Place | None = None
-        self._passed: set[tuple[Nodes, bool]] = set()
 
     @property
     def place(self) -> Place | None:
         return self.origin or self.shown
 
     def locate(self, repeats: int) -> None:
-        """A cut passes only if it does so `repeats` times. A second search starts from the first one's result."""
-        start = self.shown.trial.nodes if self.shown else self._anatomy.all
-        self._repeats = repeats
+        """A second search starts from the first one's result."""
+        cutter, effects = self._cutter, self._effects
+        start, cutter.repeats = self.shown.trial.nodes if self.shown else self._anatomy.all, repeats
         try:
-            self._shrink(start, self._is_like_whole)
+            found = cutter.smallest(start, self._is_like_whole)
             if (
-                self._best
+                found
                 and not self._whole.is_crash
-                and not self._is_gradual(self._best)
-                and not self._matters(self._best.trial)
+                and not self._is_gradual(found)
+                and not self._counts(found.trial, found.fault)
             ):
-                # A difference that never reaches the outputs, such as one under a mask. Every cut must now prove that.
-                self._shrink(self._anatomy.all, lambda trial: self._is_like_whole(trial, must_matter=True))
+                # It never reaches the outputs, as under a mask, or the cutting made it. Now each cut must prove itself.
+                cutter.smallest(
+                    self._anatomy.all, self._and(lambda trial, fault: effects.matters(trial) and effects.is_real(fault))
+                )
         finally:
-            self.shown = self._best or self.shown
+            self.shown = cutter.best or self.shown
         self._trace_origin()
 
-    def look_for_worse(self, place: Place) -> None:
-        """Halving stops at the first place that fails, which may be mere noise ahead of a gross fault."""
+    def is_only_place(self) -> bool:
+        """Where the place is not enough, this moves to a wider one that is, or else to the worst."""
+        place = self.place
+        assert place
+        if not self.gradual and (self._effects.is_enough(place.trial) or self._widen(place)):
+            return True
+        if worse := self._worse_than(place):
+            self.shown = worse
+            self._trace_origin()
+        return bool(worse and self.place and self._effects.is_enough(self.place.trial))
+
+    def _counts(self, trial: Trial, fault: Fault) -> bool:
+        return self._effects.matters(trial) and (self._effects.is_enough(trial) or self._effects.is_real(fault))
+
+    def _is_like_whole(self, trial: Trial) -> Fault | None:
+        return worst(
+            [each for each in self._judge.faults(trial.baseline, trial.candidate) if each.is_like(self._whole)]
+        )
+
+    def _and(self, condition: Callable[[Trial, Fault], bool]) -> Test:
+        return lambda trial: fault if (fault := self._is_like_whole(trial)) and condition(trial, fault) else None
+
+    def _trace_origin(self) -> None:
+        self.origin, self.magnifier = None, frozenset()
+        # By more than rounding, whatever the probe's own tolerance.
+        if (found := self._departure(self._judge.by_default)) and self._counts(found.trial, found.fault):
+            self.origin = found
+        self.gradual = bool(self.place and self._is_gradual(self.place))
+        if self.origin or self.gradual or self._whole.is_crash or not self._trials.seams.one_model:
+            return
+        if self.shown and (found := self._departure(SAME_BITS)) and self._effects.is_enough(found.trial):
+            self.origin, self.magnifier = found, frozenset([max(self.shown.trial.nodes)])
+
+    def _departure(self, judge: Judge) -> Place | None:
+        """The smallest part of the shown cut in which the sides differ at all, by this judge."""
+
+        def departs(trial: Trial) -> Fault | None:
+            faults = judge.faults(trial.baseline, trial.candidate)
+            return worst([fault for fault in faults if not fault.is_crash or fault.is_like(self._whole)])
+
+        if self.shown is None or len(nodes := self.shown.trial.nodes) <= SMALL:
+            return None
+        found = self._cutter.smallest(nodes, departs)
+        return found if found and len(found.trial.nodes) < len(nodes) else None
+
+    def _widen(self, place: Place) -> bool:
+        """Half of a pattern may fuse too, and be wrong in its own way. Then the rest of the graph is sound."""
+        anatomy, seams, nodes = self._anatomy, self._trials.seams, place.trial.nodes
+        rest = self._trials.run(seams.with_weights(anatomy, seams.closed(anatomy.all - anatomy.constant - nodes)))
+        if rest and self._is_like_whole(rest):
+            return False
+        near = range(min(nodes - anatomy.constant, default=0) - LARGE // 2, max(nodes) + LARGE // 2)
+        found = self._cutter.smallest(
+            anatomy.all.intersection(near), self._and(lambda trial, _: self._effects.is_enough(trial))
+        )
+        if found is None or len(found.trial.nodes) > len(nodes) + MOST_WIDENING:
+            return False
+        self.shown, self.origin, self.magnifier = found, None, frozenset()
+        return True
+
+    def _worse_than(self, place: Place) -> Place | None:
+        """Halving stops at the first place that fails, which may be slight, or mere noise, ahead of a gross fault."""
+        effects, found = self._effects, None
+        if len(self._anatomy.all) <= SCAN_NODES and not self.gradual:
+            least = WORSE_BY * effects.reach(place.trial)
+            others = self._anatomy.all - place.trial.nodes
+            found = self._cutter.smallest(others, self._and(lambda trial, _: effects.reach(trial) > least))
+        elif (sizes := self._scan()) and (size := max(sizes.values())) > WORSE_BY * place.fault.size:
+            window = max(sizes, key=sizes.__getitem__)
+            found = self._cutter.smallest(window, self._and(lambda _, fault: fault.size >= size / WORSE_BY))
+        return found if found and not self._is_gradual(found) and self._counts(found.trial, found.fault) else None
+
+    def _scan(self) -> dict[frozenset[int], float]:
+        """The error that each of many short, overlapping stretches of the graph makes by itself."""
         anatomy, seams = self._anatomy, self._trials.seams
         items, sizes = sorted(anatomy.all - anatomy.constant), {}
         for start in range(0, len(items), SCAN_NODES // 2):
@@ -73,64 +134,7 @@ class Locator:
             if nodes not in sizes and (trial := self._trials.run(nodes)):
                 sizes[nodes] = fault.size if (fault := self._is_like_whole(trial)) else 0
                 trial.discard()
-        window = max(sizes, key=sizes.__getitem__, default=None)
-        if window is None or sizes[window] <= WORSE_BY * place.fault.size:
-            return
-        least = sizes[window] / WORSE_BY
-        self._shrink(
-            window, lambda trial: fault if (fault := self._is_like_whole(trial)) and fault.size >= least else None
-        )
-        if self._best and not self._is_gradual(self._best) and self._matters(self._best.trial):
-            self.shown = self._best
-            self._trace_origin()
-
-    def _trace_origin(self) -> None:
-        self.origin = None
-        if self.shown and len(self.shown.trial.nodes) > SMALL:
-            self._shrink(self.shown.trial.nodes, self._departs)
-            found = self._best
-            if found and len(found.trial.nodes) < len(self.shown.trial.nodes) and self._matters(found.trial):
-                self.origin = found
-        self.gradual = bool(self.place and self._is_gradual(self.place))
-
-    def fails_elsewhere(self, place: Place) -> bool:
-        """Whether the rest of the graph still fails, given the baseline's results for this place."""
-        seams, anatomy = self._trials.seams, self._anatomy
-        rest = seams.with_weights(anatomy, seams.closed(anatomy.all - anatomy.constant - place.trial.nodes))
-        trial = self._trials.run(rest)
-        return bool(trial and self._is_like_whole(trial))
-
-    def widen(self, place: Place, is_enough: Callable[[Trial], bool]) -> bool:
-        """Look around a place for a cut that is enough. Half of a pattern may fuse too, and be wrong its own way."""
-        near = range(
-            min(place.trial.nodes - self._anatomy.constant, default=0) - LARGE // 2, max(place.trial.nodes) + LARGE // 2
-        )
-        self._shrink(
-            self._anatomy.all.intersection(near),
-            lambda trial: fault if (fault := self._is_like_whole(trial)) and is_enough(trial) else None,
-        )
-        if self._best:
-            self.shown, self.origin = self._best, None
-        return self._best is not None
-
-    def _is_like_whole(self, trial: Trial, must_matter: bool = False) -> Fault | None:
-        faults = [fault for fault in self._judge.faults(trial.baseline, trial.candidate) if fault.is_like(self._whole)]
-        return worst(faults) if faults and (not must_matter or self._matters(trial)) else None
-
-    def _departs(self, trial: Trial) -> Fault | None:
-        """By more than rounding, whatever the probe's own tolerance."""
-        faults = replace(self._judge, tolerance_for=lambda _: DEFAULT).faults(trial.baseline, trial.candidate)
-        return worst([fault for fault in faults if not fault.is_crash or fault.is_like(self._whole)])
-
-    def _matters(self, trial: Trial) -> bool:
-        """Whether the cut's difference alone, carried to the end of the model, brings about the whole's symptom."""
-        ends = self._trials.carried_on(trial)
-        if ends is None:
-            return True
-        return any(
-            fault.is_like(self._whole) or (fault.is_crash and self._whole.symptom != "values")
-            for fault in self._judge.faults(*ends)
-        )
+        return sizes
 
     def _is_gradual(self, place: Place) -> bool:
         nodes, size = place.trial.nodes, place.fault.size
@@ -151,66 +155,3 @@ class Locator:
             return False
         sizes = map(error_size, self._judge.compare(earlier.baseline, earlier.candidate))
         return LEAST_JUMP * max(sizes, default=0) > size
-
-    def _shrink(self, start: Nodes, test: Test) -> None:
-        self._best, self._passed = None, set()
-        attempt: Attempt[int] = functools.partial(self._attempt, test, start)
-        items = self._with_either_shapes(by_windows, sorted(start - self._anatomy.constant), attempt)
-        if self._best is None and self._attempt(test, start, items, whole=True) is None:
-            return
-        assert self._best
-        while len(items) > LARGE:
-            before = len(items)
-            items = by_tail(self._feeding_the_fault(items, attempt), attempt)
-            items = by_removal(items, attempt, finest=len(items) // 12 + 1)
-            if len(items) > 0.8 * before:
-                break
-        if len(items) > LARGE and self._is_gradual(self._best):
-            return
-        self._with_either_shapes(by_removal, self._feeding_the_fault(items, attempt), attempt)
-        by_removal(sorted(self._best.trial.nodes), functools.partial(self._attempt, test, start, with_weights=False))
-
-    def _with_either_shapes(
-        self, method: Callable[[list[int], Attempt[int]], list[int]], items: list[int], attempt: Attempt[int]
-    ) -> list[int]:
-        """Nodes that only tell ONNX Runtime a shape, or only hide one, can go once it is declared the other way."""
-        trials, usual = self._trials, self._trials.fixed_shapes
-        items = method(items, attempt)
-        if len(items) > SMALL:
-            trials.fixed_shapes = not usual
-            items = method(items, attempt)
-        trials.fixed_shapes = self._best.trial.fixed_shapes if self._best else usual
-        return items
-
-    def _feeding_the_fault(self, items: list[int], attempt: Attempt[int]) -> list[int]:
-        """Without the branches that do not lead to the tensor that differs."""
-        if self._best is None or self._best.fault.tensor is None:
-            return items
-        inside = set(self._anatomy.writes(self._best.trial.nodes))
-        feeding = self._anatomy.upstream([self._best.fault.tensor], lambda name: name not in inside)
-        return attempt([place for place in items if place in feeding]) or items
-
-    def _attempt(
-        self, test: Test, start: Nodes, items: Sequence[int], whole: bool = False, with_weights: bool = True
-    ) -> list[int] | None:
-        anatomy, seams = self._anatomy, self._trials.seams
-        limit = len(self._best.trial.nodes if self._best else start)
-        asked = seams.with_weights(anatomy, frozenset(items)) if with_weights else frozenset(items)
-        nodes = seams.with_weights(anatomy, seams.closed(asked)) if with_weights else seams.closed(asked)
-        if len(nodes) >= limit and not whole:  # closing it brought back all that was taken away
-            nodes = seams.trimmed(asked)
-        if not nodes or (len(nodes) >= limit and not whole) or (nodes, self._trials.fixed_shapes) in self._passed:
-            return None
-        if self._whole.symptom == "signal":
-            self._trials.candidate.runner.restart()  # or one cut's damage to the heap could kill the next
-        if trial := self._trials.run(nodes):
-            for repeat in range(self._repeats):
-                trial = self._trials.again(trial) if repeat else trial
-                if fault := test(trial):
-                    if self._best:
-                        self._best.trial.discard()
-                    self._best = Place(trial, fault)
-                    return sorted(nodes - anatomy.constant if with_weights else nodes)
-            trial.discard()
-        self._passed.add((nodes, self._trials.fixed_shapes))
-        return None

@@ -31,7 +31,7 @@ class Witnesses:
     """They run the candidate's cut."""
 
     def __init__(self, trial: Trial, judge: Judge, runners: Sequence[Runner], runtimes: Runtimes) -> None:
-        self._trial, self._judge, self._runtimes = trial, judge, runtimes
+        self._trial, self._judge, self._runtimes = trial, judge.for_cut(trial.baseline, trial.candidate), runtimes
         self._runners = dict(zip(ROLES, runners, strict=True))
         self._piece = trial.pieces[1]
 
@@ -55,7 +55,14 @@ class Witnesses:
                 yield self._opinion(witness, self._piece.run(runner, self._trial.folder), None)
             elif side.opt != "off":
                 outcome = self._piece.run(runner, self._trial.folder, opt="off")
-                yield self._opinion(f"the {role} with the optimiser off", outcome, role)
+                # Where that is just the other side again, it is evidence only in that optimising should change nothing.
+                is_other = side.model_copy(update={"opt": "off", "name": other.name}).model_dump() == other.model_dump()
+                witness = (
+                    "the unoptimised graph, whose results the optimiser should keep,"
+                    if is_other
+                    else f"the {role} with the optimiser off"
+                )
+                yield self._opinion(witness, outcome, role)
             if side.provider != "cpu" and (other.provider, other.version) != ("cpu", side.version):
                 on_cpu = side.model_copy(update={"provider": "cpu", "provider_options": {}})
                 yield self._from(replace(runner.setup, side=on_cpu), f"the {role}'s build on the CPU provider", role)
@@ -112,11 +119,12 @@ class Witnesses:
 
 
 def side_that_looks_wrong(cause: Cause) -> Role | None:
-    """None unless some independent witness takes a side, and none takes the other."""
+    """None unless an independent witness takes a side, none takes the other, and no more of them reject both."""
     if cause.symptom in DEATHS:
         return "candidate"
     # Witnesses cannot tell which model is meant, and one that rounds like a side says nothing against the other.
     if cause.two_models or cause.builds_up:
         return None
-    backed = {opinion.agrees_with for opinion in cause.opinions if opinion.independent}
-    return ROLES[backed == {"baseline"}] if len(backed) == 1 else None
+    votes = [opinion.agrees_with for opinion in cause.opinions if opinion.independent]
+    dissent = 0 if cause.unsteady else sum(opinion.agrees_with == "neither" for opinion in cause.opinions)
+    return ROLES[votes[0] == "baseline"] if len(set(votes)) == 1 and len(votes) >= dissent else None

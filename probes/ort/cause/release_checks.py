@@ -8,8 +8,10 @@ from pathlib import Path
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.ort.cause.cutting_down import Place
 from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Fault, Judge, error_size, worst
 from bitwatch.probes.ort.cause.record import Release
+from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.session import Failure, Setup, timed_session
@@ -31,11 +33,19 @@ def _in_candidates_place(plan: Plan, release: Version, runtimes: Runtimes) -> Se
 
 class OutputCheck:
     def __init__(
-        self, plan: Plan, spec: OrtSpec, judge: Judge, runtimes: Runtimes, scratch: Path, repeats: int
+        self,
+        plan: Plan,
+        spec: OrtSpec,
+        judge: Judge,
+        runtimes: Runtimes,
+        scratch: Path,
+        repeats: int,
+        cut: Place | None,
     ) -> None:
         """With more than one repeat the candidate's outputs vary, so only its symptom can be recognised."""
         self._plan, self._spec, self._judge, self._runtimes = plan, spec, judge, runtimes
         self._scratch, self._repeats, self._feeds = scratch, repeats, len(plan.feeds.names)
+        self._cut = cut
         self._baseline = run_side(plan.baseline, self._feeds, scratch)
         for _ in range(repeats):
             self._candidate = run_side(plan.candidate, self._feeds, scratch)
@@ -57,7 +67,10 @@ class OutputCheck:
         reason = one_line(verdict.reason.replace("The candidate", "It"), 300)
         if verdict.status.fails and (fault := self._fault_of(run)):
             same_symptom = self.fault is not None and _family(fault) == _family(self.fault)
-            state = "bad" if same_symptom and self._resembles_candidate(run) else "bad in another way"
+            is_ours = same_symptom and self._resembles_candidate(run, fault)
+            if same_symptom and not is_ours and self._cut:  # the cut knows one fault from another
+                same_symptom = is_ours = self._cut_fails(self._cut, run)
+            state = "bad" if is_ours else "bad in another way"
             return Release(version=version, state=state, same_symptom=same_symptom, reason=reason)
         if verdict.status.agrees:
             return Release(version=version, state="good", reason=reason)
@@ -72,9 +85,16 @@ class OutputCheck:
         pairs = zip(self._baseline.outcomes, run.outcomes, strict=True)
         return worst([fault for pair in pairs for fault in self._judge.faults(*pair)])
 
-    def _resembles_candidate(self, run: SideRun) -> bool:
-        if self.fault is None or self.fault.is_crash or self._repeats > 1:
+    def _cut_fails(self, cut: Place, run: SideRun) -> bool:
+        with Runner(run.setup, run.folder) as runner:
+            outcome = cut.trial.pieces[1].run(runner, run.folder)
+        return any(_family(fault) == _family(cut.fault) for fault in self._judge.faults(cut.trial.baseline, outcome))
+
+    def _resembles_candidate(self, run: SideRun, fault: Fault) -> bool:
+        if self.fault is None or self._repeats > 1:
             return True
+        if self.fault.is_crash:  # one error may be worded anew in each release
+            return fault.signature == self.fault.signature or self._cut is None
         pairs = zip(self._candidate.outcomes, run.outcomes, strict=True)
         apart = [
             error_size(each) for pair in pairs for each in self._judge.compare(*pair) if each.status is Status.MISMATCH

@@ -13,8 +13,8 @@ import onnx
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.ort.cause.cut_model import element_type
+from bitwatch.probes.ort.cause.cutting_down import Place
 from bitwatch.probes.ort.cause.faults import Judge
-from bitwatch.probes.ort.cause.locate import Place
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.standalone import copy_of, save_standalone
 from bitwatch.probes.ort.cause.trials import Piece

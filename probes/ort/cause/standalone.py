@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import onnx
+from google.protobuf.message import Message
 
 from bitwatch.probes.ort.cause.anatomy import append_data
 from bitwatch.probes.ort.cause.trials import Piece
@@ -16,10 +17,7 @@ def save_standalone(piece: Piece, path: Path, model: onnx.ModelProto | None = No
     """`model` is a changed copy of the piece's. Beyond MOST_INLINE_BYTES, its weights go into a file beside it."""
     model = model or copy_of(piece)
     _drop_unused_functions(model)
-    for node in with_subgraphs(model.graph.node):
-        # Exporters keep stack traces there, with the paths of the user's source.
-        node.ClearField("doc_string")
-        node.ClearField("metadata_props")
+    _clear_notes(model)
     external = [tensor for tensor in _tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
     inline, data_file = MOST_INLINE_BYTES, path.with_suffix(".data")
     for tensor in external:
@@ -40,6 +38,20 @@ def save_standalone(piece: Piece, path: Path, model: onnx.ModelProto | None = No
 
 def copy_of(piece: Piece) -> onnx.ModelProto:
     return onnx.load_model(piece.path, load_external_data=False)
+
+
+def _clear_notes(message: Message) -> None:
+    """Exporters keep stack traces there, with the paths of the user's source."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type is None:
+            continue
+        elif not isinstance(value := getattr(message, field.name), Message):
+            for item in value:
+                _clear_notes(item)
+        elif message.HasField(field.name):
+            _clear_notes(value)
 
 
 def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:

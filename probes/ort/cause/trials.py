@@ -92,6 +92,14 @@ class Trials:
             nodes, (left, right), expected, right.run(self.candidate.runner, folder), folder, self.fixed_shapes
         )
 
+    def run_up_to(self, name: str) -> Trial | None:
+        """All that leads to a tensor, from the model's own inputs as the model declares them."""
+        usual, self.fixed_shapes = self.fixed_shapes, False
+        try:
+            return self.run(self.candidate.anatomy.upstream([name]), [name])
+        finally:
+            self.fixed_shapes = usual
+
     def again(self, trial: Trial) -> Trial:
         return replace(trial, candidate=trial.pieces[1].run(self.candidate.runner, trial.folder))
 
@@ -130,10 +138,17 @@ class Trials:
         values = {**self._values, **sides[0]}
         reshaped = [name for name in sides[0] if name in sides[1] and sides[0][name].shape != sides[1][name].shape]
         shapes = self._shapes(anatomy, rest, values) | dict.fromkeys(reshaped)
-        cut = cut_model(anatomy, rest, outputs, values, shapes, declare_inside=not reshaped, variable=sides[0].keys())
+        frozen = self._frozen(anatomy, rest) - sides[0].keys()
+        cut = cut_model(anatomy, rest, outputs, values, shapes, frozen, declare_inside=not reshaped)
         piece = self._saved(anatomy, cut)
         feeds = [cut.feed | {name: file for name, file in files.items() if name in needs} for files in sides]
-        return [piece.renamed(end) for end in self.baseline.runner.run(Variant(piece.path), feeds, folder)]
+        # A session's second run draws other random numbers than its first.
+        sessions = [[feed] for feed in feeds] if anatomy.is_random else [feeds]
+        return [
+            piece.renamed(end)
+            for each in sessions
+            for end in self.baseline.runner.run(Variant(piece.path), each, folder)
+        ]
 
     def _compute(self, names: Iterable[str]) -> bool:
         """Have the baseline compute whichever of these tensors is not yet known, from those that are."""
@@ -158,7 +173,17 @@ class Trials:
         return outcome
 
     def _piece(self, anatomy: Anatomy, nodes: Nodes, outputs: Collection[str], values: Mapping[str, Stored]) -> Piece:
-        return self._saved(anatomy, cut_model(anatomy, nodes, outputs, values, self._shapes(anatomy, nodes, values)))
+        return self._saved(
+            anatomy,
+            cut_model(
+                anatomy, nodes, outputs, values, self._shapes(anatomy, nodes, values), self._frozen(anatomy, nodes)
+            ),
+        )
+
+    def _frozen(self, anatomy: Anatomy, nodes: Nodes) -> set[str]:
+        """What ONNX Runtime would fold into a constant, which is what most fusions need it to be."""
+        folded = anatomy.from_shapes if self.fixed_shapes else anatomy.constant
+        return {name for name in anatomy.needs(nodes) if anatomy.producer.get(name) in folded}
 
     def _shapes(self, anatomy: Anatomy, nodes: Nodes, values: Mapping[str, Stored]) -> dict[str, Shape]:
         fed = [name for name in anatomy.needs(nodes) if name in values]

@@ -1,6 +1,7 @@
 """A cause in sentences. Each says no more than the runs showed."""
 
 import itertools
+import re
 from collections.abc import Iterator
 
 from bitwatch.probes.errors import listing
@@ -100,20 +101,31 @@ def _passes(cause: Cause) -> Iterator[str]:
         lead = f", which points at {' or '.join(places)}" if cause.ops and not cause.two_models else ""
         yield f"Disabling optimiser passes does not cure it{lead}."
     if cause.workaround:
-        yield f"Workaround: {cause.workaround}"
+        whose = (
+            ", with your own SessionOptions as options"
+            if re.search(r"^options\.|, options, ", cause.workaround)
+            else ""
+        )
+        yield f"Workaround{whose}: {cause.workaround}"
 
 
 def _releases(cause: Cause) -> Iterator[str]:
     if not cause.releases:
         return
-    parts = [f"first bad release {cause.first_bad_version}"] if cause.first_bad_version else []
+    # "Bad" means unlike the baseline, which is no fault where the baseline is the one that looks wrong.
+    changed, back = (
+        ("the results change in", "change back in")
+        if cause.looks_wrong == "baseline"
+        else ("first bad release", "fixed in")
+    )
+    parts = [f"{changed} {cause.first_bad_version}"] if cause.first_bad_version else []
     if cause.fixed_in:
-        parts.append(f"fixed in {cause.fixed_in}")
+        parts.append(f"{back} {cause.fixed_in}")
         states = [
             each.state for each in itertools.dropwhile(lambda each: each.version != cause.fixed_in, cause.releases)
         ]
         parts += ["but a later release fails again"] * any(state.startswith("bad") for state in states)
-    elif "releases" in cause.finished:
+    elif "releases" in cause.finished and cause.looks_wrong != "baseline":
         parts.append("no later release that could be run is fixed")
     tried = "; ".join(
         f"{state}: {', '.join(each.version for each in run)}"

@@ -82,6 +82,9 @@ def main() -> int:
         np.savez(HERE / "expected.npz", **found)
     if SIDES["baseline"]["raises"]:
         return 0
+    if not (HERE / "expected.npz").exists():
+        print("There is nothing to compare with. First run `reproduce.py baseline --save` on the baseline.")
+        return 3
     with np.load(HERE / "expected.npz") as expected:
         differences = {name: difference(expected.get(name), found.get(name)) for name in sorted({*expected, *found})}
     for name, text in differences.items():

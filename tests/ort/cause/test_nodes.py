@@ -55,6 +55,10 @@ FORMS = {
         "float[3,2,8,8] y",
     ),
     "a sequence as output": (f"{faulty('low')} a = Sin(pool) y = SequenceConstruct(a, cos)", f"seq({IMAGE}) y"),
+    "pads that are computed from a shape": (
+        "s = Shape(low) none = Sub(s, s) both = Concat<axis=0>(none, none) all = Add(both, pads) "
+        "pad = Pad(low, all) pool = MaxPool<kernel_shape=[3,3]>(pad) y = Sin(pool)",
+    ),
     "an output that numpy lacks": (f"{faulty('low')} y = Cast<to=16>(pool)", "bfloat16[1,2,8,8] y"),
 }
 
@@ -127,6 +131,46 @@ def test_an_error_is_traced_back_to_the_wrong_shape_behind_it():
     cause = cause_of(model, "1.21.0", "1.20.1", dims={"H": 4, "W": 4})
     assert (cause["nodes"], cause["symptom"], cause["optimizers"]) == (["pool"], "error", [])
     assert "cannot be reshaped" in (Path(cause["reproducer"]) / "report.md").read_text()
+
+
+WRONG_AVERAGE = "AveragePool<count_include_pad=1, kernel_shape=[3,3], pads=[0,0,2,2]>"  # from 1.21.0 to 1.24.4
+
+
+def test_a_fault_that_only_the_cutting_makes_is_no_evidence():
+    # Without `a`, release 1.24.4 folds the second Transpose into a Gemm, wrongly.
+    random = np.random.default_rng(0)
+    weights = {
+        "w": random.standard_normal((8, 8), "f4"),
+        "b": random.standard_normal(8, "f4"),
+        "s": np.array([1, 1, 8, 8]),
+    }
+    text = f"""g (float[8,8] x) => (float[1,1,8,8] y) {{ n1 = Neg(x) n2 = Neg(n1) n3 = Neg(n2) n4 = Neg(n3)
+        a = Transpose<perm=[1,0]>(n4) t = Transpose<perm=[0,1]>(a) m = MatMul(t, w) g = Add(m, b) c = Reshape(g, s)
+        y = {WRONG_AVERAGE}(c) }}"""
+    cause = cause_of(save_model(text, opset=19, ir=9, initializers=weights), RECENT, "1.24.4")
+    assert (cause["nodes"], cause["optimizers"], cause["only_place"]) == (["y"], [], True)
+
+
+def test_of_two_faults_the_one_that_makes_the_outputs_wrong_is_named_and_dated():
+    slight = f"{faulty('low')} k = Constant<value_float=0.04>() m = ReduceMean(pool) e = Mul(m, k)"
+    model = image_model(f"{slight} mean = {WRONG_AVERAGE}(x) y = Add(mean, e)", opset=19, ir=9)
+    cause = cause_of(model, GOOD, "1.22.1", bisect=True)
+    assert (cause["nodes"], cause["first_bad_version"], cause["fixed_in"]) == (["mean"], "1.21.0", RECENT)
+
+
+def test_a_random_op_further_on_adds_no_nodes():
+    cause = cause_of(image_model(f"{faulty('low')} a = Neg(pool) b = Neg(a) r = RandomNormalLike(b) y = Add(b, r)"))
+    assert (cause["nodes"], cause["nondeterministic"]) == (["pad", "pool"], False)
+
+
+def test_a_last_bit_is_named_with_the_distant_node_that_magnifies_it():
+    chain = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(8))
+    model = save_model(
+        f"g (float[399] x) => (float[399] y) <float k = {{7}}> {{ t0 = Div(x, k) {chain} y = Ceil(t8) }}"
+    )
+    np.save("x.npy", 7 * np.arange(1, 400, dtype="f4"))
+    cause = cause_of(model, "1.24.1,opt=off", "1.24.1,provider=openvino,opt=off", inputs="x.npy")
+    assert (cause["nodes"], cause["reproducer_confirmed"]) == (["t0", "y"], True)
 
 
 def test_a_second_place_is_owned_up_to():

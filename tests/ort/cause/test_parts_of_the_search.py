@@ -62,6 +62,8 @@ def test_names_from_the_model_stay_text_and_no_path_leaves_in_the_reproducer(tmp
     pad = model.graph.node[3]
     pad.name, pad.doc_string = "```\n# @someone <b>[x](y)", f"{tmp_path}/net.py line 7"
     model.graph.node[2].output[0] = pad.input[0] = "file"
+    for tensor in model.graph.initializer:
+        tensor.doc_string = pad.doc_string
     onnx.save(model, "model.onnx")
     cause = cause_of(tmp_path / "model.onnx")
     assert (cause["nodes"][0], cause["reproducer_confirmed"]) == (pad.name, True)

@@ -44,6 +44,15 @@ def test_passes_beyond_the_sample_cases(name, release):
     assert (cause["optimizers"], cause["nodes"], cause["cures_whole_model"]) == ([name], nodes, True)
 
 
+def test_under_a_tight_tolerance_the_rounding_that_remains_hides_no_cure():
+    weights = {"w": np.random.default_rng(0).standard_normal((300, 128), "f4")}
+    text = "g (float[300,300] x) => (float[300,128] y) { t = Transpose<perm=[0,1]>(x) y = Gemm(t, w) }"
+    cause = cause_of(
+        save_model(text, initializers=weights), "1.24.1,provider=openvino,opt=off", "1.24.1", tolerance="exact"
+    )
+    assert (cause["optimizers"], cause["looks_wrong"]) == (["GemmTransposeFusion"], "candidate")
+
+
 def test_the_workaround_is_a_line_of_python_that_works():
     case = CASES / "pad_maxpool"
     model = Path('it\'s a "model".onnx')

@@ -1,0 +1,13 @@
+FROM python:3.11.13-slim-bookworm
+
+# The GPU wheels of ONNX Runtime bring CUDA and cuDNN with them, so one image serves every service.
+COPY . /source
+RUN pip install --no-cache-dir --constraint /source/constraints.txt '/source[fleet]' \
+    && rm -rf /source \
+    && useradd --create-home --uid 1000 bitwatch \
+    && install -d -o bitwatch /data
+
+USER bitwatch
+WORKDIR /data
+ENV BITWATCH_HOME=/data/home BITWATCH_CACHE=/data/cache PREFECT_HOME=/data/prefect
+CMD ["bitwatch", "worker"]
