@@ -39,6 +39,8 @@ lint: $(READY)
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/compare_tensors.py
 	$(BIN)/python benchmarks/explain_minilm.py
+	$(BIN)/python benchmarks/tracking_cost.py
+	$(BIN)/python benchmarks/slowdown_detection.py
 
 constraints: $(READY)
 	$(UV) pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --no-header --no-annotate --output-file constraints.txt pyproject.toml

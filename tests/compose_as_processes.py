@@ -37,10 +37,17 @@ def needed(program, *places):
 
 
 def compose(*arguments, **variables):
-    command = [needed("docker-compose", ROOT / ".tools/bin/docker-compose"), "--env-file=/dev/null", *arguments]
-    return subprocess.run(
-        command, cwd=ROOT, env={"PATH": os.environ["PATH"], **variables}, capture_output=True, text=True
-    )
+    if (own := ROOT / ".tools/bin/docker-compose").exists():
+        program = [own]
+    elif (
+        shutil.which("docker") and not subprocess.run(["docker", "compose", "version"], capture_output=True).returncode
+    ):
+        program = ["docker", "compose"]
+    else:
+        program = [needed("docker-compose")]
+    variables |= {name: os.environ[name] for name in ("PATH", "HOME") if name in os.environ}
+    command = [*program, "--env-file=/dev/null", *arguments]
+    return subprocess.run(command, cwd=ROOT, env=variables, capture_output=True, text=True)
 
 
 def configuration(**variables):

@@ -1,6 +1,6 @@
 """Results on disk from the moment they are measured until MLflow has them.
 
-Each night has a folder, locked for as long as its run lives, and in it a folder for each result.
+Each run has a folder, locked for as long as it lives, and in it a folder for each result.
 """
 
 import contextlib
@@ -26,10 +26,10 @@ class Entry(BaseModel):
 
 
 class Outbox:
-    """One night's folder."""
+    """One run's folder."""
 
-    def __init__(self, night_id: str) -> None:
-        self.folder = home_folder() / "outbox" / night_id
+    def __init__(self, name: str) -> None:
+        self.folder = home_folder() / "outbox" / name
 
     @contextlib.contextmanager
     def held(self) -> Iterator[None]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import uuid
 from collections.abc import Iterator
 
 from pydantic import ValidationError
@@ -17,7 +18,7 @@ from bitwatch.tracking.store import Store, StoreError
 
 @contextlib.contextmanager
 def recording(night: Night) -> Iterator["Recorder"]:
-    outbox = Outbox(night.id)
+    outbox = Outbox(uuid.uuid4().hex)  # not the night's id, which its jobs on this machine have too
     with contextlib.ExitStack() as stack:
         try:
             stack.enter_context(outbox.held())

@@ -10,7 +10,8 @@ from bitwatch.tracking.watches import SLOWDOWN, Answer, Clear, said
 
 # The ratio cancels a noisy machine, and the absolute time sees a driver that slows both sides.
 FIGURES = {"latency_ratio": "The candidate's time against the baseline's", "latency_ms": "The candidate's time in ms"}
-MOST_TIMINGS = 120
+# A window that slid each night would give the search a new first level, and a new chance of a false alarm, each time.
+MOST_TIMINGS, KEPT_TIMINGS = 240, 120
 RECENT_NIGHTS = 3
 LEAST_SECOND_STEP = 1.04
 WORSE_RATIO = 1.25
@@ -53,7 +54,8 @@ def _remember(result: Result, memory: HardwareMemory, night: str) -> None:
     figures = {figure: result.timings[figure] for figure in FIGURES}
     memory.timings.append(Timing(night=night, figures=figures, changes=changes))
     memory.timed_facts = result.facts
-    _drop_before(memory, memory.dropped + len(memory.timings) - MOST_TIMINGS)
+    if len(memory.timings) > MOST_TIMINGS:
+        _drop_before(memory, memory.dropped + len(memory.timings) - KEPT_TIMINGS)
     for figure in FIGURES:
         _follow(figure, memory)
 

@@ -8,11 +8,13 @@ import pytest
 
 from bitwatch import compare_ort, list_alerts, run_suite
 from bitwatch.flows.jobs import explain_here
-from bitwatch.flows.runner import run_night
+from bitwatch.flows.night import run_night
+from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import load_suite
+from bitwatch.tracking.records import Night
 from bitwatch.tracking.store import Store
 
-from support import BAD, CASES, GOOD, PARTS, RECENT, probe_table, write_suite
+from support import BAD, CASES, GOOD, PARTS, RECENT, probe_table, save_model, write_suite
 
 pytestmark = pytest.mark.slow
 QUICK = "bisect = false"
@@ -42,6 +44,27 @@ def test_the_cause_reaches_the_alert_and_the_run_and_is_not_sought_again(receive
     assert [alert.cause for alert in list_alerts()] == [bad.cause["summary"]]
 
 
+def test_a_sweep_with_one_cause_is_one_entry_and_a_new_cause_worsens_an_alert(receiver):
+    # The Pad is lost from 1.20.0 to 1.31.1. The other fault, which is larger, lasts from 1.21.0 to 1.24.4.
+    text = """g (float[1,2,8,8] x) => (float[1,2,8,8] y) <int64[8] pads = {0,0,1,1,0,0,1,1}, float k = {0.1}> {
+        a = Cos(x) b = Neg(a) pad = Pad(b, pads) pool = MaxPool<kernel_shape=[3,3]>(pad) slight = Mul(pool, k)
+        mean = AveragePool<count_include_pad=1, kernel_shape=[3,3], pads=[0,0,2,2]>(a) y = Add(mean, slight) }"""
+    save_model(text, opset=19, ir=9)
+
+    def night(version):
+        probe = probe_table(candidates=[f"{version},name=next", "1.24.4"], model="model.onnx", inputs=None)
+        return [
+            (alert.event, alert.cause_key)
+            for alert in run_suite(write_suite(probe, notify=[receiver.url()], explain=QUICK)).alerts
+        ]
+
+    assert night("1.22.1") == [("opened", "ort: AveragePool")] * 2
+    assert receiver.messages[0]["message"].count("Cause:") == 1
+    assert night(BAD) == [("worsened", "ort: Pad_Fusion")]
+    assert "It has a new cause" in receiver.messages[1]["message"]
+    assert night(BAD) == []
+
+
 def test_a_one_off_run_is_tracked_with_its_cause():
     [result] = compare_ort(
         CASES / "pad_maxpool/model.onnx", GOOD, [BAD], timing=False, explain=True, track=True
@@ -68,7 +91,7 @@ def test_a_model_that_changed_since_the_cell_ran_is_not_explained_in_its_place()
         shutil.copy(CASES / "maxpool_ceil" / "model.onnx", "model.onnx")
         return explain_here(*arguments)
 
-    [alert] = run_night(suite, [], None, True, explain=after_a_new_export).alerts
+    [alert] = run_night(suite, Night(suite=suite.name), [], LocalCrew(run_search=after_a_new_export)).alerts
     assert "have changed since the cell ran" in alert.cause[0]
 
 
@@ -79,6 +102,6 @@ def test_a_search_that_is_cut_off_does_not_cost_the_alert(receiver):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run_night(load_suite(path), [], None, True, explain=interrupted)
+        run_night(load_suite(path), Night(suite="nightly"), [], LocalCrew(run_search=interrupted))
     assert run_suite(path).alerts == []
     assert [message["title"] for message in receiver.messages] == ["bitwatch: 1 alert opened"]

@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -132,6 +134,71 @@ def test_a_half_written_run_is_no_pass_and_is_completed_once(home):
     assert len(runs_of()) == 2
 
 
+def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        outcome = run_suite(write_suite(probe_table(candidates=[BAD])))
+    assert (outcome.exit_code, "read timeout=3" in outcome.warnings[0]) == (1, True)
+
+
+KILLED_AT_A_WRITE = """
+import itertools, os, sys, bitwatch, mlflow
+writes = itertools.count()
+def dying(write):
+    def call(*arguments, **keywords):
+        done = write(*arguments, **keywords)
+        return os.kill(os.getpid(), 9) if next(writes) == last else done
+    return call
+for name in "create_run log_batch log_text log_artifacts set_terminated set_tag delete_tag".split():
+    setattr(mlflow.MlflowClient, name, dying(getattr(mlflow.MlflowClient, name)))
+for last in range(100):
+    os.environ["BITWATCH_HOME"] = f"home-{last}"
+    if not os.fork():
+        bitwatch.run_suite("suite.toml", only=["pad"], night=str(last))
+        os._exit(0)
+    if not os.wait()[1]:
+        sys.exit(print(last))
+"""
+
+
+def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raises_its_alert(receiver, monkeypatch):
+    idle = probe_table("idle", model="absent.onnx")
+    write_suite(probe_table(candidates=[BAD]), idle, notify=[receiver.url()])
+    writes = int(subprocess.check_output([sys.executable, "-c", KILLED_AT_A_WRITE]))
+    assert writes > 10
+    for last in range(writes):
+        monkeypatch.setenv("BITWATCH_HOME", f"home-{last}")
+        assert {record.status for record in series_records(Store())} <= {"mismatch"}
+        assert run_suite("suite.toml", only=["idle"]).warnings == []
+        assert [run.data.tags["bitwatch.status"] for run in runs_of()] == ["unverified", "mismatch"]
+        assert [(alert.night, alert.event, alert.undelivered) for alert in list_alerts(history=True)] == [
+            (str(last), "opened", False)
+        ]
+        assert sum(f"(night {last})" in message["message"] for message in receiver.messages) == 1
+
+
+@pytest.mark.parametrize("most_bytes", [0, 6000, 100_000])
+def test_a_full_disk_never_makes_a_pass(most_bytes):
+    run_suite(write_suite(probe_table()), night="before")
+
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
+
+    command = [*COMMAND, "run", write_suite(probe_table(candidates=[f"{BAD},name=next"])), "--night=full"]
+    done = subprocess.run(command, preexec_fn=fill, capture_output=True, text=True)
+    assert done.returncode and "Traceback" not in done.stderr, done.stderr
+    run_suite("suite.toml", night="after")
+    assert [record.night for record in series_records(Store()) if record.status.agrees] == ["before"]
+    assert "mismatch" in [alert.kind for alert in list_alerts()]
+
+
+def test_a_night_ends_at_its_deadline():
+    save_model(ENDLESS)
+    probes = probe_table("loop", [RECENT], model="model.onnx", inputs=None, baseline=RECENT), probe_table()
+    outcome = run_suite(write_suite(*probes, top="deadline_minutes = 0.05"))
+    assert [(result.status, "deadline" in result.reason) for result in outcome.results] == [("unverified", True)] * 2
+
+
 def test_a_deleted_experiment_is_named_with_its_remedy():
     store = Store()
     store.client.delete_experiment(store.experiment("nightly"))
@@ -143,8 +210,10 @@ def test_a_deleted_experiment_is_named_with_its_remedy():
 def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{port}")
-    suite = write_suite(probe_table(candidates=[BAD]), notify=[receiver.url()])
+    heartbeat = f'heartbeat = "http://127.0.0.1:{receiver.server_port}/alive"'
+    suite = write_suite(probe_table(candidates=[BAD]), probe_table("good"), notify=[receiver.url()], alerts=heartbeat)
     done = cli("run", suite, "--night", "n1")
+    assert (receiver.messages, receiver.pings) == ([], [])
     assert done.returncode == 1
     assert "the next run will upload" in done.stderr
     assert "hunter2" not in done.stdout + done.stderr
@@ -159,8 +228,14 @@ def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
         "--backend-store-uri=sqlite:///s.db",
     ]
     with serving("MLflow", command, tmp_path, {"MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}, port, "/health"):
-        assert run_suite(suite, night="n2").warnings == []
-        assert [record.night for record in series_records(Store())] == ["n1", "n2"]
-    assert len(receiver.messages) == 1
-    assert len(list(tmp_path.glob("mlartifacts/**/profile-candidate.json"))) == 2
+        after = run_suite(suite, night="n2", only=["good"])
+        assert (after.warnings, [(alert.night, alert.probe) for alert in after.alerts]) == ([], [("n1", "pad")])
+        assert [record.night for record in series_records(Store())] == ["n1", "n1", "n2"]
+
+        # Two machines' worth of runs at once: one store, and no home in common.
+        other = write_suite(probe_table(candidates=[BAD]), name="other", notify=[receiver.url()], path="other.toml")
+        runs = [subprocess.Popen([*COMMAND, "run", other], env=os.environ | {"BITWATCH_HOME": name}) for name in "ab"]
+        assert ([run.wait() for run in runs], len(runs_of("other"))) == ([1, 1], 2)
+    assert [message["message"].splitlines()[0] for message in receiver.messages] == ["Suite nightly", "Suite other"]
+    assert len(list(tmp_path.glob("mlartifacts/**/profile-candidate.json"))) == 5
     assert not (Path(os.environ["BITWATCH_HOME"]) / "mlflow.db").exists()

@@ -133,4 +133,4 @@ def test_a_range_that_cannot_be_listed_is_unverified_and_retires_nothing(monkeyp
         ("==1.31.*", "unverified"),
         (GOOD, "identical"),
     ]
-    assert outcome.alerts == []
+    assert [(alert.kind, alert.event) for alert in outcome.alerts] == [("unverified", "opened")]

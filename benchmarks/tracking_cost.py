@@ -1,0 +1,136 @@
+"""CPU time of storing and judging one cell, in a new store and in an old one. Exits 1 if a target is missed."""
+
+import os
+import random
+import sqlite3
+import statistics
+import sys
+import tempfile
+import time
+import uuid
+from collections.abc import Callable
+from contextlib import closing
+from importlib import resources
+from pathlib import Path
+from typing import Any
+
+from bitwatch import Result, Status
+from bitwatch.flows.jobs import run_here
+from bitwatch.flows.night import run_night
+from bitwatch.flows.runner import LocalCrew
+from bitwatch.flows.suite import Suite, load_suite
+from bitwatch.probes.family import Job, JobOutcome
+from bitwatch.tracking.alert_log import AlertLog
+from bitwatch.tracking.alerts import Standing
+from bitwatch.tracking.judging import Judge
+from bitwatch.tracking.memory_store import load_memory, save_memory
+from bitwatch.tracking.records import Night, metrics_of
+from bitwatch.tracking.speed_watch import MOST_TIMINGS
+from bitwatch.tracking.store import Store, embedded_database
+
+CELLS, NIGHTS, STORED_RUNS, PAST_ALERTS = 30, 5, 10_000, 100
+MOST_MS, MOST_GROWTH = 150, 2
+
+
+def real_result(folder: Path) -> tuple[Suite, Result]:
+    """One timed cell of a real model, with its profiles, to be stored again and again."""
+    model = resources.files("bitwatch.flows") / "data" / "pad_maxpool.onnx"
+    probe = f'[[probe]]\nname = "p"\nfamily = "ort"\nmodel = "{model}"\nbaseline = "1.19.2"\ncandidates = ["1.32.0"]\n'
+    (folder / "cost.toml").write_text(probe)
+    suite = load_suite(folder / "cost.toml")
+
+    def keep(result: Result) -> None:
+        for name, file in result.attachments.items():
+            result.attachments[name] = file.rename(folder / name)
+
+    return suite, run_here(suite.jobs()[0], keep).results[0]
+
+
+def copies(result: Result) -> list[Result]:
+    def noisy() -> dict[str, float]:
+        return {name: value * random.gauss(1, 0.02) for name, value in result.timings.items()}
+
+    return [
+        result.model_copy(
+            update={"cell": f"c{n}", "id": uuid.uuid4().hex, "finished_at": time.time(), "timings": noisy()}
+        )
+        for n in range(CELLS)
+    ]
+
+
+def cpu_ms_a_cell(work: Callable[[], object]) -> float:
+    def once() -> float:
+        start = time.process_time()
+        work()
+        return 1000 * (time.process_time() - start) / CELLS
+
+    return statistics.median(once() for _ in range(NIGHTS))
+
+
+def night(suite: Suite, result: Result) -> None:
+    """All that a night does but run the model: outbox, upload, judging and memory."""
+
+    def job(_: Job[Any], keep: Callable[[Result], None]) -> JobOutcome:
+        results = copies(result)
+        for each in results:
+            keep(each)
+        return JobOutcome(results, [], True)
+
+    outcome = run_night(suite, Night(suite=suite.name), [], LocalCrew(job))
+    assert not outcome.warnings and all(each.run_id for each in outcome.results), outcome.warnings
+
+
+def bare_runs(store: Store, result: Result) -> None:
+    """The floor: the same params and metrics, with no artifact and no alerts."""
+    from mlflow.entities import Metric, Param
+
+    for _ in range(CELLS):
+        run_id = store.client.create_run(store.experiment("floor")).info.run_id
+        metrics = [Metric(key, value, 0, 0) for key, value in metrics_of(result).items()]
+        store.client.log_batch(run_id, metrics, [Param(*fact) for fact in result.facts.items()])
+        store.client.set_terminated(run_id)
+
+
+def age(store: Store, suite: Suite, result: Result) -> int:
+    """A full timing history, past alerts, and the suite's runs copied in SQL until there are enough."""
+    memory, log = load_memory(store, suite.name, []), AlertLog(store)
+    judge, events = Judge(Standing(), memory), []
+    for number in range(MOST_TIMINGS - 2 * NIGHTS - 1):
+        results = copies(result)
+        if number < PAST_ALERTS:
+            results[number % CELLS].status = Status.MISMATCH
+        events += [event for each in results for event in judge.judge(Night(suite=suite.name), each)]
+    for number, event in enumerate(events):
+        log.append(event, number, pending=False)
+    save_memory(store, suite.name, memory)
+    with closing(sqlite3.connect(embedded_database())) as database, database:
+        query = "select run_uuid from runs where experiment_id = ?"
+        originals = [row[0] for row in database.execute(query, [store.experiment(suite.name)])]
+        for number in range(STORED_RUNS - len(originals)):
+            for table in ("runs", "tags", "params", "metrics", "latest_metrics"):
+                columns = [row[1] for row in database.execute(f"pragma table_info({table})")]
+                chosen = ", ".join(f"'{number:032x}'" if column == "run_uuid" else f'"{column}"' for column in columns)
+                original = originals[number % len(originals)]
+                database.execute(f"insert into {table} select {chosen} from {table} where run_uuid = ?", [original])
+    return len(events)
+
+
+def main() -> int:
+    random.seed(0)
+    with tempfile.TemporaryDirectory() as scratch:
+        os.environ["BITWATCH_HOME"] = str(Path(scratch, "home"))
+        os.environ.pop("MLFLOW_TRACKING_URI", None)
+        suite, result = real_result(Path(scratch))
+        store = Store()
+        night(suite, result)  # imports, and the first use of each table
+        floor, new = cpu_ms_a_cell(lambda: bare_runs(store, result)), cpu_ms_a_cell(lambda: night(suite, result))
+        events = age(store, suite, result)
+        old = cpu_ms_a_cell(lambda: night(suite, result))
+    print(f"CPU ms a cell, as the median of {NIGHTS} nights of {CELLS} cells. A bare MLflow run takes {floor:.0f}.")
+    print(f"A new store: {new:.0f} (target {MOST_MS}), which is {new / floor:.1f} times the bare run")
+    print(f"{STORED_RUNS:,} runs and {events} alert events: {old:.0f}, {old / new:.2f} times (target {MOST_GROWTH})")
+    return int(new > MOST_MS or old > MOST_GROWTH * new)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,225 @@
+"""The life of alerts, night by night, without a store."""
+
+import random
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from bitwatch import Result, Status, compare_tensors
+from bitwatch.probes.result import Finding
+from bitwatch.tracking.alerts import Standing
+from bitwatch.tracking.judging import Judge
+from bitwatch.tracking.memory import SuiteMemory
+from bitwatch.tracking.messages import entries, message_body
+from bitwatch.tracking.records import Night
+
+FACTS = {"cpu": "A", "model_sha256": "m", "inputs_sha256": "i", "candidate_version": "1", "driver": "1"}
+
+
+def result(status="identical", error=None, ms=None, ratio=1.0, facts=(), cell="c", **fields):
+    comparisons = [compare_tensors([1.0], [1.0 + error])] if error else []
+    timings = {"latency_ms": ms, "latency_ratio": ratio} if ms else {}
+    fields = {"findings": [Finding(kind="slowdown", message="slow")] * bool(fields.get("too_slow"))} | fields
+    facts = FACTS | dict(facts)
+    return Result(
+        probe="p",
+        family="ort",
+        cell=cell,
+        status=Status(status),
+        reason=status,
+        comparisons=comparisons,
+        timings=timings,
+        facts=facts,
+        **fields,
+    )
+
+
+class Series:
+    """Its state goes through JSON between nights, as it does through MLflow."""
+
+    def __init__(self, ignored=()):
+        self.history, self.memory, self.nights, self.ignored = [], SuiteMemory(), 0, ignored
+
+    def night(self, *results):
+        self.nights += 1
+        self.memory = SuiteMemory.model_validate_json(self.memory.model_dump_json())
+        judge, night = (
+            Judge(Standing(self.history), self.memory, self.ignored),
+            Night(suite="s", label=f"n{self.nights}"),
+        )
+        events = [event for each in results for event in judge.judge(night, each)]
+        events += judge.close_night(night, results, ())
+        for each in results:
+            each.waived = judge.waivers(night, each)
+        self.history += events
+        self.judge, self.exit_code = judge, max(each.exit_code for each in results)
+        return ", ".join(f"{event.kind} {event.event}" for event in events)
+
+    def replay(self, *nights):
+        return [self.night(result(each) if isinstance(each, str) else each) for each in nights]
+
+    def timed(self, count, ms, ratio=1.0, **fields):
+        """Returns what happened in all those nights."""
+        noise = random.Random(self.nights)
+        nights = [
+            result(ms=ms * noise.gauss(1, 0.01), ratio=ratio * noise.gauss(1, 0.01), **fields) for _ in range(count)
+        ]
+        return [said for said in self.replay(*nights) if said]
+
+    def decide(self, event, **fields):
+        self.history.append(self.history[-1].followed_by(event, by="someone", why="known", **fields))
+
+
+def test_a_failure_worsens_only_when_it_is_clearly_larger_or_of_a_new_kind():
+    errors = [result("mismatch", error) for error in (0.1, 0.15, 0.05, 0.19, 0.5, 0.1, 0.5, float("nan"))]
+    series = Series()
+    assert series.replay(*errors, "crash", errors[0].model_copy(update={"id": "again"}), "crash", "close") == [
+        "mismatch opened",
+        *["", "", ""],
+        "mismatch worsened",
+        *["", ""],
+        "mismatch worsened",
+        "crash worsened",
+        *["", ""],
+        "crash resolved",
+    ]
+    assert len({event.id for event in series.history}) == 1
+
+
+def test_a_flapping_series_is_one_alert_and_a_later_failure_is_another():
+    series = Series()
+    said = series.replay(*["mismatch", "identical"] * 10, *["identical"] * 4, "mismatch")
+    assert {night: text for night, text in enumerate(said) if text} == {
+        0: "mismatch opened",
+        1: "mismatch resolved",
+        2: "mismatch opened",
+        23: "mismatch resolved",
+        24: "mismatch opened",
+    }
+    assert [event.id == series.history[0].id for event in series.history] == [True] * 4 + [False]
+    assert "flapping" in entries([series.history[2]])[0]
+
+
+def test_a_series_that_stops_being_verified_alerts_and_keeps_its_other_alert_open():
+    assert Series().replay("mismatch", "unverified", "unverified", "mismatch") == [
+        "mismatch opened",
+        "unverified opened",
+        "",
+        "unverified resolved",
+    ]
+    assert Series().replay(*["unverified"] * 4) == ["", "", "unverified opened", ""]
+
+
+def test_a_job_that_cannot_list_its_parts_alerts_for_them():
+    series = Series()
+    series.night(result(cell="part/c"))
+    night, lost = Night(suite="s"), result("unverified", job_stopped=True)
+    series.history += Judge(Standing(), series.memory).judge(night, lost)
+    assert [event.kind for event in series.history] == ["unverified"]
+    assert series.night(result(cell="part/c")) == "unverified resolved"
+
+
+def test_acceptance_holds_until_it_gets_worse_and_ends_when_it_passes():
+    series = Series()
+    series.replay(result("mismatch", 0.1), result("mismatch", 0.19))
+    series.decide("accepted")
+    assert (series.night(result("mismatch", 0.3)), series.exit_code) == ("", 0)
+    assert (series.night(result("mismatch", 0.4)), series.exit_code) == ("mismatch worsened", 1)
+    series.decide("accepted")
+    assert (series.night(result("unverified")), series.exit_code) == ("unverified opened", 3)
+    assert series.night(result()) == "mismatch retired, unverified resolved"
+    assert (series.night(result("mismatch", 0.1)), series.exit_code) == ("mismatch opened", 1)
+
+
+def test_a_mute_ends_with_a_reminder():
+    series = Series()
+    series.replay("mismatch")
+    series.decide("muted", until=datetime.now(UTC) + timedelta(days=1))
+    assert (series.replay("mismatch"), series.exit_code) == ([""], 0)
+    series.history[-1].until = datetime.now(UTC)
+    assert (series.replay("mismatch", "mismatch"), series.exit_code) == (["mismatch unmuted", ""], 1)
+
+
+def test_identical_then_only_close():
+    assert Series().replay("close", "identical", "close", "close", "identical") == [
+        *["", ""],
+        "now_close opened",
+        "",
+        "now_close resolved",
+    ]
+    assert Series(ignored=["now_close"]).replay("identical", "close") == ["", ""]
+
+
+def test_outputs_that_change_on_both_sides_together():
+    def night(baseline, candidate, **facts):
+        return series.night(result("close", fingerprints={"baseline": baseline, "candidate": candidate}, facts=facts))
+
+    series = Series()
+    assert [night("a", "b"), night("a", "c", candidate_version="2"), night("x", "y", cpu="B")] == ["", "", ""]
+    assert [night("d", "e", driver="2"), night("f", "g", driver="2")] == ["outputs_changed opened", ""]
+    assert "driver: 1 -> 2" in series.history[0].changes
+    series.decide("accepted")
+    assert [night("f", "g"), night("f", "h")] == ["outputs_changed retired", "outputs_changed opened"]
+    assert night("i", "j", model_sha256="new") == "outputs_changed retired"
+
+
+def test_an_op_that_newly_falls_back():
+    nights = [result(fallbacks=ops) for ops in (["Shape"], ["Shape", "Conv"], None, ["Conv", "Shape", "Add"], [])]
+    assert Series().replay(*nights) == ["", "fallback opened", "", "fallback worsened", "fallback resolved"]
+
+
+def test_a_slowdown_over_its_limit_stays_open_until_a_timing_clears_it():
+    nights = ("identical", True), ("identical", None), ("mismatch", True), ("mismatch", False)
+    results = [result(status, ms=1, ratio=1.5, too_slow=slow, facts={"max_slowdown": "1.2"}) for status, slow in nights]
+    assert Series().replay(*results) == ["slowdown opened", "", "mismatch opened", "slowdown resolved"]
+
+
+@pytest.mark.parametrize("figure", ["ms", "ratio"])
+def test_a_step_in_either_figure_opens_a_second_worsens_and_recovery_resolves(figure):
+    def nights(count, factor, **fields):
+        return series.timed(count, **{"ms": 10} | {figure: factor * (10 if figure == "ms" else 1)}, **fields)
+
+    series = Series()
+    assert nights(30, 1) == []
+    assert nights(260, 1.2, facts={"driver": "2"}) == ["slowdown opened"]
+    assert (series.history[0].since, series.history[0].changes, series.exit_code) == ("n30", ["driver: 1 -> 2"], 0)
+    assert nights(20, 1.5) == ["slowdown worsened"]
+    assert nights(20, 1.2) == []
+    assert nights(20, 1) == ["slowdown resolved"]
+
+
+def test_acceptance_resets_the_baseline_and_other_hardware_has_its_own():
+    series = Series()
+    assert series.timed(30, 10) + series.timed(20, 30, facts={"cpu": "B"}) + series.timed(5, 10) == []
+    assert series.timed(10, 13) == ["slowdown opened"]
+    assert series.timed(5, 30, facts={"cpu": "B"}) == []
+    series.decide("accepted")
+    assert series.timed(30, 13) == ["slowdown retired"]
+    assert series.timed(10, 16) == ["slowdown opened"]
+
+
+def test_an_accepted_slowdown_over_its_limit_passes_until_a_further_step():
+    series, slow = Series(), {"too_slow": True, "facts": {"max_slowdown": "1.2"}}
+    assert series.timed(30, 10, facts=slow["facts"], too_slow=False) == []
+    assert (series.timed(10, 15, 1.5, **slow), series.exit_code) == (["slowdown opened"], 1)
+    series.decide("accepted")
+    assert (series.timed(30, 15, 1.5, **slow), series.exit_code) == ([], 0)
+    assert (series.timed(10, 17, 1.7, **slow), series.exit_code) == (["slowdown worsened"], 1)
+
+
+def test_a_result_is_judged_once_and_a_late_one_never_overrules_a_later_night():
+    series, failed = Series(), result("mismatch")
+    early = Night(suite="s")
+    assert series.replay(failed, "identical", failed) == ["mismatch opened", "mismatch resolved", ""]
+    assert list(series.judge.judge(early, result("crash"), late=True)) == []
+
+
+def test_cells_with_one_cause_are_one_entry_and_bad_news_leads_a_message_that_is_too_long():
+    series = Series()
+    series.night(*(result("crash", cell=f"c{n}").model_copy(update={"reason": f"{n} " * 50}) for n in range(33)))
+    *recovered, first, second = series.history
+    first.cause_key = second.cause_key = "one pass"
+    body = message_body([*(event.followed_by("resolved") for event in recovered), first, second], room=1900)
+    assert body.startswith("Suite s\n\nOpened: crash in p / c31, p / c32 (night n1)")
+    assert len(body) <= 2000
+    assert f"And {31 - body.count('Resolved')} more" in body
