@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+TWO_AT_ONCE := --numprocesses 2 --dist loadfile
 
 # uv does not read pip's settings, which are how a lab names its mirror.
 UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(if $(PIP_CERT),SSL_CERT_FILE="$$PIP_CERT") $(BIN)/uv
@@ -23,13 +24,14 @@ ui: $(READY)
 	$(BIN)/bitwatch ui
 
 test: $(READY)
-	$(BIN)/pytest -m 'not full'
+	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not full'
 
 test-quick: $(READY)
-	$(BIN)/pytest -m 'not full and not slow'
+	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not full and not slow'
 
-test-full: $(READY)
-	$(BIN)/pytest
+# The full tests time real models, so they run alone.
+test-full: test
+	$(BIN)/pytest -m full
 
 lint: $(READY)
 	$(BIN)/ruff check .

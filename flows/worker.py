@@ -18,6 +18,7 @@ from bitwatch.probes.runtimes.machine import hardware_pools
 from bitwatch.probes.settings import home_folder
 
 DEVICE_SETTING = "BITWATCH_DEVICE"
+PYTHON_SETTING = "BITWATCH_WORKER_PYTHON"
 MOST_NIGHTS_AT_ONCE = 8
 STOP_SECONDS = 3
 # Users' own settings go before these.
@@ -29,6 +30,7 @@ class Workers:
 
     def __init__(self, variables: Mapping[str, str]) -> None:
         self._variables = {name: os.environ.get(name) or value for name, value in _DEFAULTS.items()} | dict(variables)
+        self._variables[PYTHON_SETTING] = sys.executable
         self._children: dict[str, Child] = {}
 
     def __enter__(self) -> Self:

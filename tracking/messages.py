@@ -32,7 +32,9 @@ def _entry(group: Sequence[AlertEvent]) -> str:
     lines.append(first.reason if len({event.reason for event in group}) == 1 else f"In the first: {first.reason}")
     if first.flapping:
         lines.append("It is flapping, so this alert now stays open until it has passed for several nights in a row.")
-    if first.since is not None:
+    if first.kind == "unverified" and first.since is not None and not first.changes:
+        lines += [f"It was last verified on night {first.since}."] * (first.event == "opened")
+    elif first.since is not None:
         since = f"since {'the last good run' if first.event == 'opened' else 'its last message'} (night {first.since})"
         changed = f"Changed {since}: {'; '.join(first.changes)}"
         lines.append(changed if first.changes else f"No recorded fact changed {since}.")

@@ -14,6 +14,10 @@ from bitwatch.flows.fleet.job_flows import explain_flow, job_flow
 from bitwatch.flows.fleet.night_flows import follow_up, scheduled_night
 from bitwatch.flows.fleet.pools import NIGHTS, create_pools, prefect_name
 from bitwatch.flows.suite import Suite
+from bitwatch.flows.worker import PYTHON_SETTING
+
+# With its default command, Prefect starts a run in a session of its own, where it would outlive its worker.
+_COMMAND = f"sh -c 'exec \"${{{PYTHON_SETTING}:-python}}\" -m prefect.engine'"
 
 
 def register(suite: Suite, source: str, name: str) -> UUID:
@@ -54,6 +58,7 @@ def _apply(flow: Flow[..., None], name: str, pool: str, **settings: Any) -> UUID
         prefect_name(name),
         work_pool_name=prefect_name(pool),
         entrypoint_type=EntrypointType.MODULE_PATH,
+        job_variables={"command": _COMMAND},
         **settings,
     )
     return deployment.apply(_sync=True)  # type: ignore[call-arg,return-value]
