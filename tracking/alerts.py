@@ -52,6 +52,8 @@ class Alert:
     news: AlertEvent
     """The event that opened it, or that last worsened it."""
     closed: bool = False
+    recovered: bool = False
+    """It was closed because it passed again, and users were told."""
     acceptance: AlertEvent | None = None
     mute: AlertEvent | None = None
 
@@ -81,7 +83,7 @@ class Standing:
         elif (found := self.alerts.get(event.id)) is None:
             return
         elif event.event in ("resolved", "retired"):
-            found.closed = True
+            found.closed, found.recovered = True, event.event == "resolved"
         elif event.event == "accepted":
             found.acceptance = event
         else:

@@ -136,9 +136,9 @@ class Judge:
         """People only append their event. What it means for the memory is worked out here, by the one writer."""
         for topic, state in memory.topics.items():
             alert = self._alert_on(series, topic)
-            if alert is None or alert.acceptance is None or state.acceptance_applied:
+            if alert is None or alert.acceptance is None or state.accepted_at == alert.news.result_id:
                 continue
-            state.acceptance_applied, state.known = True, state.latest or state.known
+            state.accepted_at, state.known = alert.news.result_id, state.latest or state.known
             kind, _, name = topic.partition(":")
             if kind == OUTPUTS_CHANGED and name in memory.hardware:
                 memory.hardware[name].outputs = memory.hardware[name].latest_outputs
@@ -154,8 +154,10 @@ class Judge:
         earlier, alert = self._standing.on(series, topic), self._alert_on(series, topic)
         explained = result.fingerprints.get("candidate", result.reason), digest(*result.facts.values())
         event = None
+        if alert is None and earlier and earlier[-1].news.result_id == result.id:
+            return  # its alert has come and gone, and only the memory of judging it was lost
         if alert is None:
-            state.flapping = bool(earlier) and state.good_nights < CALM_NIGHTS and not state.closed_in_silence
+            state.flapping = bool(earlier) and earlier[-1].recovered and state.good_nights < CALM_NIGHTS
             # Two writers that do not share a lock still come to the same id.
             alert_id = earlier[-1].news.id if state.flapping else digest(series, topic, str(len(earlier)))[:12]
             event = self._event("opened", alert_id, problem.kind, night, result, topic, problem.reason, state.last_good)
@@ -176,7 +178,6 @@ class Judge:
                 update={"marks": problem.marks | before.marks, "size": max(problem.size, before.size)}
             )
             state.announced, state.explained = Seen(night=night.label, facts=result.facts), explained
-            state.acceptance_applied = False
         state.latest, state.good_nights = problem, 0
         if event:
             event.flapping = state.flapping
@@ -190,8 +191,7 @@ class Judge:
         state.good_nights, state.last_good = state.good_nights + 1, Seen(night=night.label, facts=result.facts)
         alert = self._alert_on(night.series_of(result), topic)
         if alert and (clear.moot or not state.flapping or state.good_nights >= CALM_NIGHTS):
-            state.closed_in_silence = clear.moot or not alert.is_open
-            happening: Happening = "retired" if state.closed_in_silence else "resolved"
+            happening: Happening = "retired" if clear.moot or not alert.is_open else "resolved"
             yield self._event(
                 happening, alert.news.id, alert.news.kind, night, result, topic, clear.reason, state.announced
             )

@@ -36,8 +36,8 @@ class TopicMemory(BaseModel):
     """As bad as users have been told, or have accepted, that it is."""
     latest: Problem | None = None
     flapping: bool = False
-    closed_in_silence: bool = False
-    acceptance_applied: bool = False
+    accepted_at: str | None = None
+    """The result behind the news that was last accepted, once that has been taken into account."""
     explained: tuple[str, str] | None = None
     """The candidate's outputs and the facts, when its cause was last sought."""
 

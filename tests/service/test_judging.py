@@ -212,6 +212,8 @@ def test_a_result_is_judged_once_and_a_late_one_never_overrules_a_later_night():
     early = Night(suite="s")
     assert series.replay(failed, "identical", failed) == ["mismatch opened", "mismatch resolved", ""]
     assert list(series.judge.judge(early, result("crash"), late=True)) == []
+    series.memory = SuiteMemory()
+    assert series.replay(failed) == [""]
 
 
 def test_cells_with_one_cause_are_one_entry_and_bad_news_leads_a_message_that_is_too_long():
