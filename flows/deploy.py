@@ -49,7 +49,7 @@ def deploy_suite(suite: str | Path, *, now: bool = False) -> Deployed:
 
 def _check_literal_urls(suite: Suite) -> None:
     """Those with a variable can be checked only where it is set, on a worker."""
-    for written, target in zip(suite.alerts.notify, targets_of(suite), strict=True):
+    for written, target in zip(dict.fromkeys(suite.alerts.notify), targets_of(suite), strict=True):
         try:
             if "${" not in written:
                 target.check()

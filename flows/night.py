@@ -35,7 +35,11 @@ class Crew(Protocol):
 
 
 def targets_of(suite: Suite) -> list[Target]:
-    return [Target(url, place, suite.name) for place, url in enumerate(suite.alerts.notify)]
+    return [
+        Target(url, place, suite.name)
+        for place, url in enumerate(suite.alerts.notify)
+        if url not in suite.alerts.notify[:place]
+    ]
 
 
 def check_alert_settings(suite: Suite, advice: str = " To run without alerts, pass --no-alerts.") -> None:

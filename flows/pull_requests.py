@@ -20,7 +20,7 @@ def check_writable(path: Path) -> None:
     """It is also emptied, so that a run which is killed leaves no earlier pass there."""
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        if path.suffix.lower() in (".toml", ".onnx"):
+        if path.is_file() and path.suffix.lower() not in ("", ".xml", ".md", ".markdown", ".txt"):
             raise UserError(f"{path} would be overwritten by the summary. Name an .xml or .md file.")
         path.write_text("")
     except OSError as error:

@@ -61,15 +61,15 @@ def run_suite(
     With `alerts` off, as for a pull request, the runs are logged but stay out of every series. `junit` and `markdown`
     name files for a summary.
     """
+    summaries = {write: Path(path) for write, path in ((write_junit, junit), (write_markdown, markdown)) if path}
+    for path in summaries.values():
+        check_writable(path)
     loaded, only = load_suite(Path(suite)), [only] if isinstance(only, str) else list(only)
     # Bad input should not wait for a server to start, or a night to end.
     tonight = new_night(loaded.name, night, alerts)
     loaded.jobs(only)
     if alerts:
         check_alert_settings(loaded)
-    summaries = {write: Path(path) for write, path in ((write_junit, junit), (write_markdown, markdown)) if path}
-    for path in summaries.values():
-        check_writable(path)
     if prefect:
         from bitwatch.flows.prefect_server import prefect_server
 

@@ -19,7 +19,7 @@ from bitwatch.probes.strict import Strict, parse
 from bitwatch.probes.user_files import read_text
 
 DEFAULT_SUITE = "bitwatch.toml"
-_OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory")
+_OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory", "Default")
 _CRON_WORDS = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
 
 
@@ -123,7 +123,9 @@ def suite_from(whole: dict[str, Any], path: Path) -> Suite:
         if probes.setdefault(probe.name, probe) is not probe:
             raise UserError(f"{path}: two probes are named {named}. Give each its own name.")
     if (name := file.name or path.stem) in _OWN_EXPERIMENTS:
-        raise UserError(f'{path}: the name "{name}" is kept for bitwatch\'s own records. Set another name.')
+        raise UserError(
+            f'{path}: the name "{name}" is that of an MLflow experiment with another use. Set another name.'
+        )
     settings = file.schedule, file.timezone, file.deadline_minutes, file.alerts, file.explain
     return Suite(path, name, *settings, list(probes.values()), whole)
 

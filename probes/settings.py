@@ -42,6 +42,14 @@ def _folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()
 
 
+def named_store() -> str | None:
+    """MLFLOW_TRACKING_URI, with a relative SQLite file made absolute: a flow run starts in a folder of its own."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI") or None
+    if uri and (relative := re.fullmatch(r"sqlite:///([^/:].*)", uri)):
+        return f"sqlite:///{str(Path.cwd()).replace('%', '%25').replace('?', '%3F')}/{relative[1]}"
+    return uri
+
+
 def number_setting(variable: str, default: float) -> float:
     text = os.environ.get(variable) or str(default)
     if not re.fullmatch(r"\d{1,6}(\.\d+)?", text) or not float(text):
@@ -52,11 +60,14 @@ def number_setting(variable: str, default: float) -> float:
 def child_environment() -> dict[str, str]:
     """The variables for a child process, which may start in another folder."""
     folders = {"BITWATCH_HOME": str(home_folder()), "BITWATCH_CACHE": str(cache_folder())}
-    return {**os.environ, **TELEMETRY_OFF, **folders}
+    store = {"MLFLOW_TRACKING_URI": uri} if (uri := named_store()) else {}
+    return {**os.environ, **TELEMETRY_OFF, **folders, **store}
 
 
 def without_password(text: str) -> str:
-    return re.sub(r"://[^/\s]*@", "://", text)
+    return re.sub(
+        r"(?i)([?&;]\w*(?:password|passwd|pwd|token|secret)\w*=)[^&;\s]*", r"\1...", re.sub(r"://[^/\s]*@", "://", text)
+    )
 
 
 def expand_variables(text: str) -> str:

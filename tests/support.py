@@ -69,7 +69,7 @@ def findings(result, kind):
 
 
 def python_with(release, package="onnxruntime"):
-    environment = Environment(package, Version(release))
+    environment = Environment(package, Version(release), companions=("numpy<2",) * (Version(release) < Version("1.19")))
     environment.ensure()
     return environment.python
 

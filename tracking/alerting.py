@@ -8,7 +8,7 @@ from filelock import FileLock
 
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.host_lock import host_lock
-from bitwatch.probes.settings import home_folder, without_password
+from bitwatch.probes.settings import home_folder
 from bitwatch.tracking.alert_log import AlertLog, LoggedEvent
 from bitwatch.tracking.alerts import AlertEvent, Standing
 from bitwatch.tracking.delivery import deliver
@@ -17,7 +17,7 @@ from bitwatch.tracking.memory_store import load_memory, save_memory
 from bitwatch.tracking.notify import Target
 from bitwatch.tracking.records import Night, digest
 from bitwatch.tracking.runs import mark_judged, unjudged_results
-from bitwatch.tracking.store import Store, is_server
+from bitwatch.tracking.store import Store, is_server, store_key
 from bitwatch.tracking.watches import FAILURE, SLOWDOWN
 
 
@@ -63,7 +63,7 @@ def waive(store: Store, night: Night, results: Sequence[Result]) -> None:
 
 def _lock(store: Store, suite: str) -> contextlib.AbstractContextManager[object]:
     if is_server(store.uri):  # runs that share a server need not share a home
-        return host_lock(f"alerts-{digest(without_password(store.uri).rstrip('/'), suite)}", "judging alerts")
+        return host_lock(f"alerts-{digest(store_key(), suite)}", "judging alerts")
     return FileLock(home_folder() / f"alerts-{digest(suite)}.lock")
 
 

@@ -1,5 +1,6 @@
 """When an alert opens, worsens and closes. Nothing here reads or writes the store."""
 
+import time
 from collections.abc import Collection, Iterator, Sequence
 
 from bitwatch.probes.errors import one_line
@@ -26,10 +27,12 @@ class Judge:
         """Failures no worse than before, whose outputs and facts have both changed since their cause was sought."""
 
     def judge(self, night: Night, result: Result, late: bool = False) -> Iterator[AlertEvent]:
-        """A `late` result says nothing once a later night has verified its series."""
+        """Once a later night has verified its series, a result clears nothing, and a `late` one says nothing at all."""
         series = night.series_of(result)
         memory = self._memory.series.setdefault(series, SeriesMemory(probe=result.probe, pool=result.pool))
-        if result.id in memory.judged or (late and night.started_at < (memory.verified_at or 0)):
+        # A time in the future is a clock's mistake, and must not silence the nights until then.
+        overtaken = night.started_at < (memory.verified_at or 0) <= time.time()
+        if result.id in memory.judged or (late and overtaken):
             return
         memory.judged, memory.nights = [*memory.judged, result.id][-_IDS_KEPT:], memory.nights + 1
         self._apply_acceptances(series, memory)
@@ -39,9 +42,9 @@ class Judge:
             state = memory.topics.setdefault(topic, TopicMemory())
             if isinstance(answer, Problem):
                 yield from self._on_problem(night, result, topic, state, answer)
-            elif answer:
+            elif answer and not overtaken:
                 yield from self._on_clear(night, result, topic, state, answer)
-        if result.status is not Status.UNVERIFIED:
+        if result.status is not Status.UNVERIFIED and not overtaken:
             memory.verified_at = night.started_at
 
     def close_night(
@@ -92,7 +95,7 @@ class Judge:
             self._apply_acceptances(series, memory)
         problems = {
             FAILURE: watches.failure(result),
-            UNVERIFIED: Problem(kind=UNVERIFIED, reason="") if result.status is Status.UNVERIFIED else None,
+            UNVERIFIED: watches.not_verified(result) if result.status is Status.UNVERIFIED else None,
             f"{SLOWDOWN}:{hardware_of(result.facts)}": speed_watch.over_limit(result),
         }
         for topic, problem in problems.items():
@@ -144,8 +147,6 @@ class Judge:
                 memory.hardware[name].outputs = memory.hardware[name].latest_outputs
             elif kind == SLOWDOWN and name in memory.hardware:
                 speed_watch.accept_speed(memory.hardware[name])
-                if state.known:
-                    state.known.marks &= {speed_watch.OVER_LIMIT}
 
     def _on_problem(
         self, night: Night, result: Result, topic: str, state: TopicMemory, problem: Problem
@@ -161,7 +162,10 @@ class Judge:
             # Two writers that do not share a lock still come to the same id.
             alert_id = earlier[-1].news.id if state.flapping else digest(series, topic, str(len(earlier)))[:12]
             event = self._event("opened", alert_id, problem.kind, night, result, topic, problem.reason, state.last_good)
-        elif state.known and problem.is_worse_than(state.known) and alert.news.result_id != result.id:
+        # If what was accepted has been forgotten, the acceptance cannot be known to cover this.
+        elif (
+            problem.is_worse_than(state.known) if state.known else alert.acceptance
+        ) and alert.news.result_id != result.id:
             event = self._event(
                 "worsened", alert.news.id, problem.kind, night, result, topic, problem.reason, state.announced
             )
@@ -173,10 +177,7 @@ class Judge:
             self.may_have_new_cause.append((alert, night, result))
             state.explained = explained
         if event or state.known is None:
-            before = state.known if alert and state.known else problem
-            state.known = problem.model_copy(
-                update={"marks": problem.marks | before.marks, "size": max(problem.size, before.size)}
-            )
+            state.known = problem.on_top_of(state.known) if alert and state.known else problem
             state.announced, state.explained = Seen(night=night.label, facts=result.facts), explained
         state.latest, state.good_nights = problem, 0
         if event:

@@ -10,16 +10,23 @@ class Problem(BaseModel):
 
     kind: str
     reason: str
-    size: float = 0
-    worse_by: float = 2
     marks: set[str] = set()
     """The ways in which it shows. A new one makes it worse."""
+    sizes: dict[str, float] = {}
+    limits: dict[str, float] = {}
+    """For each measure of its size, the value from which a later night is worse."""
     since: str | None = None
     changes: list[str] = []
     """These two are set where it began before the night that found it."""
 
     def is_worse_than(self, known: "Problem") -> bool:
-        return not self.marks <= known.marks or 0 < known.size * self.worse_by <= self.size
+        larger = any(size > 0 and size >= known.limits.get(name, 0) for name, size in self.sizes.items())
+        return larger or not self.marks <= known.marks
+
+    def on_top_of(self, known: "Problem") -> "Problem":
+        """So that a problem which comes and goes in several forms is news only once in each."""
+        limits = known.limits | {name: max(limit, known.limits.get(name, 0)) for name, limit in self.limits.items()}
+        return self.model_copy(update={"marks": self.marks | known.marks, "limits": limits})
 
 
 class Seen(BaseModel):
@@ -45,6 +52,7 @@ class TopicMemory(BaseModel):
 class Timing(BaseModel):
     night: str
     figures: dict[str, float]
+    over_limit: bool = False
     changes: list[str] = []
     """Of the facts, since the timing before."""
 
@@ -55,7 +63,6 @@ class Step(BaseModel):
     before: float
     first_after: float
     after: float
-    count: int = 1
 
 
 class HardwareMemory(BaseModel):
@@ -71,7 +78,6 @@ class HardwareMemory(BaseModel):
     dropped: int = 0
     """How many timings have left the front of the list."""
     steps: dict[str, Step] = {}
-    accepted_slowdown: bool = False
 
 
 class SeriesMemory(BaseModel):

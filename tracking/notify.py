@@ -39,6 +39,8 @@ class Target:
         services = apprise.Apprise()
         if not services.add(expand_variables(self._written).strip()):
             raise UserError("it is not an Apprise URL. Write one such as slack://TOKEN or json://HOST/PATH.")
+        if len(services) > 1:  # when one failed, the others would get the message again at each try
+            raise UserError("it holds several URLs. Give each its own place in the list.")
         for service in services:
             # A service refuses a message over its limit, every night anew.
             if service.overflow_mode == apprise.OverflowMode.UPSTREAM:

@@ -23,6 +23,8 @@ class Entry(BaseModel):
     format: int = FORMAT
     night: Night
     result: Result
+    store: str | None = None
+    """A hash of the address that it was meant for."""
 
 
 class Outbox:

@@ -13,7 +13,7 @@ from bitwatch.probes.settings import home_folder
 from bitwatch.tracking.outbox import Entry, Outbox, abandoned_outboxes
 from bitwatch.tracking.records import Night
 from bitwatch.tracking.runs import log_result
-from bitwatch.tracking.store import Store, StoreError
+from bitwatch.tracking.store import Store, StoreError, store_key
 
 
 @contextlib.contextmanager
@@ -46,7 +46,7 @@ class Recorder:
     def keep(self, result: Result) -> None:
         self._unsent[result.id] = result
         try:
-            self._outbox.put(Entry(night=self.night, result=result))
+            self._outbox.put(Entry(night=self.night, result=result, store=store_key()))
         except OSError as error:  # the store may be on another disk, so it is still sent
             self.warnings.append(f"The result of {result.probe} / {result.cell} could not be saved on disk: {error}.")
 
@@ -72,13 +72,18 @@ class Recorder:
         for outbox in abandoned_outboxes():
             for file in outbox.waiting():
                 try:
-                    self._send(outbox, Entry.model_validate_json(file.read_bytes()), again=True)
+                    if self._belongs_here(entry := Entry.model_validate_json(file.read_bytes())):
+                        self._send(outbox, entry, again=True)
                 except ValidationError:
                     self.warnings.append(f"{file} is damaged, so it was not uploaded. Mend or remove it.")
                 except StoreError as error:
                     self.warnings.append(f"An earlier night still waits in {outbox.folder}: {error}")
                     break
         return True
+
+    def _belongs_here(self, entry: Entry) -> bool:
+        """A suite's next night takes its results along to a new address. No other run may lead them astray."""
+        return entry.store in (None, store_key()) or (self.night.in_series and entry.night.suite == self.night.suite)
 
     def _send_own(self) -> None:
         for result in list(self._unsent.values()):

@@ -1,5 +1,6 @@
 """Whether a series is slower: than its limit, or than its own history on this hardware."""
 
+import itertools
 import statistics
 
 from bitwatch.probes.result import Result
@@ -15,14 +16,16 @@ MOST_TIMINGS, KEPT_TIMINGS = 240, 120
 RECENT_NIGHTS = 3
 LEAST_SECOND_STEP = 1.04
 WORSE_RATIO = 1.25
+GROSS_RATIO = 1.5
 OVER_LIMIT = "over its limit"
 
 
 def over_limit(result: Result) -> Problem | None:
     if not result.too_slow:
         return None
-    size = result.timings.get("latency_ratio", 0)
-    return Problem(kind=SLOWDOWN, reason=said(result, [SLOWDOWN]), size=size, worse_by=WORSE_RATIO, marks={OVER_LIMIT})
+    size, reason = result.timings.get("latency_ratio", 0), said(result, [SLOWDOWN])
+    limits = {OVER_LIMIT: WORSE_RATIO * size}
+    return Problem(kind=SLOWDOWN, reason=reason, marks={OVER_LIMIT}, sizes={OVER_LIMIT: size}, limits=limits)
 
 
 def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem | None) -> Answer:
@@ -30,29 +33,29 @@ def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem 
     if timed := all(result.timings.get(figure, 0) > 0 for figure in FIGURES):
         _remember(result, memory, night)
     problem = over_limit(result)
-    if timed and memory.steps:
-        return _with_steps(problem or Problem(kind=SLOWDOWN, reason=""), memory)
+    if timed and (problem or memory.steps):
+        return _measured(problem or Problem(kind=SLOWDOWN, reason=""), memory)
     if problem:
         return problem
     if not has_limit and result.status.agrees and (not timed or (known and OVER_LIMIT in known.marks)):
         return Clear("It no longer has a max_slowdown." if timed else "It is no longer timed.", moot=True)
     if result.too_slow is False or (timed and not has_limit) or (timed and not (known and OVER_LIMIT in known.marks)):
-        memory.accepted_slowdown = False
         return Clear("It is back at its earlier speed." if not has_limit else "It is within max_slowdown again.")
     return None
 
 
 def accept_speed(memory: HardwareMemory) -> None:
     """Only the nights at the present level stay, as the history that later ones are judged by."""
-    last = memory.dropped + len(memory.timings) - 1
-    _drop_before(memory, max((step.start for step in memory.steps.values()), default=last))
-    memory.steps, memory.accepted_slowdown = {}, True
+    over = len(list(itertools.takewhile(lambda timing: timing.over_limit, reversed(memory.timings))))
+    first_over = memory.dropped + len(memory.timings) - over if over else memory.dropped
+    _drop_before(memory, max((step.start for step in memory.steps.values()), default=first_over))
+    memory.steps = {}
 
 
 def _remember(result: Result, memory: HardwareMemory, night: str) -> None:
     changes = changed_facts(memory.timed_facts, result.facts) if memory.timed_facts else []
     figures = {figure: result.timings[figure] for figure in FIGURES}
-    memory.timings.append(Timing(night=night, figures=figures, changes=changes))
+    memory.timings.append(Timing(night=night, figures=figures, over_limit=bool(result.too_slow), changes=changes))
     memory.timed_facts = result.facts
     if len(memory.timings) > MOST_TIMINGS:
         _drop_before(memory, memory.dropped + len(memory.timings) - KEPT_TIMINGS)
@@ -73,29 +76,32 @@ def _follow(figure: str, memory: HardwareMemory) -> None:
     elif found and step:
         start = memory.dropped + found.index
         if start >= step.start + RECENT_NIGHTS and found.after >= LEAST_SECOND_STEP * step.after:
-            step.start, step.after, step.count = start, found.after, step.count + 1
+            step.start, step.after = start, found.after
 
 
-def _with_steps(problem: Problem, memory: HardwareMemory) -> Problem:
-    start = max(0, max(step.start for step in memory.steps.values()) - memory.dropped)
-    sentences = [
-        f"{FIGURES[figure]} rose from {step.before:.3g} to {step.after:.3g} (+{step.after / step.before - 1:.0%})."
-        for figure, step in memory.steps.items()
-    ]
-    # A first step is the same news as being over the limit, unless that has been accepted.
-    steps = max(step.count for step in memory.steps.values()) + memory.accepted_slowdown
-    return problem.model_copy(
-        update={
-            "reason": " ".join(
-                [problem.reason, f"Slower since night {memory.timings[start].night}.", *sentences]
-            ).strip(),
-            "marks": problem.marks | {f"step {number}" for number in range(2, steps + 1)},
-            "since": memory.timings[start - 1].night if start else None,
-            "changes": [
-                change for timing in memory.timings[start : start + RECENT_NIGHTS] for change in timing.changes
-            ],
-        }
-    )
+def _measured(problem: Problem, memory: HardwareMemory) -> Problem:
+    """With both figures' present levels, so that whichever finds a step later can tell if it is this one or another."""
+    for figure in FIGURES:
+        recent, step = [timing.figures[figure] for timing in memory.timings[-RECENT_NIGHTS:]], memory.steps.get(figure)
+        problem.sizes[figure] = step.after if step else 0
+        problem.limits[figure] = LEAST_SECOND_STEP * (step.after if step else max(recent))
+        # A gross change needs no history, of which there is little just after an acceptance.
+        problem.sizes[f"recent {figure}"] = min(recent)
+        problem.limits[f"recent {figure}"] = GROSS_RATIO * max(recent)
+    if memory.steps:
+        start = max(0, max(step.start for step in memory.steps.values()) - memory.dropped)
+        sentences = [
+            f"{FIGURES[figure]} rose from {step.before:.3g} to {step.after:.3g} (+{step.after / step.before - 1:.0%})."
+            for figure, step in memory.steps.items()
+        ]
+        problem.reason = " ".join(
+            [problem.reason, f"Slower since night {memory.timings[start].night}.", *sentences]
+        ).strip()
+        problem.since = memory.timings[start - 1].night if start else None
+        problem.changes = [
+            change for timing in memory.timings[start : start + RECENT_NIGHTS] for change in timing.changes
+        ]
+    return problem
 
 
 def _drop_before(memory: HardwareMemory, first: int) -> None:

@@ -1,10 +1,13 @@
 """The connection to MLflow: the embedded SQLite store, or the server that MLFLOW_TRACKING_URI names."""
 
 import contextlib
+import logging
 import os
+import socket
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import requests
 from filelock import FileLock
@@ -14,12 +17,16 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
-from bitwatch.probes.settings import home_folder, without_password
+from bitwatch.probes.settings import home_folder, named_store, without_password
 from bitwatch.tracking.records import digest
 
 MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
 WHOLE = "attributes.status = 'FINISHED'"
 HEALTH_SECONDS = 3
+_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+
+# It prints a traceback, or the whole URI, for errors that it also raises.
+logging.getLogger("mlflow.store.db.utils").disabled = True
 
 
 class StoreError(Unavailable):
@@ -32,7 +39,11 @@ def embedded_database() -> Path:
 
 def tracking_uri() -> str:
     path = str(embedded_database()).replace("%", "%25").replace("?", "%3F")
-    return os.environ.get("MLFLOW_TRACKING_URI") or f"sqlite:///{path}"
+    return named_store() or f"sqlite:///{path}"
+
+
+def store_key() -> str:
+    return digest(without_password(tracking_uri()).rstrip("/"))
 
 
 def is_server(uri: str) -> bool:
@@ -49,9 +60,13 @@ def storable(text: str, most: int = MAX_VALUE_LENGTH) -> str:
 
 
 def _check_it_answers(uri: str) -> None:
-    """A server that takes connections and says nothing would hold each call for minutes. Any answer will do."""
-    with contextlib.suppress(requests.exceptions.SSLError):  # MLflow has settings of its own for certificates
-        requests.get(f"{uri.rstrip('/')}/health", timeout=HEALTH_SECONDS, allow_redirects=False)
+    """MLflow would wait for minutes on a server that says nothing, or a database that is down. Any answer will do."""
+    parts = urlsplit(uri)
+    if parts.scheme in ("http", "https"):
+        with contextlib.suppress(requests.exceptions.SSLError):  # MLflow has settings of its own for certificates
+            requests.get(f"{uri.rstrip('/')}/health", timeout=HEALTH_SECONDS, allow_redirects=False)
+    elif (usual := _DATABASE_PORTS.get(parts.scheme.partition("+")[0])) and parts.hostname:
+        socket.create_connection((parts.hostname, parts.port or usual), HEALTH_SECONDS).close()
 
 
 class Store:
@@ -59,9 +74,8 @@ class Store:
         self.uri = tracking_uri()
         self._experiments: dict[str, str] = {}
         with self.failing_clearly(), contextlib.ExitStack() as stack:
-            if self.uri.startswith("http"):
-                _check_it_answers(self.uri)
-            elif not is_server(self.uri):
+            _check_it_answers(self.uri)
+            if not is_server(self.uri):
                 # Processes that create one SQLite store at the same time crash in its migrations.
                 home_folder().mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(home_folder() / "mlflow.lock"))

@@ -1,10 +1,13 @@
 """What a result says on each topic, given what is remembered of its series. A topic left out is unknown tonight."""
 
+import math
+import re
+import sys
 from collections.abc import Collection
 from dataclasses import dataclass
 
 from bitwatch.probes.errors import listing
-from bitwatch.probes.result import Result, Status
+from bitwatch.probes.result import Comparison, Result, Status
 from bitwatch.tracking.facts import changed_facts
 from bitwatch.tracking.memory import HardwareMemory, Problem, Seen, SeriesMemory
 from bitwatch.tracking.records import digest
@@ -13,6 +16,8 @@ FAILURE, UNVERIFIED, SLOWDOWN = "failure", "unverified", "slowdown"
 NOW_CLOSE, OUTPUTS_CHANGED, FALLBACK = "now_close", "outputs_changed", "fallback"
 # A series that has never been verified may be waiting for its hardware, but must not wait for ever unseen.
 NIGHTS_NEVER_VERIFIED = 3
+WORSE_BY = 2
+LEAST_OVERALL_ERROR = 1e-4
 _FINDINGS_THAT_EXPLAIN = ("parts_verdict", "all_zero", "all_nan", "nonfinite")
 
 
@@ -37,7 +42,6 @@ def failure(result: Result) -> Answer:
         return Clear(reason) if result.status.agrees else None
     wrong = [each for each in result.comparisons if each.status is Status.MISMATCH]
     marks = {f"{each.name} differs" for each in wrong}
-    marks |= {f"{each.name} is not finite" for each in wrong if each.nonfinite_mismatches}
     marks |= {
         f"{each.name} is reshaped"
         for each in wrong
@@ -45,9 +49,27 @@ def failure(result: Result) -> Answer:
     }
     if result.status is Status.CRASH:
         how = result.details.get("failure")
-        marks.add(f"crash: {how.get('signal') if isinstance(how, dict) else None}")
-    size = max((each.max_abs_error or 0 for each in wrong), default=0)
-    return Problem(kind=result.status.value, reason=reason, size=size, marks=marks)
+        marks.add(f"crash: {how.get('how') if isinstance(how, dict) else None}")
+    sizes = {f"{each.label}: {name}": size for each in wrong for name, size in _sizes(each).items()}
+    limits = {name: min(WORSE_BY * size, sys.float_info.max) for name, size in sizes.items()}
+    return Problem(kind=result.status.value, reason=reason, marks=marks, sizes=sizes, limits=limits)
+
+
+def _sizes(comparison: Comparison) -> dict[str, float]:
+    """The count of differing elements is no measure, since harmless rounding raises it too."""
+    means = comparison.baseline_mean_abs or 0, comparison.candidate_mean_abs or 0
+    turned = math.sqrt(2 * max(0, 1 - (1 if comparison.cosine is None else comparison.cosine)))
+    return {
+        "largest error": comparison.max_abs_error or 0,
+        "not finite": comparison.nonfinite_mismatches,
+        "overall error": max(LEAST_OVERALL_ERROR, turned + abs(means[0] - means[1]) / (max(means) or 1)),
+    }
+
+
+def not_verified(result: Result) -> Problem:
+    """Its mark is the gist of its reason, so that accepting one obstacle does not excuse another."""
+    gist = re.sub(r'\S*/\S*|"[^"]*"|\S*\d\S*', "", result.reason)[:80]
+    return Problem(kind=UNVERIFIED, reason=result.reason, marks={gist})
 
 
 def unverified(result: Result, memory: SeriesMemory, was_verified: bool) -> Answer:
@@ -55,7 +77,7 @@ def unverified(result: Result, memory: SeriesMemory, was_verified: bool) -> Answ
     if not memory.unverified_nights:
         return Clear(f"It is verified again, as {result.status}.")
     if was_verified or memory.unverified_nights >= NIGHTS_NEVER_VERIFIED:
-        return Problem(kind=UNVERIFIED, reason=result.reason)
+        return not_verified(result)
     return None
 
 
@@ -98,7 +120,8 @@ def outputs_changed(result: Result, memory: HardwareMemory, night: str) -> Answe
     if reference and inputs == memory.inputs and changed:
         whose = "Both sides' outputs" if len(changed) > 1 else f"The {changed[0]}'s outputs"
         reason = f"{whose} changed, for the same model and inputs, although the sides still agree."
-        return Problem(kind=OUTPUTS_CHANGED, reason=reason)
+        # Acceptance replaces the outputs that are expected, and so makes any later change news.
+        return Problem(kind=OUTPUTS_CHANGED, reason=reason, marks={digest(*memory.outputs.values())})
     moot = inputs != memory.inputs
     memory.inputs, memory.outputs, memory.reference = inputs, result.fingerprints, Seen(night=night, facts=facts)
     return Clear("The model or its inputs changed." if moot else "The outputs are as they were.", moot)

@@ -74,9 +74,13 @@ class FleetCrew:
                 results = _until(deadline, functools.partial(_stored, recorder, job))
             except StoreError as error:
                 results, trouble = [], f"Its results could not be read by the night's deadline: {error}"
+            if not results and not trouble:
+                trouble = (
+                    "Its worker finished, but stored nothing here. Give every worker the same MLFLOW_TRACKING_URI."
+                )
             for result in job.stand_ins(results, trouble) if trouble else []:
                 # If the night is gathered again, they must be the same results.
-                result.id = digest(night.id, job.key, result.cell)
+                result.id, result.finished_at = digest(night.id, job.key, result.cell), night.started_at
                 recorder.keep(result)
                 results.append(result)
             for result in results:

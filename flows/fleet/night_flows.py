@@ -51,7 +51,7 @@ def scheduled_night(source: str) -> None:
         outcome = run_night(suite, night, [], FleetCrew(source))
         for line in (*entries(outcome.alerts), *outcome.warnings):
             progress(line)
-        _finish(source, suite, outcome.settled)
+        _finish(source, outcome.settled)
         with contextlib.suppress(ObjectNotFound), get_client(sync_client=True) as client:
             if (run := client.read_flow_run(watchman)).state and run.state.is_scheduled():
                 client.delete_flow_run(watchman)
@@ -61,8 +61,9 @@ def scheduled_night(source: str) -> None:
 def follow_up(source: str, night: dict[str, Any] | None) -> None:
     """Marks what `night` left unchecked, then judges and delivers whatever waits. It repeats until that succeeds."""
     with progress_in_run_log():
-        suite, crew, settled = _with_its_urls(source), FleetCrew(source), False
+        crew, settled = FleetCrew(source), False
         try:
+            suite = _with_its_urls(source)
             with recording(Night.model_validate(night) if night else Night(suite=suite.name)) as recorder:
                 list(crew.gather(suite.jobs() if night else [], recorder, deadline=0))
                 stored = recorder.finish()
@@ -73,7 +74,7 @@ def follow_up(source: str, night: dict[str, Any] | None) -> None:
         except StoreError as error:
             progress(str(error))
         finally:
-            _finish(source, suite, settled)
+            _finish(source, settled)
 
 
 def _with_its_urls(source: str) -> Suite:
@@ -81,12 +82,12 @@ def _with_its_urls(source: str) -> Suite:
     return with_alert_urls(suite) if source.startswith(PREFIX) else suite
 
 
-def _finish(source: str, suite: Suite, settled: bool) -> None:
+def _finish(source: str, settled: bool) -> None:
     if not settled:
         # On a fixed grid of times, so that the retries of many nights merge into one.
         pause = number_setting(RETRY_SETTING, 600)
         at = (math.floor(time.time() / pause) + 1) * pause
-        _book_follow_up(source, None, f"bitwatch-retry-{digest(suite.name, str(at))}", at)
+        _book_follow_up(source, None, f"bitwatch-retry-{digest(source, str(at))}", at)
     if not source.startswith(PREFIX):  # `serve` has no other process to draw it
         with contextlib.suppress(StoreError):
             progress(f"report: {write_report()}")

@@ -115,6 +115,7 @@ class CellRunner:
             details |= {"part": cell.part, "candidate": cell.candidate.cell_name}
         if failure := verdict.failure:
             details["failure"] = {"side": failure.role, "signal": failure.signal, "stderr_tail": failure.stderr_tail}
+            details["failure"]["how"] = failure.how
         return self._job.result(
             cell.name,
             verdict.status,

@@ -49,6 +49,12 @@ class Failure(Exception):
     stderr_tail: str = ""
 
     @property
+    def how(self) -> str:
+        """Such as "hung, while loading the model": what tells one crash from another, in any release."""
+        stage = re.search(r"while [a-z ]+", self.message)
+        return f"{self.signal or self.message.split()[0].rstrip(':')}, {stage[0] if stage else 'at its start'}"
+
+    @property
     def sentence(self) -> str:
         return f"The {self.role} {self.message.rstrip('.')}."
 

@@ -19,6 +19,8 @@ def with_ranges_listed(job: Job[OrtSpec]) -> Job[OrtSpec]:
         return job
     named = {side.cell_name for side in spec.candidates}
     sides = {side.cell_name: side for each in ranges for side in _last_patches(each) if side.cell_name not in named}
+    if not sides:
+        raise UserError(f"the range {ranges[0].version} adds no release to the other candidates. Remove or widen it.")
     return replace(job, spec=spec.model_copy(update={"candidates": list(sides.values())}), cells=tuple(sides))
 
 

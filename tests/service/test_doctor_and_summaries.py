@@ -36,6 +36,10 @@ def test_junit_and_markdown_show_an_unverified_cell_as_no_pass_and_keep_names_as
     assert text.startswith("## bitwatch: nightly failed")
     assert not [markup for markup in ("<i>", "@team", " `x`") if markup in text]
     assert cli("run", suite, "--junit", "out").returncode == cli("run", suite, "--markdown", suite).returncode == 2
+    assert (cli("run", "absent.toml", "--junit", "out/junit.xml").returncode, Path("out/junit.xml").read_text()) == (
+        2,
+        "",
+    )
 
 
 def test_a_healthy_machine_passes_and_nothing_is_sent_or_stored(receiver, home):
@@ -61,7 +65,7 @@ def test_each_problem_comes_with_its_remedy(receiver, monkeypatch):
         "MLflow": "Check that it is running",
         f"pad / {GOOD},provider=NoSuchExecutionProvider": "Name a build that has it",
         "pad / 1.20.7": "Use the nearest",
-        "lost": "Check the path",
+        "lost / next": "Check the path",
         "notify item 2": "Check the URL's token",
         "notify item 3": "UNSET is not set",
         "heartbeat": "Write the one that your monitor gave you",

@@ -3,6 +3,7 @@
 import random
 from datetime import UTC, datetime, timedelta
 
+import numpy as np
 import pytest
 
 from bitwatch import Result, Status, compare_tensors
@@ -13,6 +14,7 @@ from bitwatch.tracking.memory import SuiteMemory
 from bitwatch.tracking.messages import entries, message_body
 from bitwatch.tracking.records import Night
 
+NAN = float("nan")
 FACTS = {"cpu": "A", "model_sha256": "m", "inputs_sha256": "i", "candidate_version": "1", "driver": "1"}
 
 
@@ -131,6 +133,44 @@ def test_acceptance_holds_until_it_gets_worse_and_ends_when_it_passes():
     assert (series.night(result("mismatch", 0.1)), series.exit_code) == ("mismatch opened", 1)
 
 
+@pytest.mark.parametrize(
+    ("accepted", "later"),
+    [
+        ({"y": [NAN] + [1] * 99}, {"y": [NAN] + [1e6] * 99}),
+        ({"y": [NAN] + [1] * 99}, {"y": [NAN] * 100}),
+        ({"y": [2] + [1] * 99}, {"y": [2] * 100}),
+        ({"y": [2] + [1] * 99, "z": [1.001] * 100}, {"y": [2] + [1] * 99, "z": [1.5] * 100}),
+        (
+            {"details": {"failure": {"how": "raised, while loading"}}},
+            {"details": {"failure": {"how": "hung, while running"}}},
+        ),
+        ({"reason": "/a/b.onnx: no such file."}, {"reason": "/a/a.onnx is cut short."}),
+    ],
+)
+def test_an_acceptance_covers_nothing_worse(accepted, later):
+    def night(fields):
+        if "y" in fields:
+            comparisons = [
+                compare_tensors([1.0] * 100, np.array(values, float), name=name) for name, values in fields.items()
+            ]
+            return result("mismatch").model_copy(update={"comparisons": comparisons})
+        return result("crash" if "details" in fields else "unverified").model_copy(update=fields)
+
+    series = Series()
+    series.replay("identical", night(accepted))
+    series.decide("accepted")
+    assert (series.night(night(accepted)), series.exit_code) == ("", 0)
+    assert series.night(night(later)).endswith("worsened") and series.exit_code
+
+
+def test_an_acceptance_that_is_forgotten_covers_nothing():
+    series = Series()
+    series.replay(result("mismatch", 0.01))
+    series.decide("accepted")
+    series.memory = SuiteMemory()
+    assert (series.night(result("mismatch", 1000)), series.exit_code) == ("mismatch worsened", 1)
+
+
 def test_a_mute_ends_with_a_reminder():
     series = Series()
     series.replay("mismatch")
@@ -160,6 +200,8 @@ def test_outputs_that_change_on_both_sides_together():
     assert "driver: 1 -> 2" in series.history[0].changes
     series.decide("accepted")
     assert [night("f", "g"), night("f", "h")] == ["outputs_changed retired", "outputs_changed opened"]
+    series.decide("accepted")
+    assert night("a", "b") == "outputs_changed worsened"
     assert night("i", "j", model_sha256="new") == "outputs_changed retired"
 
 
@@ -205,6 +247,24 @@ def test_an_accepted_slowdown_over_its_limit_passes_until_a_further_step():
     series.decide("accepted")
     assert (series.timed(30, 15, 1.5, **slow), series.exit_code) == ([], 0)
     assert (series.timed(10, 17, 1.7, **slow), series.exit_code) == (["slowdown worsened"], 1)
+
+
+@pytest.mark.parametrize("accepted", [False, True])
+@pytest.mark.parametrize("limit", [{}, {"too_slow": True, "facts": {"max_slowdown": "1.2"}}], ids=["step", "limit"])
+def test_both_sides_slowing_inside_an_alert_on_their_ratio_is_news(limit, accepted):
+    series = Series()
+    series.timed(30, 10, too_slow=False if limit else None, facts=limit.get("facts", ()))
+    assert series.timed(1 if limit else 10, 15, 1.5, **limit) == ["slowdown opened"]
+    if accepted:
+        series.decide("accepted")
+    assert series.timed(30, 30, 1.5, **limit)[-1] in ("slowdown worsened", "slowdown opened")
+    assert series.judge.waivers(Night(suite="s"), result(ms=30, ratio=1.5, **limit)) == []
+
+
+def test_an_older_run_that_ends_later_resolves_nothing():
+    series, older = Series(), Night(suite="s")
+    series.replay("mismatch")
+    assert list(series.judge.judge(older, result())) == []
 
 
 def test_a_result_is_judged_once_and_a_late_one_never_overrules_a_later_night():

@@ -13,6 +13,7 @@ import pytest
 
 from bitwatch import compare_ort, diff_files, list_alerts, run_suite
 from bitwatch.probes.runtimes.server import free_port, serving
+from bitwatch.probes.settings import child_environment
 from bitwatch.tracking.runs import series_records
 from bitwatch.tracking.store import Store
 
@@ -141,6 +142,16 @@ def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
     assert (outcome.exit_code, "read timeout=3" in outcome.warnings[0]) == (1, True)
 
 
+def test_a_database_that_is_down_keeps_its_password_and_its_results(monkeypatch, home):
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"postgresql+psycopg2://127.0.0.1:{free_port()}/m?user=u&password=s3cret")
+    done = cli("run", write_suite(probe_table(candidates=[BAD])), "--json")
+    assert (done.returncode, "refused" in done.stderr, "s3cret" in done.stdout + done.stderr) == (1, True, False)
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", "sqlite:///mine.db")
+    assert child_environment()["MLFLOW_TRACKING_URI"] == f"sqlite:///{Path.cwd()}/mine.db"
+    run_suite("suite.toml", alerts=False)
+    assert (len(runs_of()), len(list(home.glob("outbox/*/*/entry.json")))) == (1, 1)
+
+
 KILLED_AT_A_WRITE = """
 import itertools, os, sys, bitwatch, mlflow
 writes = itertools.count()
@@ -161,6 +172,7 @@ for last in range(100):
 """
 
 
+@pytest.mark.full
 def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raises_its_alert(receiver, monkeypatch):
     idle = probe_table("idle", model="absent.onnx")
     write_suite(probe_table(candidates=[BAD]), idle, notify=[receiver.url()])

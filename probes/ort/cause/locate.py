@@ -123,7 +123,11 @@ class Locator:
         elif (sizes := self._scan()) and (size := max(sizes.values())) > WORSE_BY * place.fault.size:
             window = max(sizes, key=sizes.__getitem__)
             found = self._cutter.smallest(window, self._and(lambda _, fault: fault.size >= size / WORSE_BY))
-        return found if found and not self._is_gradual(found) and self._counts(found.trial, found.fault) else None
+        return (
+            found
+            if found and not self._is_gradual(found, by_size=True) and self._counts(found.trial, found.fault)
+            else None
+        )
 
     def _scan(self) -> dict[frozenset[int], float]:
         """The error that each of many short, overlapping stretches of the graph makes by itself."""
@@ -136,7 +140,8 @@ class Locator:
                 trial.discard()
         return sizes
 
-    def _is_gradual(self, place: Place) -> bool:
+    def _is_gradual(self, place: Place, by_size: bool = False) -> bool:
+        """`by_size` says that the cut was made to reach a size, so that a shorter one may have the symptom too."""
         nodes, size = place.trial.nodes, place.fault.size
         if len(nodes - self._anatomy.constant) <= SMALL or place.fault.symptom not in WRONG_NUMBERS:
             return False
@@ -151,7 +156,7 @@ class Locator:
         tail = self._anatomy.upstream(self._anatomy.nodes[last].output, is_edge)
         before = [name for name in self._anatomy.needs(tail) if name in inside]
         earlier = self._trials.run(self._anatomy.upstream(before, lambda name: name not in inside), before)
-        if earlier is None or self._is_like_whole(earlier):
+        if earlier is None or (not by_size and self._is_like_whole(earlier)):
             return False
         sizes = map(error_size, self._judge.compare(earlier.baseline, earlier.candidate))
         return LEAST_JUMP * max(sizes, default=0) > size

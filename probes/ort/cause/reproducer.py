@@ -1,5 +1,6 @@
 """A folder that shows a fault with nothing but numpy and onnxruntime."""
 
+import contextlib
 import pprint
 import signal
 import zipfile
@@ -106,6 +107,12 @@ def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelPro
             inner, value.name = value.name, f"{value.name} (float32)"
             graph.node.append(onnx.helper.make_node("Cast", [inner], [value.name], to=onnx.TensorProto.FLOAT))
             value.type.tensor_type.elem_type = onnx.TensorProto.FLOAT
+    if not all(value.HasField("type") for value in graph.output):  # neither side got as far as giving it
+        with contextlib.suppress(onnx.shape_inference.InferenceError):
+            for value, inferred in zip(
+                graph.output, onnx.shape_inference.infer_shapes(model).graph.output, strict=True
+            ):
+                value.CopyFrom(inferred)
     return model, feed
 
 
