@@ -36,7 +36,10 @@ def diagnose(suite: str | Path | None = None, *, send_test: bool = False) -> lis
         *_guarded("MLflow", _mlflow),
         *_guarded("Prefect", lambda: _prefect(loaded)),
     ]
-    return checks + ([*_probes(loaded), *_alert_targets(loaded, send_test)] if loaded else [])
+    if loaded:
+        # Each job of a probe checks the baseline.
+        checks += [*dict.fromkeys(_probes(loaded)), *_alert_targets(loaded, send_test)]
+    return checks
 
 
 def _guarded(subject: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:

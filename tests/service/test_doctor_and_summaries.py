@@ -6,9 +6,10 @@ from xml.etree import ElementTree
 import pytest
 
 from bitwatch import diagnose
+from bitwatch.flows.suite import load_suite
 from bitwatch.probes.runtimes.server import free_port
 
-from support import BAD, GOOD, cli, probe_table, strict_json, write_suite
+from support import BAD, GOOD, RECENT, cli, probe_table, strict_json, write_suite
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +50,13 @@ def test_a_healthy_machine_passes_and_nothing_is_sent_or_stored(receiver, home):
     assert f"ONNX Runtime {GOOD} starts" in checks[f"pad / {GOOD}"]
     assert "joins cpu" in checks["hardware"]
     assert (receiver.messages, home.exists()) == ([], False)
+
+
+def test_a_baseline_that_two_jobs_share_is_listed_once():
+    suite = write_suite(probe_table("pad", [BAD, f">={RECENT}"]))
+    assert len(load_suite(Path(suite)).jobs()) == 2
+    subjects = [check.subject for check in diagnose(suite)]
+    assert subjects.count(f"pad / {GOOD}") == 1
 
 
 def test_each_problem_comes_with_its_remedy(receiver, monkeypatch):
