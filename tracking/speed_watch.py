@@ -37,9 +37,12 @@ def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem 
         return _measured(problem or Problem(kind=SLOWDOWN, reason=""), memory)
     if problem:
         return problem
-    if not has_limit and result.status.agrees and (not timed or (known and OVER_LIMIT in known.marks)):
+    if not timed and said(result, ["timing"]):  # it was tried and failed, which says nothing of its speed
+        return None
+    was_over_limit = bool(known and OVER_LIMIT in known.marks)
+    if not has_limit and result.status.agrees and (not timed or was_over_limit):
         return Clear("It no longer has a max_slowdown." if timed else "It is no longer timed.", moot=True)
-    if result.too_slow is False or (timed and not has_limit) or (timed and not (known and OVER_LIMIT in known.marks)):
+    if result.too_slow is False or (timed and not (has_limit and was_over_limit)):
         return Clear("It is back at its earlier speed." if not has_limit else "It is within max_slowdown again.")
     return None
 

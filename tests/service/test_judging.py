@@ -230,6 +230,14 @@ def test_a_step_in_either_figure_opens_a_second_worsens_and_recovery_resolves(fi
     assert nights(20, 1) == ["slowdown resolved"]
 
 
+def test_a_timing_that_failed_closes_no_slowdown_and_one_that_was_turned_off_does():
+    series = Series()
+    assert series.timed(30, 10) + series.timed(10, 13) == ["slowdown opened"]
+    assert series.night(result(findings=[Finding(kind="timing", message="Timing failed.")])) == ""
+    assert series.timed(3, 13) == []
+    assert series.night(result()) == "slowdown retired"
+
+
 def test_acceptance_resets_the_baseline_and_other_hardware_has_its_own():
     series = Series()
     assert series.timed(30, 10) + series.timed(20, 30, facts={"cpu": "B"}) + series.timed(5, 10) == []
