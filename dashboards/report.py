@@ -15,7 +15,7 @@ from bitwatch.dashboards.figures import LOOKS, state_of, status_by_night, timing
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.runtimes.speed import ratio_in_words
 from bitwatch.probes.settings import home_folder
-from bitwatch.tracking.decisions import list_alerts
+from bitwatch.tracking.decisions import list_alerts, still_open
 from bitwatch.tracking.records import RunRecord
 from bitwatch.tracking.runs import series_records
 from bitwatch.tracking.store import Store, store_exists
@@ -33,26 +33,31 @@ class _SuiteSection:
     timings: dict[str, str]
 
 
+def report_folder(out: str | Path | None) -> Path:
+    return Path(out).absolute() if out else home_folder() / "report"
+
+
 def write_report(out: str | Path | None = None) -> Path:
     """Write index.html and plotly.js into `out`, by default BITWATCH_HOME/report, and return the page's path."""
     by_suite: dict[str, list[RunRecord]] = defaultdict(list)
     for record in series_records(Store()) if store_exists() else []:
         by_suite[record.suite].append(record)
     newest_first = sorted(by_suite.items(), key=lambda suite: -suite[1][-1].finished_at)
+    events = list_alerts(history=True)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("bitwatch.dashboards"), autoescape=True, undefined=jinja2.StrictUndefined
     )
     page = templates.get_template("report.html").render(
         drawn_at=f"{datetime.now(UTC):%Y-%m-%d %H:%M} UTC",
-        alerts=list_alerts(),
-        undelivered=sum(event.undelivered for event in list_alerts(history=True)),
+        alerts=still_open(events),
+        undelivered=sum(event.undelivered for event in events),
         suites=[_section(name, records) for name, records in newest_first],
         looks=LOOKS,
         state_of=state_of,
         run_link=run_link,
         ratio_in_words=ratio_in_words,
     )
-    folder = Path(out).absolute() if out else home_folder() / "report"
+    folder = report_folder(out)
     try:
         folder.mkdir(parents=True, exist_ok=True)
         for name, text in (("plotly.min.js", get_plotlyjs()), ("index.html", page)):

@@ -11,11 +11,11 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
-from bitwatch.dashboards.report import write_report
+from bitwatch.dashboards.report import report_folder, write_report
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.server import LOOPBACK
-from bitwatch.probes.settings import home_folder, number_setting
+from bitwatch.probes.settings import number_setting
 from bitwatch.tracking.runs import latest_change
 from bitwatch.tracking.store import Store, StoreError, store_exists
 
@@ -52,10 +52,7 @@ def serve_report(
     user, _, password = os.environ.get(AUTH_SETTING, "").partition(":")
     if not (user and password) and (host != LOOPBACK or os.environ.get(AUTH_SETTING)):
         raise UserError(f"the report needs a password to be served on {host}. Set {AUTH_SETTING} to USER:PASSWORD.")
-    folder, pause = (
-        Path(out).absolute() if out else home_folder() / "report",
-        number_setting("BITWATCH_REPORT_SECONDS", 60),
-    )
+    folder, pause = report_folder(out), number_setting("BITWATCH_REPORT_SECONDS", 60)
     try:
         server = http.server.ThreadingHTTPServer((host, port), functools.partial(_Handler, directory=str(folder)))
     except (OSError, OverflowError) as error:

@@ -9,7 +9,7 @@ from filelock import FileLock, Timeout
 
 from bitwatch.flows.night import check_alert_settings
 from bitwatch.flows.prefect_server import embedded_prefect, prefect_server
-from bitwatch.flows.suite import Suite, load_suite
+from bitwatch.flows.suite import Suite, load_suite, read_toml
 from bitwatch.flows.worker import Workers
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.progress import progress
@@ -87,7 +87,7 @@ def _as_it_changes(path: Path, suite: Suite) -> Iterator[Suite]:
         yield suite
         time.sleep(2)
         try:
-            if load_suite(path).table != suite.table:
+            if read_toml(path) != suite.table:
                 suite = _scheduled(path)
                 progress(f"{path} has changed, and is scheduled anew")
             complaint = None

@@ -1,5 +1,6 @@
 """The suite file."""
 
+import functools
 import re
 import tomllib
 import zoneinfo
@@ -17,9 +18,10 @@ from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Job, Name, ProbeSpec, family_named
 from bitwatch.probes.strict import Strict, parse
 from bitwatch.probes.user_files import read_text
+from bitwatch.tracking.records import ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT
 
 DEFAULT_SUITE = "bitwatch.toml"
-_OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory", "Default")
+_OWN_EXPERIMENTS = (ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, "Default")
 _CRON_WORDS = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
 
 
@@ -91,7 +93,7 @@ class Suite:
     sent: Mapping[str, Path] = field(default_factory=dict)
     """On a worker, where the files that the probes name have arrived."""
 
-    @property
+    @functools.cached_property
     def pools(self) -> list[str]:
         return list(dict.fromkeys(job.pool for job in self.jobs()))
 
@@ -107,7 +109,7 @@ class Suite:
 
 def load_suite(path: Path) -> Suite:
     """Checks everything that can be checked without the probes' files."""
-    return suite_from(_read_toml(path), path)
+    return suite_from(read_toml(path), path)
 
 
 def suite_from(whole: dict[str, Any], path: Path) -> Suite:
@@ -130,7 +132,7 @@ def suite_from(whole: dict[str, Any], path: Path) -> Suite:
     return Suite(path, name, *settings, list(probes.values()), whole)
 
 
-def _read_toml(path: Path) -> dict[str, Any]:
+def read_toml(path: Path) -> dict[str, Any]:
     text = read_text(path)
     try:
         return tomllib.loads(text)

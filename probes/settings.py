@@ -42,11 +42,15 @@ def _folder(variable: str, default: str) -> Path:
     return Path(os.environ.get(variable) or default).expanduser().absolute()
 
 
+def sqlite_uri(path: Path) -> str:
+    return "sqlite:///" + str(path).replace("%", "%25").replace("?", "%3F")
+
+
 def named_store() -> str | None:
     """MLFLOW_TRACKING_URI, with a relative SQLite file made absolute: a flow run starts in a folder of its own."""
     uri = os.environ.get("MLFLOW_TRACKING_URI") or None
     if uri and (relative := re.fullmatch(r"sqlite:///([^/:].*)", uri)):
-        return f"sqlite:///{str(Path.cwd()).replace('%', '%25').replace('?', '%3F')}/{relative[1]}"
+        return f"{sqlite_uri(Path.cwd())}/{relative[1]}"
     return uri
 
 

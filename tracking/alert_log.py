@@ -7,11 +7,10 @@ from mlflow.entities import Run
 
 from bitwatch.probes.result import FORMAT
 from bitwatch.tracking.alerts import AlertEvent
-from bitwatch.tracking.records import digest
+from bitwatch.tracking.records import ALERTS_EXPERIMENT, digest
 from bitwatch.tracking.runs import MAX_RUN_NAME_LENGTH
 from bitwatch.tracking.store import Store, storable
 
-EXPERIMENT = "bitwatch-alerts"
 _PREFIX = "bitwatch.alert."
 _LISTS = ("changes", "cause")
 
@@ -34,9 +33,8 @@ class AlertLog:
 
     def read(self, suite: str | None = None) -> list[LoggedEvent]:
         """One suite's events, or all, oldest first."""
-        experiment = self._store.find_experiment(EXPERIMENT)
         condition = f"tags.`{_PREFIX}suite_key` = '{digest(suite)}'" if suite else f"tags.`{_PREFIX}id` != ''"
-        runs = self._store.search([experiment] if experiment else [], condition)
+        runs = self._store.search_named([ALERTS_EXPERIMENT], condition)
         # People append without the lock, so two events can share a number. The search gives the later one first.
         return sorted(map(_logged, reversed(runs)), key=lambda logged: logged.number)
 
@@ -50,7 +48,7 @@ class AlertLog:
         }
         tags = {_PREFIX + key: storable(str(value)) for key, value in fields.items()}
         name = storable(f"{event.event} {event.kind}: {event.probe} / {event.cell}", MAX_RUN_NAME_LENGTH)
-        experiment = self._store.experiment(EXPERIMENT)
+        experiment = self._store.experiment(ALERTS_EXPERIMENT)
         with self._store.failing_clearly():
             # The whole event goes in with the run's creation, which is one transaction.
             entry_id = self._store.client.create_run(experiment, tags=tags, run_name=name).info.run_id

@@ -21,8 +21,10 @@ def list_alerts(history: bool = False) -> list[AlertEvent]:
     With `history`, every event of every alert instead, oldest first within a suite.
     """
     events = [logged.event for logged in AlertLog(Store()).read()] if store_exists() else []
-    if history:
-        return events
+    return events if history else still_open(events)
+
+
+def still_open(events: Sequence[AlertEvent]) -> list[AlertEvent]:
     return [
         alert.news.model_copy(
             update=alert.mute.model_dump(include={"by", "why", "until"}) if alert.mute and alert.is_muted else {}
@@ -49,14 +51,14 @@ def _decide(
 ) -> list[AlertEvent]:
     log = AlertLog(Store()) if store_exists() else None
     history = log.read() if log else []
-    open_alerts = {alert.news.id: alert for alert in Standing(each.event for each in history).standing if alert.is_open}
+    open_alerts = {news.id: news for news in still_open([each.event for each in history])}
     chosen = {}
     for given in [ids] if isinstance(ids, str) else ids:
         matches = [name for name in open_alerts if given and name.startswith(given)]
         if len(matches) != 1:
             how_many = "no open alert has" if not matches else "several open alerts have"
             raise UserError(f'{how_many} an id that starts with "{one_line(given, 40)}". Open: {listing(open_alerts)}.')
-        chosen[matches[0]] = open_alerts[matches[0]].news
+        chosen[matches[0]] = open_alerts[matches[0]]
     decision = {
         "by": one_line(by or _user(), 200),
         "why": one_line(why or "No reason was given.", 1000),

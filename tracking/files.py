@@ -7,9 +7,9 @@ from pathlib import Path
 from bitwatch.probes.progress import progress
 from bitwatch.probes.settings import cache_folder
 from bitwatch.probes.user_files import link_or_copy
+from bitwatch.tracking.records import FILES_EXPERIMENT
 from bitwatch.tracking.store import WHOLE, Store, StoreError, storable
 
-EXPERIMENT = "bitwatch-files"
 _TAG = "bitwatch.sha256"
 _NAME = "content"  # not the file's own, which the artifact proxy may mangle
 
@@ -18,7 +18,7 @@ def put_file(store: Store, path: Path) -> str:
     sha256 = _hash(path)
     if not _runs_with(store, sha256):
         progress(f"uploading {path.name}")
-        experiment = store.experiment(EXPERIMENT)
+        experiment = store.experiment(FILES_EXPERIMENT)
         with store.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
             run_id = store.client.create_run(
                 experiment, tags={_TAG: sha256}, run_name=storable(path.name, 200)
@@ -42,17 +42,14 @@ def get_file(sha256: str) -> Path:
             if _hash(file) == sha256:
                 return file.replace(cached)
     raise StoreError(
-        f"the file {sha256[:12]} is missing or damaged in the MLflow experiment {EXPERIMENT}. Check that this worker "
-        "has the fleet's MLFLOW_TRACKING_URI; or else delete that file's run, and deploy the suite again."
+        f"the file {sha256[:12]} is missing or damaged in the MLflow experiment {FILES_EXPERIMENT}. Check that this "
+        "worker has the fleet's MLFLOW_TRACKING_URI; or else delete that file's run, and deploy the suite again."
     )
 
 
 def _runs_with(store: Store, sha256: str) -> list[str]:
-    experiment = store.find_experiment(EXPERIMENT)
-    return [
-        run.info.run_id
-        for run in store.search([experiment] if experiment else [], f"tags.`{_TAG}` = '{sha256}' and {WHOLE}")
-    ]
+    runs = store.search_named([FILES_EXPERIMENT], f"tags.`{_TAG}` = '{sha256}' and {WHOLE}")
+    return [run.info.run_id for run in runs]
 
 
 def _hash(path: Path) -> str:

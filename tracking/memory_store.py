@@ -5,18 +5,14 @@ import time
 from pydantic import ValidationError
 
 from bitwatch.tracking.memory import SuiteMemory
-from bitwatch.tracking.records import digest
+from bitwatch.tracking.records import MEMORY_EXPERIMENT, digest
 from bitwatch.tracking.store import WHOLE, Store, StoreError, storable
 
-EXPERIMENT = "bitwatch-memory"
 _FILE, _TAG = "memory.json", "bitwatch.memory_of"
 
 
 def load_memory(store: Store, suite: str, warnings: list[str]) -> SuiteMemory:
-    experiment = store.find_experiment(EXPERIMENT)
-    for run in store.search(
-        [experiment] if experiment else [], f"tags.`{_TAG}` = '{digest(suite)}' and {WHOLE}", most=3
-    ):
+    for run in store.search_named([MEMORY_EXPERIMENT], f"tags.`{_TAG}` = '{digest(suite)}' and {WHOLE}", most=3):
         try:
             return SuiteMemory.model_validate_json(store.read_file(run.info.run_id, _FILE))
         except (StoreError, ValidationError) as error:
@@ -28,7 +24,7 @@ def load_memory(store: Store, suite: str, warnings: list[str]) -> SuiteMemory:
 def save_memory(store: Store, suite: str, memory: SuiteMemory) -> None:
     # Runs are found newest first by their start, which must therefore not follow a clock that was set back.
     memory.saved_at_ms = max(memory.saved_at_ms + 1, int(1000 * time.time()))
-    experiment = store.experiment(EXPERIMENT)
+    experiment = store.experiment(MEMORY_EXPERIMENT)
     with store.failing_clearly():
         run = store.client.create_run(experiment, memory.saved_at_ms, {_TAG: digest(suite)}, storable(suite, 200))
         store.client.log_text(run.info.run_id, memory.model_dump_json(), _FILE)

@@ -11,6 +11,8 @@ from pydantic import BaseModel, Field
 
 from bitwatch.probes.result import Result, Status
 
+ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT = "bitwatch-alerts", "bitwatch-files", "bitwatch-memory"
+
 
 def digest(*names: str) -> str:
     """MLflow's search cannot escape quotes, so whatever users name is looked up by a hash."""

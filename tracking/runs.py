@@ -8,7 +8,7 @@ from pydantic import ValidationError
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import FORMAT, Result, Status
-from bitwatch.tracking.records import Night, RunRecord, digest, metrics_of
+from bitwatch.tracking.records import ALERTS_EXPERIMENT, MEMORY_EXPERIMENT, Night, RunRecord, digest, metrics_of
 from bitwatch.tracking.store import WHOLE, Store, StoreError, storable
 
 RESULT_FILE = "result.json"
@@ -144,8 +144,8 @@ def mark_judged(store: Store, run_ids: Iterable[str]) -> None:
 
 def latest_change(store: Store) -> list[object]:
     """Differs after each night, and whenever an alert's event is added, explained or delivered."""
-    experiments = [found for name in ("bitwatch-memory", "bitwatch-alerts") if (found := store.find_experiment(name))]
-    return [(run.info.run_id, run.data.tags) for run in store.search(experiments, WHOLE, most=50)]
+    runs = store.search_named([MEMORY_EXPERIMENT, ALERTS_EXPERIMENT], WHOLE, most=50)
+    return [(run.info.run_id, run.data.tags) for run in runs]
 
 
 def newest_experiment(store: Store) -> str | None:

@@ -17,7 +17,7 @@ from mlflow.entities import Run
 from mlflow.exceptions import MlflowException
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
-from bitwatch.probes.settings import home_folder, named_store, without_password
+from bitwatch.probes.settings import home_folder, named_store, sqlite_uri, without_password
 from bitwatch.tracking.records import digest
 
 MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
@@ -38,8 +38,7 @@ def embedded_database() -> Path:
 
 
 def tracking_uri() -> str:
-    path = str(embedded_database()).replace("%", "%25").replace("?", "%3F")
-    return named_store() or f"sqlite:///{path}"
+    return named_store() or sqlite_uri(embedded_database())
 
 
 def store_key() -> str:
@@ -137,6 +136,10 @@ class Store:
                 ids += [experiment.experiment_id for experiment in page]
                 if not (token := page.token):
                     return ids
+
+    def search_named(self, names: Sequence[str], condition: str, most: int | None = None) -> list[Run]:
+        """In those of the named experiments that exist. It creates none."""
+        return self.search([found for name in names if (found := self.find_experiment(name))], condition, most)
 
     def search(self, experiments: Sequence[str], condition: str, most: int | None = None) -> list[Run]:
         """Runs, newest first."""

@@ -21,11 +21,11 @@ def list_open(
     as_json: Json = False,
 ) -> None:
     """List the open alerts of every suite."""
-    from bitwatch import list_alerts
+    from bitwatch.tracking.decisions import list_alerts, still_open
 
     with working():
-        alerts, events = list_alerts(history), list_alerts(history=True)
-    _show(alerts, as_json, undelivered=sum(event.undelivered for event in events))
+        events = list_alerts(history=True)
+    _show(events if history else still_open(events), as_json, undelivered=sum(event.undelivered for event in events))
 
 
 @app.command()
