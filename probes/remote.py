@@ -16,6 +16,7 @@ from bitwatch.probes.user_files import locate
 
 MLFLOW_SCHEMES = ("runs:/", "models:/", "mlflow-artifacts:/")
 _HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?")
+_COMMIT = "[0-9a-f]{40}"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,17 @@ class Location:
     @property
     def on_hub(self) -> bool:
         return self.address.startswith("hf://")
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it names a commit on the hub. A branch or a tag can move."""
+        parts = _HUB.fullmatch(self.address)
+        return bool(parts and re.fullmatch(_COMMIT, parts["revision"] or ""))
+
+    def pinned_as(self, fetched: Path) -> "Location":
+        """The same file on the hub, at the commit that the cache's copy of it came from."""
+        parts, commits = _HUB.fullmatch(self.address), re.findall(f"/snapshots/({_COMMIT})/", fetched.as_posix())
+        return Location(f"hf://{parts['repo']}@{commits[-1]}/{parts['path']}") if parts and commits else self
 
     @property
     def is_local(self) -> bool:
@@ -63,6 +75,23 @@ def local_path(written: str, folder: Path) -> Path | None:
     if "${" in written or not (location := Location.of(written, folder)).is_local:
         return None
     return Path(location.address)
+
+
+def files_on_hub(address: str) -> list[str] | None:
+    """The names of the files in a folder on the hub. None if the address is that of a file."""
+    if not (parts := _HUB.fullmatch(address)) or posixpath.splitext(parts["path"] or "")[1]:
+        return None
+    turn_telemetry_off()
+    from huggingface_hub import list_repo_files
+
+    try:
+        paths = list_repo_files(parts["repo"], revision=parts["revision"])
+    except Exception as error:  # the hub's own errors and its HTTP client's share no base class
+        raise UserError(f"{address} cannot be listed: {one_line(error, 240)} Check it, or name a file in it.") from None
+    folder = parts["path"] or ""
+    return (
+        None if folder in paths else [posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder]
+    )
 
 
 def download_from_hub(address: str, findings: list[Finding]) -> Path:

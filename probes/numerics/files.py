@@ -20,6 +20,8 @@ SUFFIXES = (".npy", ".npz", ".safetensors", ".pb")
 _SAFETENSORS_TYPES = {
     "BOOL": "bool",
     "BF16": "bfloat16",
+    "C64": "complex64",
+    "F8_E8M0": "float8_e8m0fnu",
     "F8_E4M3": "float8_e4m3fn",
     "F8_E5M2": "float8_e5m2",
     "F8_E4M3FNUZ": "float8_e4m3fnuz",
@@ -28,6 +30,15 @@ _SAFETENSORS_TYPES = {
     **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
 }
+
+
+@contextlib.contextmanager
+def reading(shown: object) -> Iterator[None]:
+    """Turns the ways in which a damaged file makes a reader fail into one error that names the file."""
+    try:
+        yield
+    except (ValueError, OSError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
+        raise UserError(f"{shown} cannot be read: {one_line(error)}. Check how it was saved or copied.") from None
 
 
 class TensorFile(Mapping[str, Array]):
@@ -40,11 +51,11 @@ class TensorFile(Mapping[str, Array]):
         self.single = False
         """Whether the format holds exactly one tensor, whose name then says little."""
         self._loaders: Mapping[str, Callable[[], Array]]
-        with self._reading():
+        with reading(path):
             if head.startswith(npy.MAGIC) or (suffix == ".npy" and not head.startswith(b"PK")):
                 self._hold_one(path.stem, npy.read_npy(path, untyped))
             elif suffix == ".safetensors":
-                self._loaders = _index_safetensors(path)
+                self._loaders, _ = index_safetensors(path)
             elif suffix == ".pb":
                 self._hold_one(*_read_tensor_proto(path))
             elif suffix == ".npz" or head.startswith(b"PK"):
@@ -56,18 +67,9 @@ class TensorFile(Mapping[str, Array]):
         self.single = True
         self._loaders = {name: lambda: array}
 
-    @contextlib.contextmanager
-    def _reading(self) -> Iterator[None]:
-        try:
-            yield
-        except (ValueError, OSError, EOFError, RuntimeError, OverflowError, zipfile.BadZipFile, zlib.error) as error:
-            raise UserError(
-                f"{self.path} cannot be read: {one_line(error)}. Check how it was saved or copied."
-            ) from None
-
     def __getitem__(self, name: str) -> Array:
         load = self._loaders[name]
-        with self._reading():
+        with reading(self.path):
             array = load()
         if type_name(array) not in (*FORMATS, "string", "complex64", "complex128"):
             raise UserError(
@@ -85,16 +87,17 @@ class TensorFile(Mapping[str, Array]):
         return len(self._loaders)
 
 
-def _index_safetensors(path: Path) -> dict[str, Callable[[], Array]]:
+def index_safetensors(path: Path) -> tuple[dict[str, Callable[[], Array]], dict[str, str]]:
+    """A loader for each tensor, and the file's metadata."""
     import safetensors
 
     # The library checks the file, but its numpy reader copies each tensor and lacks the float8 types.
     try:
         with safetensors.safe_open(path, framework="numpy") as checked:
-            names = checked.keys()
+            names, metadata = checked.keys(), checked.metadata()
     except safetensors.SafetensorError as error:
         raise ValueError(f"it is cut short or not a safetensors file ({error})") from None
-    data = np.memmap(path, np.uint8, "r")
+    data = np.asarray(np.memmap(path, np.uint8, "r"))
     start = 8 + int.from_bytes(data[:8].tobytes(), "little")
     header = json.loads(data[8:start].tobytes())
 
@@ -103,11 +106,9 @@ def _index_safetensors(path: Path) -> dict[str, Callable[[], Array]]:
         if entry["dtype"] not in _SAFETENSORS_TYPES:
             raise ValueError(f'"{name}" has the type {entry["dtype"]}, which cannot be compared')
         first, last = entry["data_offsets"]
-        return np.ndarray(
-            entry["shape"], FORMATS[_SAFETENSORS_TYPES[entry["dtype"]]].dtype, data[start + first : start + last]
-        )
+        return np.ndarray(entry["shape"], _SAFETENSORS_TYPES[entry["dtype"]], data[start + first : start + last])
 
-    return {name: functools.partial(load, name) for name in names}
+    return {name: functools.partial(load, name) for name in names}, metadata or {}
 
 
 def _read_tensor_proto(path: Path) -> tuple[str, Array]:

@@ -5,6 +5,7 @@ numpy's own reader cannot open the float8 arrays that numpy writes, and it ignor
 
 import ast
 import functools
+import io
 import math
 import os
 import zipfile
@@ -33,26 +34,33 @@ class _Header:
 
 def read_npy(path: Path, untyped: str | None) -> Array:
     """Map the file. `untyped` names the type of data that numpy saved as raw bytes."""
-    with path.open("rb") as file:
-        header = _read_header(file, path.stat().st_size, untyped)
-    data = np.memmap(path, np.uint8, "r")[header.data_start :]
-    return np.ndarray(header.shape, header.dtype, data, order=header.order)
+    return array_in(np.memmap(path, np.uint8, "r"), untyped)
+
+
+def array_in(data: Array, untyped: str | None) -> Array:
+    """A view of the array in the bytes of a .npy file."""
+    header = _read_header(io.BytesIO(data[: 2 * MAX_HEADER_BYTES].tobytes()), data.size, untyped)
+    return np.ndarray(header.shape, header.dtype, data[header.data_start :], order=header.order)
 
 
 def index_npz(path: Path, untyped: str | None) -> dict[str, Callable[[], Array]]:
     """A loader for each array in the archive."""
     archive = zipfile.ZipFile(path)
-    loaders: dict[str, Callable[[], Array]] = {}
+    return {name: functools.partial(_read_member, archive, each, untyped) for name, each in arrays_of(archive).items()}
+
+
+def arrays_of(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    members: dict[str, zipfile.ZipInfo] = {}
     for member in archive.infolist():
         if member.is_dir() or member.filename.startswith("__MACOSX/") or member.filename.endswith(".DS_Store"):
             continue
         name = member.filename.removesuffix(".npy")
         if name == member.filename:
             raise ValueError(f'its member "{name}" is not a .npy array')
-        if name in loaders:
+        if name in members:
             raise ValueError(f'it holds two arrays named "{name}"')
-        loaders[name] = functools.partial(_read_member, archive, member, untyped)
-    return loaders
+        members[name] = member
+    return members
 
 
 def _read_member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, untyped: str | None) -> Array:

@@ -1,0 +1,1 @@
+"""The `weights` family: whether one checkpoint is a faithful conversion of another."""

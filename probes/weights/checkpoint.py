@@ -1,0 +1,138 @@
+"""Turning what a probe names as one side into tensors, from all the files that hold them."""
+
+import hashlib
+from pathlib import Path, PurePosixPath
+
+from bitwatch.probes.errors import UserError, listing, one_line
+from bitwatch.probes.family import Context
+from bitwatch.probes.numerics.files import reading
+from bitwatch.probes.remote import Location, files_on_hub
+from bitwatch.probes.result import Finding
+from bitwatch.probes.runtimes.time_limit import check_time
+from bitwatch.probes.user_files import read_head
+from bitwatch.probes.weights import folders, formats, torch_file
+from bitwatch.probes.weights.formats import Kind
+from bitwatch.probes.weights.inert_pickle import NeedsCode
+from bitwatch.probes.weights.mapping import Archive, bytes_of
+from bitwatch.probes.weights.tensor import Contents, Tensor
+
+
+class Checkpoint:
+    def __init__(self, location: Location, context: Context) -> None:
+        self._context = context
+        self._archives: dict[str, Archive] = {}
+        self._beside: dict[str, Path] = {}
+        self._contents = Contents()
+        self.findings: list[Finding] = []
+        self.entries: list[Location] = []
+        """The files that were named or chosen. On the hub, each at the commit that it came from."""
+        self.files: list[Path] = []
+        """Those, and then their shards or external data in name order."""
+        for entry, path in self._fetch(location).items():
+            self.entries.append(entry.pinned_as(path))
+            self.files.append(path)
+            self._read(path, self.entries[-1], may_be_index=True)
+        self.files += [self._beside[name] for name in sorted(self._beside)]
+        for position, tensor in enumerate(self.tensors):
+            tensor.position = position
+        if location.on_hub and not location.is_pinned:
+            message = f"{location.address} is not pinned to a commit, so it can change. It is now {self.address}."
+            self.findings.append(Finding(kind="unpinned", message=message))
+
+    @property
+    def address(self) -> str:
+        return (self.entries[0] if len(self.entries) == 1 else self.entries[0].parent).address
+
+    @property
+    def tensors(self) -> list[Tensor]:
+        return list(self._contents.tensors.values())
+
+    @property
+    def others(self) -> list[str]:
+        return self._contents.others
+
+    @property
+    def is_graph(self) -> bool:
+        return self._contents.is_graph
+
+    def sha256(self) -> str:
+        digest = hashlib.sha256()
+        for file in self.files:
+            check_time()
+            digest.update(bytes_of(file).data)
+        return digest.hexdigest()
+
+    def check_archives(self) -> None:
+        """Tells damage from a change. It costs half as much as hashing, so it is not done on opening."""
+        for shown, archive in self._archives.items():
+            with reading(shown):
+                archive.check()
+
+    def _fetch(self, location: Location) -> dict[Location, Path]:
+        if location.on_hub:
+            names = files_on_hub(location.address)
+        else:
+            path = location.fetch(self._context)
+            if not path.is_dir():
+                return {location: path}
+            location, names = Location(str(path)), [file.name for file in path.iterdir()]
+        if names is None:
+            return {location: location.fetch(self._context)}
+        chosen, others = folders.choose(names, location.address)
+        if others:
+            message = f"Of {location.address}, {chosen[0]} was read, and not {listing(others)}."
+            self.findings.append(Finding(kind="folder", message=message))
+        return {location / name: (location / name).fetch(self._context) for name in chosen}
+
+    def _fetch_beside(self, location: Location, name: str) -> Path:
+        if not name or name.startswith("/") or ".." in PurePosixPath(name).parts:
+            raise ValueError(f'it names a file outside its own folder, "{one_line(name, 200)}"')
+        try:
+            self._beside[name] = (location.parent / name).fetch(self._context)
+            read_head(self._beside[name], 64)
+        except UserError as error:
+            raise UserError(f"{location.address} keeps its weights in other files, and {error}") from None
+        return self._beside[name]
+
+    def _read(self, path: Path, location: Location, may_be_index: bool) -> None:
+        kind = formats.kind_of(path, location.address)
+        with reading(location.address):
+            if kind is not Kind.INDEX:
+                self._include(self._contents_of(kind, path, location))
+                return
+            if not may_be_index:
+                raise ValueError("it is JSON, where a shard should be")
+            shards = formats.read_index(path)
+            for name in sorted(set(shards.values())):
+                self._read(self._fetch_beside(location, name), location.parent / name, may_be_index=False)
+            if missing := [name for name in shards if name not in self._contents.tensors]:
+                raise ValueError(f"it lists tensors that are in none of its shards: {listing(missing, 4)}")
+
+    def _contents_of(self, kind: Kind, path: Path, location: Location) -> Contents:
+        try:
+            match kind:
+                case Kind.SAFETENSORS:
+                    return formats.read_safetensors(path)
+                case Kind.NPY:
+                    return formats.read_npy(path)
+                case Kind.PICKLE:
+                    return torch_file.read_legacy(bytes_of(path))
+                case Kind.ZIP:
+                    archive = self._archives[location.address] = Archive(path, self._context.scratch)
+                    return formats.read_archive(archive)
+                case _:
+                    from bitwatch.probes.weights.onnx_file import read_onnx  # onnx is slow to import
+
+                    return read_onnx(path, lambda name: self._fetch_beside(location, name))
+        except NeedsCode as error:
+            raise UserError(
+                f"{location.address} is refused: its pickle needs the code {error} to load, and none was run. "
+                "If you trust it, load it yourself and save only its state_dict()."
+            ) from None
+
+    def _include(self, contents: Contents) -> None:
+        if repeated := [name for name in contents.tensors if name in self._contents.tensors]:
+            raise ValueError(f"it holds tensors that are in another shard too: {listing(repeated, 4)}")
+        self._contents.tensors |= contents.tensors
+        self._contents.others += contents.others
+        self._contents.is_graph |= contents.is_graph

@@ -1,0 +1,59 @@
+"""The `weights` family: every tensor of two checkpoints, accounted for one to one."""
+
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NoReturn
+
+from pydantic import JsonValue
+
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
+from bitwatch.probes.remote import Location, local_path
+from bitwatch.probes.result import Result
+from bitwatch.probes.weights.cell import compare_checkpoints
+from bitwatch.probes.weights.checkpoint import Checkpoint
+from bitwatch.probes.weights.spec import WeightsSpec
+
+
+class WeightsFamily(Family[WeightsSpec]):
+    spec = WeightsSpec
+
+    def jobs(self, spec: WeightsSpec, folder: Path) -> list[Job[WeightsSpec]]:
+        return [Job(spec, spec.pool, (spec.candidate,), folder)]
+
+    def run(self, job: Job[WeightsSpec], context: Context) -> Iterator[Result]:
+        written = {"baseline": job.spec.baseline, "candidate": job.spec.candidate}
+        yield compare_checkpoints(job, {role: _open(job, path, context) for role, path in written.items()})
+
+    def explain(
+        self, job: Job[WeightsSpec], result: Result, context: Context, inquiry: Inquiry
+    ) -> dict[str, JsonValue]:
+        """The comparison has already named each tensor at fault."""
+        return result.cause
+
+    def files(self, spec: WeightsSpec, folder: Path) -> dict[str, list[Path]]:
+        paths = {written: path for written in (spec.baseline, spec.candidate) if (path := local_path(written, folder))}
+        with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
+            context = Context(Path(scratch), _never_fetched)
+            return {written: Checkpoint(Location(str(path)), context).files for written, path in paths.items()}
+
+    def examine(self, job: Job[WeightsSpec], context: Context) -> Iterator[Check]:
+        for written in dict.fromkeys((job.spec.baseline, job.spec.candidate)):
+            try:
+                count = len(_open(job, written, context).tensors)
+            except UserError as error:
+                yield Check(written, False, str(error))
+            else:
+                yield Check(written, bool(count), f"Tensors in it: {count:,}.{' Name another file.' * (not count)}")
+
+
+def _open(job: Job[WeightsSpec], written: str, context: Context) -> Checkpoint:
+    return Checkpoint(Location.of(job.path_of(written), job.folder), context)
+
+
+def _never_fetched(uri: str, _: Path) -> NoReturn:
+    raise AssertionError(f"a local checkpoint asked for {uri}")
+
+
+FAMILY = WeightsFamily()

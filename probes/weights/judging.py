@@ -1,0 +1,177 @@
+"""What became of one tensor: measured, judged, and said in a sentence."""
+
+import sys
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from bitwatch.probes.numerics.compare import compare_tensors
+from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
+from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.result import Comparison, Status
+from bitwatch.probes.weights import values
+from bitwatch.probes.weights.leftovers import Single
+from bitwatch.probes.weights.resemblance import nearest_axes
+from bitwatch.probes.weights.tensor import Link, Tensor
+
+_EXACT = Tolerance(exact=True)
+
+
+@dataclass
+class Entry:
+    """One line of the account."""
+
+    kinds: list[str]
+    status: Status
+    baseline: list[Tensor]
+    candidate: list[Tensor]
+    note: str
+    comparisons: list[Comparison] = field(default_factory=list)
+    links: list[Link] = field(default_factory=list)
+    flushed: int = 0
+    """How many values a cast turned into zero."""
+
+
+@dataclass
+class _Rounding:
+    differing: int = 0
+    flushed: int = 0
+    overflowed: int = 0
+    largest: float = 0
+
+
+def described(array: Array) -> str:
+    return f"{type_name(array)} {list(array.shape)}"
+
+
+def judge_link(link: Link, copy_of: Tensor | None) -> Entry:
+    old, new = link.baseline, link.candidate
+    if link.axes is not None and not link.found_in:
+        return _faithful(link, link.axes)
+    kind, what, comparison = _difference(old, new)
+    if link.found_in is new:
+        kind, note = "swapped", f"{new.name} holds the values of {old.name}, and not those that it has in the baseline."
+        comparison = _comparison(old, new, Status.MISMATCH, "it has the name of another tensor", new.array.size)
+    elif link.found_in:
+        kind, note = "swapped", f"The values of {old.name} are in {link.found_in.name}, and belong in {new.name}."
+    elif copy_of:
+        kind, note = (
+            "duplicated",
+            f"{new.name} is a copy of {copy_of.name}, in place of the baseline's {old.name}: {what}.",
+        )
+    else:
+        note = f"{old.name}{'' if old.name == new.name else f' (now {new.name})'}: {what}."
+    return Entry([kind], Status.MISMATCH, [old], [new], note, [comparison])
+
+
+def judge_single(single: Single) -> Entry:
+    tensor, copy_of = single.tensor, single.copy_of
+    sides = ([tensor], []) if single.in_baseline else ([], [tensor])
+    own, other = ("baseline", "candidate") if single.in_baseline else ("candidate", "baseline")
+    if single.tied and copy_of:
+        note = f"{tensor.name} is tied to {copy_of.name} in the {own}, and the {other} stores them once."
+        return Entry(["tied"], Status.IDENTICAL, *sides, note)
+    subject = f"{tensor.name} ({described(tensor.array)})"
+    if single.in_baseline:
+        kind, note = "dropped", f"{subject} is not in the candidate."
+        note += f" It equals {copy_of.name}; if the two are tied, list it as tied." if copy_of else ""
+    elif copy_of:
+        kind, note = (
+            "duplicated",
+            f"{subject} is a second copy of {copy_of.name}. If the two are tied, list it as tied.",
+        )
+    else:
+        kind, note = "added", f"{subject} is not in the baseline."
+    old, new = (tensor, None) if single.in_baseline else (None, tensor)
+    comparison = _comparison(old, new, Status.MISMATCH, f"the {other} lacks it", tensor.array.size)
+    return Entry([kind], Status.MISMATCH, *sides, note, [comparison])
+
+
+def _comparison(old: Tensor | None, new: Tensor | None, status: Status, reason: str, differing: int) -> Comparison:
+    subject = old or new
+    assert subject
+    return Comparison(
+        name=subject.name,
+        status=status,
+        reason=reason,
+        elements=subject.array.size,
+        differing=differing,
+        dtype=type_name(old.array) if old else None,
+        shape=list(old.array.shape) if old else None,
+        candidate_dtype=type_name(new.array) if new else None,
+        candidate_shape=list(new.array.shape) if new else None,
+    )
+
+
+def _faithful(link: Link, axes: values.Axes) -> Entry:
+    old, new = link.baseline, link.candidate
+    changes = {}
+    if old.name != new.name and not (old.whole or new.whole):
+        changes["renamed"] = f"renamed to {new.name}"
+    if values.is_transposed(axes):
+        changes["transposed"] = (
+            f"transposed from {list(old.array.shape)} to {list(new.array.shape)} by axes {list(axes)}"
+        )
+    if old.array.dtype == new.array.dtype:
+        comparison, flushed = _comparison(old, new, Status.IDENTICAL, "the same bits", 0), 0
+        comparison.bits_flipped = comparison.max_ulp = comparison.max_abs_error = 0
+    else:
+        rounding = _rounding(old.array.transpose(axes), new.array)
+        cast = changes["cast"] = f"cast from {type_name(old.array)} to {type_name(new.array)}"
+        comparison, flushed = _comparison(old, new, Status.CLOSE, cast, rounding.differing), rounding.flushed
+        comparison.max_abs_error = rounding.largest
+        if rounding.overflowed:
+            comparison.status, comparison.inf_mismatches = Status.MISMATCH, rounding.overflowed
+            comparison.reason = f"{rounding.overflowed:,} of {old.array.size:,} elements overflow when {cast}"
+            note = f"{old.name}{'' if old.name == new.name else f' (now {new.name})'}: {comparison.reason}."
+            return Entry(["changed"], Status.MISMATCH, [old], [new], note, [comparison])
+    note = f"{old.name} is {', and '.join(changes.values()) or 'the same'}."
+    return Entry(list(changes) or ["same"], comparison.status, [old], [new], note, [comparison], [link], flushed)
+
+
+def _rounding(baseline: Array, candidate: Array) -> _Rounding:
+    found = _Rounding()
+    if not (baseline.dtype.kind == "c" or (values.is_float(baseline.dtype) and values.is_float(candidate.dtype))):
+        return found
+    widest = max(baseline.dtype, candidate.dtype, key=lambda dtype: dtype.itemsize)
+    wide = widest if widest.itemsize >= 4 else np.dtype("float32")
+    with np.errstate(all="ignore"):
+        for block in values.blocks(baseline, candidate):
+            before, after = (values.converted(each, wide) for each in block)
+            errors = np.abs(after - before)
+            if not np.isfinite(errors.max()):
+                finite = np.isfinite(after)
+                lost = (np.isfinite(before) & ~finite) | (np.isinf(before) & (before != after))
+                found.overflowed += int(np.count_nonzero(lost))
+                errors = np.where(finite & ~lost, errors, 0)
+            found.differing += int(np.count_nonzero(errors != 0))
+            found.flushed += int(np.count_nonzero((after == 0) & (before != 0)))
+            found.largest = min(max(found.largest, float(errors.max())), sys.float_info.max)
+    found.differing += found.overflowed
+    return found
+
+
+def _difference(old: Tensor, new: Tensor) -> tuple[str, str, Comparison]:
+    """The kind of fault, its words, and its measurements."""
+    before, after = old.array, new.array
+    retyped, same_bytes = type_name(before) != type_name(after), values.same_bytes(before, after)
+    axes = None if same_bytes else nearest_axes(before, after)
+    if axes is None or (retyped and {before.dtype.kind, after.dtype.kind} & {"c", "S"}):
+        kind = "retyped" if retyped and (same_bytes or before.shape == after.shape) else "reshaped"
+        what = f"{described(before)} became {described(after)}{', with the same bytes' * same_bytes}"
+        return kind, what, _comparison(old, new, Status.MISMATCH, what, before.size)
+    before, steps = before.transpose(axes), ["transposing"] * values.is_transposed(axes)
+    if retyped:
+        steps.append(f"a cast from {type_name(before)} to {type_name(after)}")
+        # A cast that loses no value would have been accepted, so an integer's loss is measured in a type that shows it.
+        common = after.dtype if values.is_float(before.dtype) and values.is_float(after.dtype) else np.dtype("float64")
+        before, after = values.converted(before, common), values.converted(after, common)
+    if type_name(before) not in FORMATS and before.dtype.kind not in "cS":
+        before, after = (values.converted(each, np.dtype("float64")) for each in (before, after))
+    comparison = compare_tensors(before, after, _EXACT, name=old.name)
+    what = comparison.reason.removesuffix(", which breaks exact bits")
+    what += ", and it is now all zeros" * (comparison.candidate_all_zero and not comparison.baseline_all_zero)
+    what += f", after allowing for {' and '.join(steps)}" * bool(steps)
+    sides = _comparison(old, new, Status.MISMATCH, what, 0)
+    told = ("status", "reason", "dtype", "shape", "candidate_dtype", "candidate_shape")
+    return "changed", what, comparison.model_copy(update={key: getattr(sides, key) for key in told})

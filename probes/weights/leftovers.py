@@ -1,0 +1,89 @@
+"""Explaining the tensors whose values the other side lacks, or has fewer times."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from bitwatch.probes.weights import resemblance
+from bitwatch.probes.weights.lookup import grouped
+from bitwatch.probes.weights.matching import Matching, Side
+from bitwatch.probes.weights.patterns import matches
+from bitwatch.probes.weights.scheme import Pair
+from bitwatch.probes.weights.tensor import Link, Tensor
+from bitwatch.probes.weights.ties import are_tied_by_name
+
+
+@dataclass(frozen=True)
+class Single:
+    """A tensor that has no partner."""
+
+    tensor: Tensor
+    in_baseline: bool
+    copy_of: Tensor | None
+    """A tensor of its own side that has the same values, and a partner."""
+    tied: bool
+
+
+class Leftovers:
+    def __init__(self, matching: Matching, tied: Sequence[str]) -> None:
+        self._matching, self._tied = matching, tied
+        self._partner = {link.baseline: link.candidate for link in matching.links}
+        self._partner |= {new: old for old, new in self._partner.items()}
+        placed = [*self._partner, *(cut.whole for cut in matching.cuts)]
+        self._in_memory = {each.memory: each for each in placed if each.memory}
+        self.singles = {
+            tensor: self._single(tensor, side, other)
+            for side, other in ((matching.baseline, matching.candidate), (matching.candidate, matching.baseline))
+            for tensor in side.free
+        }
+        self.copies: dict[Tensor, Tensor] = {}
+        """For a tensor that was overwritten with another's values, that other."""
+        scheme = matching.scheme
+        surest_first = (self._by_name, self._by_resemblance, self._by_scheme, scheme.namesakes, scheme.by_spelling)
+        for find in (*surest_first, self._tied_differently):
+            for old, new in list(find(self._free(True), self._free(False))):
+                self._pair(old, new)
+        self._tie_to_the_paired()
+
+    def _free(self, in_baseline: bool) -> list[Tensor]:
+        return [tensor for tensor, single in self.singles.items() if single.in_baseline == in_baseline]
+
+    def _single(self, tensor: Tensor, side: Side, other: Side) -> Single:
+        if shared := self._in_memory.get(tensor.memory):
+            return Single(tensor, side.is_baseline, shared, tied=True)
+        across = (link.candidate if side.is_baseline else link.baseline for link in other.lookup.links_to(tensor))
+        # Where the other side's tensor was cut, its parts hold the copy.
+        copies = [self._partner.get(each, each) for each in across if each not in other.free]
+        declared = any(matches(pattern, each) for pattern in self._tied for each in (tensor, *copies))
+        tied = bool(copies) and (declared or are_tied_by_name(tensor, copies))
+        return Single(tensor, side.is_baseline, copies[0] if copies and (tied or not tensor.is_uniform) else None, tied)
+
+    def _pair(self, old: Tensor, new: Tensor) -> None:
+        if (source := self.singles[new].copy_of) and not new.is_uniform:
+            self.copies[new] = source
+        del self.singles[old], self.singles[new]
+        self._in_memory |= {each.memory: each for each in (old, new) if each.memory}
+        self._matching.add(Link(old, new, None))
+
+    def _by_name(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
+        named = {each.known_as: each for each in news}
+        return ((old, named.pop(old.known_as)) for old in olds if old.known_as in named)
+
+    def _by_resemblance(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
+        return resemblance.pairs(*([each for each in side if not self.singles[each].copy_of] for side in (olds, news)))
+
+    def _by_scheme(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
+        for old, new in self._matching.scheme.pair_up(olds, news, insist=False):
+            if old.sizes == new.sizes or not (self.singles[old].tied or self.singles[new].tied):
+                yield old, new
+
+    def _tied_differently(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
+        """If each side has a spare name, tied to another tensor, then one name has lost its values."""
+        spare = [grouped((t for t in side if self.singles[t].tied), lambda t: t.sizes) for side in (olds, news)]
+        for sizes, alike in spare[0].items():
+            yield from self._matching.scheme.pair_up(alike, spare[1].get(sizes, []), insist=True)
+
+    def _tie_to_the_paired(self) -> None:
+        """A fault in tied weights is told once."""
+        for tensor, single in self.singles.items():
+            if shared := self._in_memory.get(tensor.memory):
+                self.singles[tensor] = Single(tensor, single.in_baseline, shared, tied=True)

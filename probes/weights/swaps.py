@@ -1,0 +1,237 @@
+"""Finding values that are all there, but under each other's names.
+
+Each rule moves links to the candidate's tensor that the names call for. Where the values there differ, it is a swap.
+Equal tensors may thus be paired in any way at first, and are put right unseen.
+"""
+
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any
+
+from bitwatch.probes.runtimes.time_limit import check_time
+from bitwatch.probes.weights import numbering
+from bitwatch.probes.weights.lookup import grouped
+from bitwatch.probes.weights.names import Label, Words, affinity, features, most_affinity
+from bitwatch.probes.weights.tensor import Link, Tensor
+
+Node = tuple[Any, Any]
+"""One aspect of a link's two names."""
+Aspect = Callable[[Link], Node]
+Edges = Mapping[Node, Sequence[Node]]
+"""For each node, those whose candidates it would rather have, the best first."""
+
+# Tensors of different shapes are seldom swapped, and there are many more of them to resemble by chance.
+_CLEAR_GAIN = 2
+
+
+def follow_names(links: Sequence[Link], fixed: Sequence[Link]) -> None:
+    """Moves `links`, the surest evidence first. The `fixed` ones only bear witness."""
+    everything = [*links, *fixed]
+    _follow_same_names(links)
+    _follow_spelt_order(links)
+    for pool in grouped(links, _sizes).values():
+        _untangle(pool, _words, lambda nodes: _closer_words(nodes, 1))
+    _untangle(links, _words, lambda nodes: _closer_words(nodes, _CLEAR_GAIN))
+    for aspect, pool_of in _HABITS:
+        _follow_habit(links, everything, aspect, pool_of)
+    numbering.put_in_order(links)
+    # Where equal tensors went says little about their modules.
+    telling = [link for link in everything if not link.baseline.is_uniform]
+    _follow_habit(links, telling, _blocks, None)
+    _follow_habit(links, telling, _modules, lambda link: (_sizes(link), _leaves(link)))
+
+
+def beyond_names(links: Sequence[Link]) -> list[Link]:
+    """Those that could have changed places with another of their shape, in every layer, and look no worse."""
+    doubtful = {link for family in numbering.serial_families(links) for link in family}
+    found = []
+    for pool in grouped((link for link in links if not link.baseline.is_uniform), _sizes).values():
+        nodes = grouped(pool, _words)
+        for node, members in nodes.items():
+            # The order of a cut's parts is told anyway.
+            cut = [side for side, tensor in enumerate((members[0].baseline, members[0].candidate)) if tensor.whole]
+            rivals = (other for other in nodes if other != node and not any(other[at] == node[at] for at in cut))
+            if (members[0] in doubtful and len(pool) > 1) or any(_no_worse_crossed(node, other) for other in rivals):
+                found += members
+    return found
+
+
+def _no_worse_crossed(one: Node, other: Node) -> bool:
+    return affinity(one[0], other[1]) + affinity(other[0], one[1]) >= affinity(*one) + affinity(*other)
+
+
+def _sizes(link: Link) -> Hashable:
+    return link.baseline.sizes
+
+
+def _words(link: Link) -> tuple[Words, Words]:
+    return link.baseline.label.words, link.candidate.label.words
+
+
+def _roles(link: Link) -> Node:
+    """The place of a part in its whole is like one more word."""
+    old, new = link.baseline, link.candidate
+    return (old.label.words, old.place[-1:]), (new.label.words, new.place[-1:])
+
+
+def _blocks(link: Link) -> Node:
+    return link.baseline.label.block, link.candidate.label.block
+
+
+def _modules(link: Link) -> Node:
+    return link.baseline.label.module, link.candidate.label.module
+
+
+def _leaves(link: Link) -> Node:
+    return link.baseline.label.leaf, link.candidate.label.leaf
+
+
+def _numbered(label: Label) -> Hashable:
+    """For `w1` and `w3`, whose last number is their role."""
+    return label.words, label.numbers[-1:]
+
+
+def _layer(label: Label) -> Hashable:
+    return label.words, label.numbers[:-1]
+
+
+# What should correspond in the same way throughout, each with what two links must share to be taken for each other.
+_HABITS: tuple[tuple[Aspect, Callable[[Link], Hashable]], ...] = (
+    (_roles, _sizes),
+    (
+        lambda link: (_numbered(link.baseline.label), link.candidate.label.words),
+        lambda link: (_sizes(link), _layer(link.baseline.label)),
+    ),
+    (
+        lambda link: (link.baseline.label.words, _numbered(link.candidate.label)),
+        lambda link: (_sizes(link), _layer(link.candidate.label)),
+    ),
+    (_leaves, lambda link: (_sizes(link), _modules(link))),
+)
+
+
+def _follow_same_names(links: Sequence[Link]) -> None:
+    """Closes rings of links in which each has the name that the next should have. An open chain is a renumbering."""
+    holder = {link.candidate.known_as: link for link in links}
+    seen: set[Link] = set()
+    for first in links:
+        ring, link = [], holder.get(first.baseline.known_as)
+        while link and link not in seen:
+            seen.add(link)
+            ring.append(link)
+            link = holder.get(link.baseline.known_as)
+        if ring and link is ring[0]:
+            _rotate(ring)
+
+
+def _rotate(ring: Sequence[Link]) -> None:
+    """Each link takes the candidate of the next."""
+    numbering.reassign(ring, [link.candidate for link in (*ring[1:], ring[0])])
+
+
+def _follow_spelt_order(links: Sequence[Link]) -> None:
+    """A name such as `qkv` or `gate_up` says in which order its parts lie. Unless it says otherwise, q, k, v do so."""
+    cuts: dict[tuple[Tensor, tuple[int, ...]], dict[Link, tuple[Tensor, Tensor]]] = {}
+    for link in links:
+        for piece, part in itertools.permutations((link.baseline, link.candidate)):
+            if piece.whole:
+                cuts.setdefault((piece.whole, piece.place[:-1]), {})[link] = piece, part
+    for (whole, _), cut in cuts.items():
+        pieces, parts = zip(*cut.values(), strict=True)
+        counts = Counter(word for part in parts for word in set(part.label.words))
+        spelt = [word for word in dict.fromkeys((*whole.label.words, *"qkv")) if counts[word] == 1]
+        places = {part: [at for at, word in enumerate(spelt) if word in part.label.words] for part in parts}
+        if len(cut) > 1 and all(len(found) == 1 for found in places.values()):
+            pairs = zip(sorted(pieces, key=lambda each: each.place), sorted(parts, key=places.__getitem__), strict=True)
+            partner = {one: other for pair in pairs for one, other in itertools.permutations(pair)}
+            numbering.reassign(list(cut), [partner[link.baseline] for link in cut])
+
+
+def _closer_words(nodes: Sequence[Node], gain: int) -> Edges:
+    available = frozenset[str]().union(*(features(new) for _, new in nodes))
+    least = {node: affinity(*node) + gain for node in nodes}
+    restless = [node for node in nodes if least[node] <= most_affinity(node[0], available)]
+    edges = {node: [other for other in restless if affinity(node[0], other[1]) >= least[node]] for node in restless}
+    return {node: sorted(others, key=lambda other: -affinity(node[0], other[1])) for node, others in edges.items()}
+
+
+def _follow_habit(
+    links: Sequence[Link], witnesses: Sequence[Link], aspect: Aspect, pool_of: Callable[[Link], Hashable] | None
+) -> None:
+    """If q becomes `query` and k becomes `key` elsewhere, they cannot be the other way round here."""
+    votes: dict[Hashable, Counter[Hashable]] = defaultdict(Counter)
+
+    def count() -> None:
+        for old, alike in grouped(map(aspect, witnesses), lambda node: node[0]).items():
+            votes[old] = Counter(new for _, new in alike)
+
+    def has_rival(node: Node) -> bool:
+        return len(votes[node[0]]) > (node[1] in votes[node[0]])
+
+    def more_usual(nodes: Sequence[Node], lone: bool) -> Edges:
+        suspects = sorted(
+            (node for node in nodes if has_rival(node) and not (lone and votes[node[0]][node[1]] > 1)),
+            key=lambda node: votes[node[0]][node[1]],
+        )
+        holders = grouped(suspects, lambda node: node[1])
+        return {
+            (old, new): [
+                holder
+                for usual, times in votes[old].most_common()
+                if usual != new and times >= max(votes[old][new], 2 * lone)
+                for holder in holders.get(usual, ())
+                if holder[0] != old
+            ]
+            for old, new in suspects
+        }
+
+    count()
+    if any(map(has_rival, map(aspect, links))):
+        # Lone exceptions to a clear habit are swaps even if they differ in shape or layer.
+        _untangle(links, aspect, lambda nodes: more_usual(nodes, lone=True), count)
+        for pool in grouped(links, pool_of).values() if pool_of else ():
+            _untangle(pool, aspect, lambda nodes: more_usual(nodes, lone=False), count)
+
+
+def _untangle(
+    links: Sequence[Link],
+    aspect: Aspect,
+    wishes: Callable[[Sequence[Node]], Edges],
+    moved: Callable[[], None] = lambda: None,
+) -> None:
+    """Grants wishes for one another's candidates for as long as some form a ring."""
+    for _ in links:
+        check_time()
+        nodes = grouped(sorted(links, key=_numbers_agree), aspect)
+        if not (ring := _a_ring(wishes(list(nodes)))):
+            return
+        groups = sorted(range(len(ring)), key=lambda at: len(nodes[ring[at]]))
+        members = [nodes[node] for node in (*ring[groups[0] :], *ring[: groups[0]])]
+        for link in list(members[0]):
+            chain = [link]
+            for group in members[1:]:
+                wanted = chain[-1].baseline.label.numbers
+                chain.append(next((each for each in group if each.candidate.label.numbers == wanted), group[0]))
+                group.remove(chain[-1])
+            _rotate(chain)
+        moved()
+
+
+def _numbers_agree(link: Link) -> tuple[bool, Iterable[int]]:
+    """Where the evidence is even, the blame goes to links whose numbers disagree too."""
+    return link.baseline.label.numbers == link.candidate.label.numbers, link.baseline.label.numbers
+
+
+def _a_ring(edges: Edges) -> list[Node]:
+    alive = dict(edges)
+    while dead := [node for node, others in alive.items() if not any(other in alive for other in others)]:
+        for node in dead:
+            del alive[node]
+    path: list[Node] = list(alive)[:1]
+    while path:
+        following = next(other for other in alive[path[-1]] if other in alive)
+        if following in path:
+            return path[path.index(following) :]
+        path.append(following)
+    return []
