@@ -12,3 +12,6 @@ MaxUlp = Annotated[int | None, typer.Option(help="The largest ULP distance that 
 Rtol = Annotated[float | None, typer.Option(help="Pass where |candidate - baseline| <= atol + rtol * |baseline|.")]
 Atol = Annotated[float | None, typer.Option(help="See --rtol.")]
 MinCosine = Annotated[float | None, typer.Option(help="The least cosine similarity that passes.")]
+MaxSlowdown = Annotated[float | None, typer.Option(help="Fail if the time ratio is surely above this.")]
+NoTiming = Annotated[bool, typer.Option("--no-timing", help="Compare the outputs only.")]
+Timeout = Annotated[float | None, typer.Option(help="Seconds for one load or call. Default: 600.")]

@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Atol, Exact, Json, MaxUlp, MinCosine, Rtol, Track
+from bitwatch.cli.options import Atol, Exact, Json, MaxSlowdown, MaxUlp, MinCosine, NoTiming, Rtol, Timeout, Track
 from bitwatch.cli.terminal import working
 from bitwatch.probes.errors import UserError
 
@@ -28,9 +28,9 @@ def ort(
     rtol: Rtol = None,
     atol: Atol = None,
     min_cosine: MinCosine = None,
-    max_slowdown: Annotated[float | None, typer.Option(help="Fail if the time ratio is surely above this.")] = None,
-    no_timing: Annotated[bool, typer.Option("--no-timing", help="Compare the outputs only.")] = False,
-    timeout: Annotated[float | None, typer.Option(help="Seconds for one load or call. Default: 600.")] = None,
+    max_slowdown: MaxSlowdown = None,
+    no_timing: NoTiming = False,
+    timeout: Timeout = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Find the nodes and passes at fault; write a reproducer.")
     ] = False,

@@ -1,6 +1,5 @@
 """Running one cell, and writing down its result."""
 
-import dataclasses
 import functools
 import shutil
 from typing import Any
@@ -9,16 +8,18 @@ from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.plan import Cell, Plan
-from bitwatch.probes.ort.session import Failure, timed_session
+from bitwatch.probes.ort.session import timed_session
 from bitwatch.probes.ort.side_run import SideRun, run_side
 from bitwatch.probes.ort.slower_ops import growth_in_words, profile_both, slower_ops
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.ort.verdict import Verdict, judge_cell
+from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes import speed
+from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
-from bitwatch.probes.runtimes.timing import time_pairs
+from bitwatch.probes.timed_cell import add_timings, time_sides
+from bitwatch.probes.verdict import Verdict
 
 
 class CellRunner:
@@ -50,7 +51,7 @@ class CellRunner:
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
         result.fingerprints, result.fallbacks = fingerprints, _fallbacks(runs)
         if pairs:
-            self._add_timings(result, pairs)
+            add_timings(result, pairs, self._spec.max_slowdown)
         if result.slower:
             self._add_slower_ops(result, plan)
         return result
@@ -59,20 +60,7 @@ class CellRunner:
         spec = self._spec
         progress(f"{spec.name} / {cell.name}: timing")
         start = functools.partial(timed_session, feed=len(plan.feeds.names) - 1, scratch=self._context.scratch)
-        try:
-            return time_pairs(
-                lambda: start(plan.baseline), lambda: start(plan.candidate), spec.timing_pairs, spec.max_slowdown
-            )
-        except (Failure, Unavailable, OutOfTime) as error:
-            failure = error if isinstance(error, Failure) else None
-            reason = f"Timing failed: {failure.sentence if failure else error}"
-            if failure and failure.role == "candidate" and failure.kind != "unavailable":
-                verdict.overrule(Status.CRASH, reason, failure)
-            elif verdict.status.agrees and (spec.max_slowdown or (failure and failure.role == "baseline")):
-                verdict.overrule(Status.UNVERIFIED, reason, failure)
-            else:
-                verdict.findings.append(Finding(kind="timing", message=reason))
-            return []
+        return time_sides(lambda: start(plan.baseline), lambda: start(plan.candidate), spec, verdict)
 
     def _add_slower_ops(self, result: Result, plan: Plan) -> None:
         try:
@@ -87,21 +75,6 @@ class CellRunner:
             message = growth_in_words(ops) if ops else "No op's time grew in the profiles: it is spent between ops."
         result.findings.append(Finding(kind="slower_ops", message=message))
 
-    def _add_timings(self, result: Result, pairs: list[speed.Pair]) -> None:
-        result.timings = figures = speed.timings(pairs)
-        result.details["timing"] = {
-            "verdict": speed.speed_verdict(figures["latency_ratio_low"], figures["latency_ratio_high"]),
-            "pairs": [dataclasses.asdict(pair) for pair in pairs],
-        }
-        if limit := self._spec.max_slowdown:
-            result.too_slow = speed.is_too_slow(pairs, limit)
-            measured = f"The candidate's time against the baseline's is {speed.ratio_in_words(figures)}"
-            if result.too_slow:
-                result.findings.append(Finding(kind="slowdown", message=f"{measured}: over max_slowdown = {limit:g}."))
-            elif result.too_slow is None:
-                message = f"{measured}: {len(pairs)} pairs left max_slowdown = {limit:g} inconclusive."
-                result.findings.append(Finding(kind="timing", message=f"{message} Try a quieter machine."))
-
     def _result(self, cell: Cell, verdict: Verdict, facts: dict[str, str], details: dict[str, Any]) -> Result:
         spec = self._spec
         written = {"model": spec.model, "inputs": spec.inputs or "generated", "seed": str(spec.seed)}
@@ -114,8 +87,7 @@ class CellRunner:
             written["part"] = cell.part
             details |= {"part": cell.part, "candidate": cell.candidate.cell_name}
         if failure := verdict.failure:
-            details["failure"] = {"side": failure.role, "signal": failure.signal, "stderr_tail": failure.stderr_tail}
-            details["failure"]["how"] = failure.how
+            details["failure"] = failure.details
         return self._job.result(
             cell.name,
             verdict.status,

@@ -13,10 +13,11 @@ from bitwatch.probes.ort.parts import summarize_parts
 from bitwatch.probes.ort.plan import Plan, Planner
 from bitwatch.probes.ort.replan import plan_again
 from bitwatch.probes.ort.runtime import Runtimes
-from bitwatch.probes.ort.session import Failure, start_session
+from bitwatch.probes.ort.session import start_session
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
+from bitwatch.probes.runtimes.asking import Failure
 
 
 class OrtFamily(Family[OrtSpec]):

@@ -11,13 +11,13 @@ import numpy as np
 from bitwatch.probes.errors import UserError, listing, suggestion
 from bitwatch.probes.numerics.files import TensorFile
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
+from bitwatch.probes.numerics.stored import StoredTensors, store
 from bitwatch.probes.ort.dimensions import choose_layouts, fits
 from bitwatch.probes.ort.generate import generate
 from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.model import Model
 from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.ort.stored import StoredTensors, store
 from bitwatch.probes.result import Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}

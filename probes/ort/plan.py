@@ -12,11 +12,12 @@ from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, list_parts, open_model
 from bitwatch.probes.ort.roles import Role, role_of
-from bitwatch.probes.ort.runtime import Runtime, Runtimes
+from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.remote import Location
+from bitwatch.probes.runtimes.environments import Runtime
 
 
 @dataclass(frozen=True)

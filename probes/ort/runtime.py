@@ -1,29 +1,19 @@
 """Finding or building the interpreter that holds a side's ONNX Runtime."""
 
 import sys
-from dataclasses import dataclass
 from pathlib import Path
 
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, tried_once
 from bitwatch.probes.ort.side import Side
-from bitwatch.probes.runtimes.environments import Environment
+from bitwatch.probes.runtimes.environments import Environment, Runtime
 from bitwatch.probes.runtimes.interpreters import named_interpreter
 from bitwatch.probes.runtimes.machine import has_cuda_driver
 from bitwatch.probes.runtimes.packages import latest_release
 
 FIRST_WITH_NUMPY_2 = Version("1.19")  # earlier releases import under numpy 2, and then segfault
 FIRST_WITH_CUDA_EXTRAS = Version("1.21")
-
-
-@dataclass(frozen=True)
-class Runtime:
-    command: tuple[str, ...]
-    release: Version | None
-    """What the interpreter must turn out to hold, where the side names a release."""
-    remedy: str
-    """What to do if onnxruntime does not import there."""
 
 
 class Runtimes:
@@ -56,5 +46,4 @@ class Runtimes:
             companions=("numpy<2",) if release < FIRST_WITH_NUMPY_2 else (),
         )
         self._ensure(environment)
-        # Isolated mode, or PYTHONPATH could put one onnxruntime on both sides.
-        return Runtime((str(environment.python), "-I"), release, f"Delete {environment.folder} to have it rebuilt.")
+        return environment.runtime

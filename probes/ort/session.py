@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any, Literal
 
 import onnx
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, listing, one_line
+from bitwatch.probes.numerics.stored import StoredTensors
 from bitwatch.probes.ort.feeds import FeedFiles
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import Model
-from bitwatch.probes.ort.runtime import Runtime
 from bitwatch.probes.ort.side import CPU, Side
-from bitwatch.probes.ort.stored import StoredTensors
-from bitwatch.probes.runtimes.child import Child, ChildDied
+from bitwatch.probes.runtimes.asking import CHILD_LOOP, Failure, ask, starting
+from bitwatch.probes.runtimes.child import Child
+from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.runtimes.packages import is_release
 
 SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
 NO_SPINNING = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}
@@ -35,28 +37,6 @@ _FIRST_RELEASES = (
     ("1.32", 14, 28),
 )
 _TOO_NEW = re.compile(r"Unsupported model IR version|official released onnx opset versions")
-
-
-@dataclass
-class Failure(Exception):
-    """Why a side has no outputs. Only `raised` and `died` say anything about the runtime itself."""
-
-    role: str
-    kind: Literal["unavailable", "raised", "died"]
-    message: str
-    """Continues a sentence that starts with the side, as in "The candidate"."""
-    signal: str | None = None
-    stderr_tail: str = ""
-
-    @property
-    def how(self) -> str:
-        """Such as "hung, while loading the model": what tells one crash from another, in any release."""
-        stage = re.search(r"while [a-z ]+", self.message)
-        return f"{self.signal or self.message.split()[0].rstrip(':')}, {stage[0] if stage else 'at its start'}"
-
-    @property
-    def sentence(self) -> str:
-        return f"The {self.role} {self.message.rstrip('.')}."
 
 
 @dataclass(frozen=True)
@@ -90,7 +70,7 @@ def start_session(setup: Setup, scratch: Path) -> Iterator["Session"]:
         if isinstance(setup.runtime, Unavailable):
             raise setup.runtime
         # It starts where we stand, so that a relative PYTHONPATH or LD_LIBRARY_PATH means what the user meant.
-        child = Child([*setup.runtime.command, str(SCRIPT)], Path.cwd(), {"OPENBLAS_NUM_THREADS": "1"})
+        child = Child([*setup.runtime.command, str(CHILD_LOOP), str(SCRIPT)], Path.cwd(), {"OPENBLAS_NUM_THREADS": "1"})
     except Unavailable as error:
         raise Failure(setup.role, "unavailable", f"cannot run: {error}") from None
     with child:
@@ -113,15 +93,8 @@ class Session:
         self._provider = setup.side.execution_provider
         self.load_ms, self.timeout = math.nan, setup.timeout
         self._log_start = 0
-        try:
+        with starting(runtime.command[0], runtime.remedy):
             hello = self._ask("importing onnxruntime", "hello", cuda=self._provider.pool == "cuda")
-        except Failure as failure:
-            # A program that merely exits here was no working Python; a signal or a hang is the build's doing.
-            if failure.kind == "died" and not failure.message.startswith("exited"):
-                raise
-            raise self._unavailable(
-                f"{failure.message.rstrip('.')}, in {runtime.command[0]}. {runtime.remedy}"
-            ) from None
         self.version: str = hello["version"]
         self.location: str = hello["location"]
         self.build_info: str = hello["build_info"]
@@ -172,7 +145,7 @@ class Session:
         self._ask("releasing its session", "release")
 
     def _check_runtime(self) -> None:
-        if (wanted := self._runtime.release) and not _is_release(self.version, wanted):
+        if (wanted := self._runtime.release) and not is_release(self.version, wanted):
             raise self._unavailable(
                 f"should be release {wanted}, but {self._runtime.command[0]} holds {self.version}. "
                 + self._runtime.remedy
@@ -226,33 +199,10 @@ class Session:
                 raise
 
     def _ask(self, doing: str, action: str, **arguments: object) -> dict[str, Any]:
-        role = self._setup.role
-        try:
-            reply = self._child.ask({"action": action, **arguments}, self.timeout)
-        except ChildDied as death:
-            raise Failure(role, "died", f"{death.what}, while {doing}", death.signal, death.stderr_tail) from None
-        if "error" not in reply:
-            return reply
-        said = _shortened(reply["error"])
-        if reply["ours"]:
-            raise self._unavailable(f"could not be checked: {said}")
-        raise Failure(role, "raised", f"raised an error while {doing}: {said}", None, self._child.log_tail())
+        return ask(self._child, self._setup.role, doing, {"action": action, **arguments}, self.timeout)
 
     def _unavailable(self, message: str) -> Failure:
         return Failure(self._setup.role, "unavailable", message, None, self._child.log_tail())
-
-
-def _shortened(message: str) -> str:
-    """ONNX Runtime puts C++ signatures in the middle of its messages, and the cause at the end."""
-    line = " ".join(message.split())
-    return line if len(line) <= 700 else f"{line[:200]} ... {line[-500:]}"
-
-
-def _is_release(version: str, wanted: Version) -> bool:
-    try:
-        return Version(Version(version).public) == Version(wanted.public)
-    except InvalidVersion:
-        return False
 
 
 def _too_old(version: str, graph: Graph) -> str:

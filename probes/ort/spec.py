@@ -1,14 +1,14 @@
 """The keys of an `ort` probe."""
 
 from collections import Counter
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from bitwatch.probes.family import Name, ProbeSpec
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.ort.side import Side
-from bitwatch.probes.runtimes.speed import LEAST_PAIRS
+from bitwatch.probes.timed_cell import TimingKeys
 
 
 def _two_numbers(ends: Any) -> Any:
@@ -35,7 +35,7 @@ Size = Annotated[int, Field(ge=0)]
 Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)]
 
 
-class OrtSpec(ProbeSpec):
+class OrtSpec(TimingKeys, ProbeSpec):
     model: str
     baseline: Annotated[Side, AfterValidator(_one_release)]
     candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
@@ -51,17 +51,6 @@ class OrtSpec(ProbeSpec):
     tolerance: Tolerance = Tolerance()
     output_tolerance: dict[str, Tolerance] = {}
     require_on_provider: list[str] = []
-
-    timing: bool = True
-    timing_pairs: int = Field(default=LEAST_PAIRS, ge=LEAST_PAIRS, le=100)
-    max_slowdown: float | None = Field(default=None, gt=0)
-    timeout: float = Field(default=600, gt=0, le=86_400)
-
-    @model_validator(mode="after")
-    def _limit_can_be_checked(self) -> Self:
-        if self.max_slowdown and not self.timing:
-            raise ValueError("max_slowdown cannot be checked with timing off. Remove one of the two.")
-        return self
 
     def tolerance_for(self, output: str) -> Tolerance:
         """An element of a sequence or map, such as `scores[0]`, takes the tolerance of its output."""

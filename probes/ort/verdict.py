@@ -2,31 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitwatch.probes.numerics.compare import compare_named, overall
 from bitwatch.probes.numerics.findings import tensor_findings
-from bitwatch.probes.ort.session import Failure
-from bitwatch.probes.ort.side_run import Outputs, SideRun
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.tf32 import uses_tf32
 from bitwatch.probes.result import Comparison, Finding, Status
-
-
-@dataclass
-class Verdict:
-    status: Status
-    reason: str
-    failure: Failure | None = None
-    comparisons: list[Comparison] = field(default_factory=list)
-    findings: list[Finding] = field(default_factory=list)
-
-    def overrule(self, status: Status, reason: str, failure: Failure | None = None) -> None:
-        """Replace the status. The earlier one stays as a finding unless it was a pass."""
-        if not self.status.agrees:
-            self.findings.append(Finding(kind=self.status, message=self.reason))
-        self.status, self.reason, self.failure = status, reason, failure or self.failure
+from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.verdict import Verdict, judge_failure, worst
 
 
 def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str | None], spec: OrtSpec) -> Verdict:
@@ -49,17 +34,18 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
     verdicts = []
     for name, left, right in zip(feed_names, baseline.outcomes, candidate.outcomes, strict=True):
         if isinstance(left, Failure) or isinstance(right, Failure):
-            verdicts.append(_judge_failure(left, right, name if _varies(baseline, candidate) else None))
+            verdict = judge_failure(left, right, "check the inputs, or set dims, shapes or ranges for generated ones.")
+            if name and _varies(baseline, candidate):
+                verdict.reason = f"With the {name}: {verdict.reason}"
+            verdicts.append(verdict)
         else:
             found = compare_named(left, right, spec.tolerance_for, tf32)
             comparisons += [comparison.model_copy(update={"feed": name}) for comparison in found]
     if comparisons or not verdicts:
         verdicts.append(Verdict(*overall(comparisons, "output")))
 
-    verdict = max(verdicts, key=lambda each: each.status.severity)
-    others = {each.reason: each.status for each in verdicts if each.reason != verdict.reason and not each.status.agrees}
+    verdict = worst(verdicts)
     verdict.comparisons = comparisons
-    verdict.findings += [Finding(kind=status, message=reason) for reason, status in others.items()]
     verdict.findings += findings + tensor_findings(comparisons)
     if unmet and comparisons and verdict.status is not Status.CRASH:
         verdict.overrule(Status.UNVERIFIED, f"require_on_provider is not met: {'; '.join(unmet)}.")
@@ -82,24 +68,3 @@ def _one_build_by_accident(baseline: SideRun, candidate: SideRun) -> bool:
 def _varies(*runs: SideRun) -> bool:
     """Whether the feeds fared differently, so that naming one says something."""
     return any(len({each.message if isinstance(each, Failure) else None for each in run.outcomes}) > 1 for run in runs)
-
-
-def _judge_failure(baseline: Outputs | Failure, candidate: Outputs | Failure, feed: str | None) -> Verdict:
-    failures = [outcome for outcome in (candidate, baseline) if isinstance(outcome, Failure)]
-    first, alone = failures[0], len(failures) == 1
-    if first is candidate and (first.kind == "died" or (first.kind == "raised" and alone)):
-        verdict = Verdict(Status.CRASH, first.sentence, first)
-    elif alone or first.kind == "unavailable":
-        verdict = Verdict(Status.UNVERIFIED, first.sentence, first)
-    else:  # the baseline's failure is what leaves nothing to check against
-        verdict = Verdict(Status.UNVERIFIED, failures[1].sentence, failures[1])
-    verdict.findings = [
-        Finding(kind=f"{other.role}_failed", message=other.sentence)
-        for other in failures
-        if other is not verdict.failure
-    ]
-    if not alone and all(failure.kind == "raised" for failure in failures):
-        verdict.reason += " So did the candidate: check the inputs, or set dims, shapes or ranges for generated ones."
-    if feed:
-        verdict.reason = f"With the {feed}: {verdict.reason}"
-    return verdict

@@ -18,6 +18,15 @@ from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left
 from bitwatch.probes.settings import cache_folder
 
 
+@dataclass(frozen=True)
+class Runtime:
+    command: tuple[str, ...]
+    release: Version | None
+    """What the interpreter must turn out to hold, where the side names a release."""
+    remedy: str
+    """What to do if the runtime does not import there."""
+
+
 class CachedEnvironment(abc.ABC):
     @property
     @abc.abstractmethod
@@ -100,3 +109,8 @@ class Environment(CachedEnvironment):
 
     def base_python(self) -> str:
         return python_for(self.package, self.release)
+
+    @property
+    def runtime(self) -> Runtime:
+        # Isolated mode, or PYTHONPATH could put one build on both sides.
+        return Runtime((str(self.python), "-I"), self.release, f"Delete {self.folder} to have it rebuilt.")

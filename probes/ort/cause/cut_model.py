@@ -7,8 +7,8 @@ import numpy as np
 import onnx
 
 from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.numerics.stored import Stored
 from bitwatch.probes.ort.cause.anatomy import Anatomy, Nodes
-from bitwatch.probes.ort.stored import Stored
 
 Shape = Sequence[int | str | None] | None
 _TAP = " (tapped)"

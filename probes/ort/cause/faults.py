@@ -12,8 +12,8 @@ from bitwatch.probes.numerics.compare import compare_named
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.ort.cause.runner import Outcome
-from bitwatch.probes.ort.session import Failure
 from bitwatch.probes.result import Comparison, Status
+from bitwatch.probes.runtimes.asking import Failure
 
 Symptom = Literal["values", "nonfinite", "shape", "error", "signal", "hang"]
 WRONG_NUMBERS = ("values", "nonfinite")

@@ -10,15 +10,16 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.numerics.stored import StoredTensors
 from bitwatch.probes.ort.cause.faults import DEATHS, Judge, behaves_alike
 from bitwatch.probes.ort.cause.record import Cause, Opinion, Role
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.standalone import save_standalone
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.runtime import Runtimes
-from bitwatch.probes.ort.session import Failure, Setup
+from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Side
-from bitwatch.probes.ort.stored import StoredTensors
+from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.child import Child, ChildDied
 
 REFERENCE = "onnx's reference evaluator"

@@ -14,12 +14,13 @@ from bitwatch.probes.ort.cause.record import Release
 from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.runtime import Runtimes
-from bitwatch.probes.ort.session import Failure, Setup, timed_session
+from bitwatch.probes.ort.session import Setup, timed_session
 from bitwatch.probes.ort.side_run import SideRun, run_side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.result import Result, Status
 from bitwatch.probes.runtimes import speed
+from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.timing import time_pairs
 
 

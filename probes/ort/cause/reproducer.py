@@ -20,9 +20,10 @@ from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.standalone import copy_of, save_standalone
 from bitwatch.probes.ort.cause.trials import Piece
 from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
-from bitwatch.probes.ort.runtime import Runtime
-from bitwatch.probes.ort.session import SCRIPT, Failure
+from bitwatch.probes.ort.session import SCRIPT
+from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.child import Child, ChildDied
+from bitwatch.probes.runtimes.environments import Runtime
 
 SCRIPT_NAME = "reproduce.py"
 START_SECONDS = 5

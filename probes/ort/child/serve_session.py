@@ -1,4 +1,4 @@
-"""Holds one ONNX Runtime session, and answers requests about it: a line of JSON in, a marked line of JSON out.
+"""Holds one ONNX Runtime session, and answers the requests that `runtimes/child_loop.py` passes on.
 
 A tensor crosses as a file of raw bytes (strings as a JSON list), beside an entry with its name, type and shape.
 """
@@ -7,18 +7,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
-import faulthandler
 import gc
 import json
-import os
-import resource
-import sys
 import time
 from importlib import metadata
 from pathlib import Path
 from typing import Any, Callable, Iterator
 
-REPLY_MARK = "@bitwatch "
 PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-webgpu")
 LEVELS = {
     "off": "ORT_DISABLE_ALL",
@@ -124,26 +119,8 @@ class Server:
                 entries.append({"name": name, "dtype": dtype, "shape": list(array.shape), "file": file.name})
         return {"outputs": entries}
 
-    def time_calls(self, count: int) -> dict[str, Any]:
-        times = []
-        for _ in range(count):
-            start = time.perf_counter()
-            self.call()
-            times.append(1000 * (time.perf_counter() - start))
-        return {"ms": times}
-
     def end_profile(self) -> dict[str, Any]:
         return {"path": self.session.end_profiling()}
-
-    def peak_memory(self) -> dict[str, Any]:
-        # Linux's ru_maxrss starts from the parent's peak; VmHWM is this program's own.
-        with contextlib.suppress(OSError):
-            for line in Path("/proc/self/status").read_text().splitlines():
-                if line.startswith("VmHWM:"):
-                    return {"mb": int(line.split()[1]) * 1024 / 1e6}
-        return {
-            "mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
-        }
 
     def release(self) -> dict[str, Any]:
         """A kernel that wrote out of bounds often dies only when its memory is freed."""
@@ -197,26 +174,3 @@ class Server:
                 yield from self._tensors(f"{name}[{position}]", kind, item)
         else:
             raise Unsupported(f'the output "{name}" is a {kind}, which cannot be compared')
-
-
-def main() -> None:
-    # Replies get a descriptor of their own, and whatever a runtime prints goes to standard error.
-    replies = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    faulthandler.enable()
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    gc.disable()  # a collection in the middle of a timed call would be counted against it
-    server = Server()
-    for line in sys.stdin:
-        request = json.loads(line)
-        try:
-            reply = getattr(server, request.pop("action"))(**request)
-        except Exception as error:  # ONNX Runtime's exceptions share no narrower base
-            reply = {"error": str(error) or type(error).__name__, "ours": isinstance(error, (Unsupported, OSError))}
-        sys.stdout.flush()
-        replies.write(REPLY_MARK + json.dumps(reply) + "\n")
-        replies.flush()
-
-
-if __name__ == "__main__":
-    main()
