@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from bitwatch.flows.demo import run_demo
     from bitwatch.flows.deploy import deploy_suite
     from bitwatch.flows.doctor import diagnose
-    from bitwatch.flows.one_off import compare_ort, diff_files
+    from bitwatch.flows.one_off import compare_ort, compare_pte, compare_weights, diff_files
     from bitwatch.flows.outcome import Outcome
     from bitwatch.flows.runner import run_suite
     from bitwatch.flows.serve import serve_suite
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from bitwatch.probes.errors import Unavailable, UserError
     from bitwatch.probes.numerics.compare import compare_tensors
     from bitwatch.probes.numerics.tolerance import Tolerance
+    from bitwatch.probes.pte.contents import read_pte
     from bitwatch.probes.result import Comparison, Result, Status
     from bitwatch.tracking.decisions import accept_alerts, list_alerts, mute_alerts
     from bitwatch.tracking.slowdown import Slowdown, find_slowdown
@@ -38,7 +39,9 @@ _MODULES = {
     "UserError": "probes.errors",
     "accept_alerts": "tracking.decisions",
     "compare_ort": "flows.one_off",
+    "compare_pte": "flows.one_off",
     "compare_tensors": "probes.numerics.compare",
+    "compare_weights": "flows.one_off",
     "deploy_suite": "flows.deploy",
     "diagnose": "flows.doctor",
     "diff_files": "flows.one_off",
@@ -47,6 +50,7 @@ _MODULES = {
     "list_alerts": "tracking.decisions",
     "mute_alerts": "tracking.decisions",
     "open_ui": "tracking.ui",
+    "read_pte": "probes.pte.contents",
     "run_demo": "flows.demo",
     "run_suite": "flows.runner",
     "run_worker": "flows.worker",
@@ -66,7 +70,9 @@ __all__ = [
     "UserError",
     "accept_alerts",
     "compare_ort",
+    "compare_pte",
     "compare_tensors",
+    "compare_weights",
     "deploy_suite",
     "diagnose",
     "diff_files",
@@ -75,6 +81,7 @@ __all__ = [
     "list_alerts",
     "mute_alerts",
     "open_ui",
+    "read_pte",
     "run_demo",
     "run_suite",
     "run_worker",

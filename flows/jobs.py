@@ -8,18 +8,18 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from bitwatch.probes.family import Context, Inquiry, Job, JobOutcome, explain_result, run_job
+from bitwatch.probes.family import Archive, Context, Inquiry, Job, JobOutcome, explain_result, run_job
 from bitwatch.probes.result import Result
 
 
 @contextlib.contextmanager
-def job_context(strict: bool = False) -> Iterator[Context]:
+def job_context(strict: bool = False, archive: Archive | None = None) -> Iterator[Context]:
     with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
-        yield Context(Path(scratch), _fetch_artifact, strict)
+        yield Context(Path(scratch), _fetch_artifact, strict, archive)
 
 
-def run_here(job: Job[Any], keep: Callable[[Result], None]) -> JobOutcome:
-    with job_context() as context:
+def run_here(job: Job[Any], keep: Callable[[Result], None], archive: Archive | None = None) -> JobOutcome:
+    with job_context(archive=archive) as context:
         return run_job(job, context, keep)
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
-from bitwatch.probes.errors import UserError
+from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Inquiry, explain_result, family_named, run_job
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.diff import diff_result
@@ -52,29 +52,47 @@ def compare_ort(
     """
     if explain_seconds is not None and not (explain_seconds > 0 and (explain or bisect)):
         raise UserError("the time limit for a search must be above 0 seconds, and goes with explain or bisect.")
-    inquiry = Inquiry(explain, bisect, explain_seconds or math.inf)
-    family = family_named("ort")
-    table = {
-        "name": Path(model).name[:MAX_NAME_LENGTH] or "model",
-        "family": "ort",
-        "model": model,
-        "baseline": baseline,
-        "candidates": [candidates] if isinstance(candidates, str) else list(candidates),
-        **settings,
-    }
-    spec = parse(family.spec, {key: str(value) if isinstance(value, Path) else value for key, value in table.items()})
+    candidates = [candidates] if isinstance(candidates, str) else list(candidates)
+    keys = {"model": model, "baseline": baseline, "candidates": candidates, **settings}
+    inquiry = Inquiry(explain, bisect, explain_seconds or math.inf) if explain or bisect else None
+    return _run_probe("ort", model, keys, track, inquiry)
+
+
+def compare_pte(baseline: str | Path, candidate: str | Path, *, track: bool = False, **settings: Any) -> Outcome:
+    """Name each change between two ExecuTorch programs. `settings` are the other keys of a `pte` probe."""
+    return _run_probe("pte", baseline, {"baseline": baseline, "candidate": candidate, **settings}, track)
+
+
+def compare_weights(baseline: str | Path, candidate: str | Path, *, track: bool = False, **settings: Any) -> Outcome:
+    """Whether `candidate` is a faithful conversion of `baseline`. `settings` are a `weights` probe's other keys."""
+    return _run_probe("weights", baseline, {"baseline": baseline, "candidate": candidate, **settings}, track)
+
+
+def _run_probe(
+    family_name: str, subject: str | Path, keys: Mapping[str, Any], track: bool, inquiry: Inquiry | None = None
+) -> Outcome:
+    family = family_named(family_name)
+    table = {"name": one_line(Path(subject).name, MAX_NAME_LENGTH) or "model", "family": family_name, **keys}
+    spec = parse(family.spec, {key: _as_written(value) for key, value in table.items()})
     outcome = Outcome(results=[])
     with _tracking(outcome, track) as keep:
         for job in family.jobs(spec, Path.cwd()):
             with job_context(strict=True) as context:
                 done = run_job(job, context, keep)
                 for result in done.results:
-                    if (explain or bisect) and (result.status.fails or result.slower):
+                    if inquiry and (result.status.fails or result.slower):
                         result.cause = explain_result(job, result, context, inquiry)
                         keep(result)
             outcome.results += done.results
             outcome.summaries += done.summaries
     return outcome
+
+
+def _as_written(value: Any) -> Any:
+    """A suite file has only text for a path."""
+    if isinstance(value, list | tuple) and any(isinstance(item, Path) for item in value):
+        return [_as_written(item) for item in value]
+    return str(value) if isinstance(value, Path) else value
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from bitwatch.flows.night import run_night
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.runner import LocalCrew, new_night
 from bitwatch.flows.suite import load_suite
-from bitwatch.probes.family import Inquiry, Job, JobOutcome
+from bitwatch.probes.family import Archive, Inquiry, Job, JobOutcome
 from bitwatch.probes.result import Result
 
 
@@ -33,9 +33,9 @@ def explain_task(work: Callable[[], dict[str, JsonValue]]) -> dict[str, JsonValu
     return work()
 
 
-def _run_as_task(job: Job[Any], keep: Callable[[Result], None]) -> JobOutcome:
+def _run_as_task(job: Job[Any], keep: Callable[[Result], None], archive: Archive) -> JobOutcome:
     named = job_task.with_options(task_run_name=_as_written(f"{job.spec.name} ({job.pool})"))
-    return named(lambda: run_here(job, keep))
+    return named(lambda: run_here(job, keep, archive))
 
 
 def _explain_as_task(job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:

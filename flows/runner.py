@@ -15,7 +15,7 @@ from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.pull_requests import check_writable, write_junit, write_markdown
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.family import Inquiry, Job, JobOutcome, check_name
+from bitwatch.probes.family import Archive, Inquiry, Job, JobOutcome, check_name
 from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.time_limit import time_limit
@@ -29,14 +29,14 @@ if TYPE_CHECKING:
 class LocalCrew:
     """Runs the jobs one after another."""
 
-    run_job: Callable[[Job[Any], Callable[[Result], None]], JobOutcome] = run_here
+    run_job: Callable[[Job[Any], Callable[[Result], None], Archive], JobOutcome] = run_here
     run_search: Callable[[Job[Any], Result, Inquiry], dict[str, JsonValue]] = explain_here
 
     def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
         for number, job in enumerate(jobs, 1):
             progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
             with time_limit(deadline - time.time()):
-                done = self.run_job(job, recorder.keep)
+                done = self.run_job(job, recorder.keep, recorder.archive)
             yield done
 
     def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:

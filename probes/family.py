@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, Protocol, TypeVar
 
 from pydantic import AfterValidator, JsonValue
 
@@ -76,6 +76,16 @@ class Job(Generic[Spec]):
         )
 
 
+class Archive(Protocol):
+    """Files that outlast a night, for a probe whose baseline is its last accepted candidate."""
+
+    def keep(self, files: Mapping[str, Path]) -> dict[str, str]:
+        """Store them, for `Result.kept_files`. A night that stays out of the series keeps nothing."""
+
+    def last_accepted(self, job: Job[Any], cell: str) -> dict[str, Path] | None:
+        """Those of the last failure that someone accepted, or else those that the series kept first."""
+
+
 @dataclass(frozen=True)
 class Context:
     """What a running job gets from the layers above it."""
@@ -86,6 +96,8 @@ class Context:
     """Downloads an MLflow artifact URI into a folder."""
     strict: bool = False
     """Whether bad input is an error, as for a one-off command, or makes cells unverified, as in a suite."""
+    archive: Archive | None = None
+    """None outside a suite."""
     findings: list[Finding] = field(default_factory=list)
     """Those about the job as a whole, which each later result gets."""
     prepared: dict[Hashable, Any] = field(default_factory=dict)

@@ -115,10 +115,18 @@ class Result(BaseModel):
     """Against the probe's `max_slowdown`. None: it has no limit, or the timing could not tell."""
     comparisons: list[Comparison] = []
     findings: list[Finding] = []
+    marks: list[str] = []
+    """The ways in which it fails that `comparisons` do not tell apart. A new one reopens an accepted alert."""
+    only_allowed_changes: bool = False
+    """What changed, outputs aside, is of kinds that the probe allows."""
     cause: dict[str, JsonValue] = {}
     """Each family has its own keys. In all of them, `summary` is a list of sentences, `reproducer` is a folder,
     and `key` is the same for results with one cause."""
     timings: dict[str, float] = {}
+    measures: dict[str, float] = {}
+    """Further figures of the candidate, such as its size, which become metrics."""
+    kept_files: dict[str, str] = {}
+    """The SHA-256 of each stored file that becomes the baseline if this result is accepted."""
     facts: dict[str, str] = {}
     """What the result depends on: versions, hashes, the machine. An alert shows which of them changed."""
     details: dict[str, JsonValue] = {}

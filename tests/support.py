@@ -18,6 +18,7 @@ from bitwatch.probes.runtimes.environments import Environment
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "data" / "ort"
 PARTS = ROOT / "tests" / "data" / "ort-manifest"
+PTE = ROOT / "tests" / "data" / "pte"
 COMMAND = [sys.executable, "-m", "bitwatch"]
 
 # pad_maxpool is right on the first and the last of these, and wrong on the second.
@@ -70,6 +71,13 @@ def findings(result, kind):
 
 def python_with(release, package="onnxruntime"):
     environment = Environment(package, Version(release), companions=("numpy<2",) * (Version(release) < Version("1.19")))
+    environment.ensure()
+    return environment.python
+
+
+def python_with_executorch():
+    """It has torch too."""
+    environment = Environment("executorch", Version("1.5.1"), companions=("torch==2.13.0",))
     environment.ensure()
     return environment.python
 

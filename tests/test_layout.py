@@ -37,8 +37,10 @@ def test_imports_point_only_down_and_each_service_has_one_owner():
 
 
 def test_child_scripts_need_only_numpy_and_their_runtime():
-    used = {name.split(".")[0] for path in SOURCES if path.parent.name == "child" for name in imports(path)}
-    assert used - sys.stdlib_module_names == {"numpy", "onnxruntime"}
+    needs = {"ort/child": {"numpy", "onnxruntime"}, "pte/child": {"executorch", "torch"}, "runtimes/child_loop": set()}
+    for place, packages in needs.items():
+        used = {name.split(".")[0] for path in SOURCES if place in str(path) for name in imports(path)}
+        assert used - sys.stdlib_module_names == packages
 
 
 def test_every_package_goes_into_the_wheel():

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.result import Result
 from bitwatch.probes.settings import home_folder
+from bitwatch.tracking.archive import StoredArchive
 from bitwatch.tracking.outbox import Entry, Outbox, abandoned_outboxes
 from bitwatch.tracking.records import Night
 from bitwatch.tracking.runs import log_result
@@ -34,6 +35,7 @@ class Recorder:
 
     def __init__(self, night: Night, outbox: Outbox) -> None:
         self.night = night
+        self.archive = StoredArchive(night)
         self.warnings: list[str] = []
         self._outbox = outbox
         self._unsent: dict[str, Result] = {}

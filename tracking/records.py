@@ -55,7 +55,7 @@ class RunRecord:
 
 def metrics_of(result: Result) -> dict[str, float]:
     """The timings, and the totals and extremes over all compared tensors. What was not measured is left out."""
-    metrics = dict(result.timings)
+    metrics = result.measures | result.timings
     for name, field, combine in (
         ("elements", "elements", sum),
         ("differing", "differing", sum),

@@ -15,6 +15,7 @@ RESULT_FILE = "result.json"
 MAX_RUN_NAME_LENGTH = 250
 MAX_REPRODUCER_BYTES = 256 << 20
 _SEARCHABLE_CAUSE = ("nodes", "optimizers", "first_bad_version", "fixed_in")
+_FIRST_KEPT = "bitwatch.first_kept"
 _UNJUDGED = "bitwatch.unjudged"
 
 
@@ -93,6 +94,8 @@ def _identity(night: Night, result: Result) -> dict[str, str]:
 
 def _verdict(result: Result) -> dict[str, str]:
     tags = {"bitwatch.status": result.status.value, "bitwatch.reason": storable(result.reason)}
+    if result.kept_files and not result.status.fails:
+        tags[_FIRST_KEPT] = "true"
     if result.too_slow is not None:
         tags["bitwatch.too_slow"] = str(result.too_slow).lower()
     return tags | {"bitwatch.agrees": str(result.status.agrees).lower()}
@@ -110,6 +113,13 @@ def results_of_job(store: Store, night: Night, job: str) -> list[Result]:
     runs = store.search([store.experiment(night.suite)], f"tags.`bitwatch.job` = '{digest(night.id, job)}' and {WHOLE}")
     once = {run.data.tags["bitwatch.result"]: run.info.run_id for run in reversed(runs)}
     return [read_result(store, run_id) for run_id in once.values()]
+
+
+def first_kept(store: Store, suite: str, series: str) -> str | None:
+    """The run whose files became the series' baseline because it had none."""
+    condition = f"tags.`bitwatch.series` = '{series}' and tags.`{_FIRST_KEPT}` = 'true' and {WHOLE}"
+    runs = store.search_named([suite], condition)
+    return str(runs[-1].info.run_id) if runs else None
 
 
 def read_result(store: Store, run_id: str) -> Result:

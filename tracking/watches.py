@@ -41,7 +41,7 @@ def failure(result: Result) -> Answer:
     if not result.status.fails:
         return Clear(reason) if result.status.agrees else None
     wrong = [each for each in result.comparisons if each.status is Status.MISMATCH]
-    marks = {f"{each.name} differs" for each in wrong}
+    marks = {*result.marks, *(f"{each.name} differs" for each in wrong)}
     marks |= {
         f"{each.name} is reshaped"
         for each in wrong
@@ -85,6 +85,8 @@ def now_close(result: Result, memory: SeriesMemory) -> Answer:
     if result.status is Status.IDENTICAL:
         memory.last_agreement = result.status
         return Clear(result.reason)
+    if result.only_allowed_changes:
+        return None
     if result.status is Status.CLOSE and memory.last_agreement is Status.IDENTICAL:
         return Problem(kind=NOW_CLOSE, reason=f"It was identical, and is now only close. {result.reason}")
     return None

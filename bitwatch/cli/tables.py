@@ -34,6 +34,7 @@ def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
     """The particulars first and the table last, where the eye lands."""
     for result in outcome.results:
         lines = [f"{result.probe} / {result.cell}: {result.status}. {result.reason}"]
+        lines += _summary_lines(result) if tensors else []
         lines += [
             f"  {finding.kind}: {finding.message}" for finding in result.findings if finding.kind != "parts_verdict"
         ]
@@ -43,8 +44,9 @@ def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
             + (_profile_lines(result) + _tensor_lines(result.comparisons) if tensors else [])
         )
         lines += [f"  {waiver.how} by {waiver.by} (alert {waiver.alert}): {waiver.why}" for waiver in result.waived]
-        if result.cause_in_words and not any(alert.cause == result.cause_in_words for alert in outcome.alerts):
-            lines += ["  cause:", *(f"    {sentence}" for sentence in result.cause_in_words)]
+        unsaid = [sentence for sentence in result.cause_in_words if not any(sentence in line for line in lines)]
+        if unsaid and not any(alert.cause == result.cause_in_words for alert in outcome.alerts):
+            lines += ["  cause:", *(f"    {sentence}" for sentence in unsaid)]
         print(printable("\n".join(lines)))
     for summary in outcome.summaries:
         print(printable(f"\n{summary.probe}: {summary.message}"))
@@ -86,16 +88,26 @@ def _timing_lines(result: Result) -> list[str]:
     ]
 
 
-def _profile_lines(result: Result) -> list[str]:
-    details = result.model_dump(include={"details"})["details"]
+def _summary_lines(result: Result) -> list[str]:
+    sides = result.details.get("summary") if result.family == "pte" else None
+    if not isinstance(sides, dict):
+        return []
+    from bitwatch.probes.pte.diff.summary import SideSummary, summary_lines
+
     return [
-        f"  {role}: "
-        + listing(f"{sum(ops.values())} nodes on {provider}" for provider, ops in placement.items())
-        + "; profiled time by op: "
-        + listing((f"{op} {ms:.3g} ms" for op, ms in details["op_time_ms"][role].items()), most=3)
-        for role, placement in details.get("placement", {}).items()
-        if placement
+        f"  {line}" for role, side in sides.items() for line in summary_lines(role, SideSummary.model_validate(side))
     ]
+
+
+def _profile_lines(result: Result) -> list[str]:
+    details = result.model_dump(include={"details": {"placement", "op_time_ms"}})["details"]
+    lines = []
+    for role, times in details.get("op_time_ms", {}).items():
+        placement = details.get("placement", {}).get(role, {})
+        nodes = listing(f"{sum(ops.values())} nodes on {provider}" for provider, ops in placement.items())
+        slowest = listing((f"{op} {ms:.3g} ms" for op, ms in times.items()), most=3)
+        lines += [f"  {role}: {f'{nodes}; ' if placement else ''}profiled time by op: {slowest}"] if times else []
+    return lines
 
 
 def _failure_lines(result: Result) -> list[str]:

@@ -44,7 +44,7 @@ def job_flow(source: str, job: str, night: dict[str, Any], deadline: float) -> N
             if not recorder.finish():
                 raise StoreError(recorder.warnings[-1])
 
-        run_here(ready, keep)
+        run_here(ready, keep, recorder.archive)
         with_retries(finish, StoreError)
 
 

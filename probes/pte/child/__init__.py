@@ -1,0 +1,1 @@
+"""Runs where ExecuTorch or PyTorch is installed, and never imports bitwatch."""

@@ -1,0 +1,190 @@
+"""Holds one method of an ExecuTorch program or of an eager model, for `runtimes/child_loop.py`.
+
+A tensor crosses as a file of its bytes in row-major order, beside an entry with its type and shape. An input's entry
+also has the order in which its dimensions are to lie in memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import importlib.util
+import inspect
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+# The public module imports the whole exporter, which takes seconds, only to pass on one of the first two.
+BINDINGS = ("_C", "_portable_lib", "portable_lib")
+# The wheel has these kernels, but registers them only when they are imported.
+KERNEL_LIBRARIES = {
+    "quantized_decomposed": "executorch.kernels.quantized",
+    "llama": "executorch.extension.llm.custom_ops.custom_ops",
+}
+
+
+class Unsupported(Exception):
+    """This installation cannot run it. That is no fault of the program."""
+
+
+class Server:
+    def hello(self, executorch: bool) -> dict[str, Any]:
+        import torch
+
+        self.torch = torch
+        torch.set_grad_enabled(False)
+        reply = {"torch": torch.__version__, "version": torch.__version__, "location": torch.__file__}
+        if executorch:
+            from executorch import version
+
+            names = (f"executorch.extension.pybindings.{name}" for name in BINDINGS)
+            self.bindings = importlib.import_module(next(name for name in names if importlib.util.find_spec(name)))
+            reply.update(version=version.__version__, location=version.__file__)
+        gc.freeze()
+        return reply
+
+    def load_program(
+        self, path: str, data: str | None, method: str, backends: list[str], kernels: list[str]
+    ) -> dict[str, Any]:
+        lacking = set(backends) - set(self.bindings._get_registered_backend_names())
+        if lacking:
+            raise Unsupported(f"this build of ExecuTorch has no {' or '.join(sorted(lacking))}")
+        for namespace, library in KERNEL_LIBRARIES.items():
+            if any(kernel.startswith(f"{namespace}::") for kernel in kernels):
+                with contextlib.suppress(Exception):  # what is then still missing is named below
+                    importlib.import_module(library)
+        lacking = set(kernels) - set(self.bindings._get_operator_names())
+        if lacking:
+            raise Unsupported(f"this build of ExecuTorch has no kernel for {', '.join(sorted(lacking)[:8])}")
+        self.path, self.data, self.method = path, data, method
+        start = time.perf_counter()
+        self.program, self.function = self._open(False, 0)
+        return {"load_ms": 1000 * (time.perf_counter() - start)}
+
+    def _open(self, profiled: bool, debug_bytes: int) -> tuple[Any, Any]:
+        options = {"enable_etdump": profiled, "debug_buffer_size": debug_bytes}
+        if self.data and "data_path" not in self.bindings._load_program.__doc__:  # before release 1.5
+            module = self.bindings._load_for_executorch(self.path, data_path=self.data, **options)
+            return module, lambda inputs: module.run_method(self.method, inputs)
+        checked = self.bindings.Verification.InternalConsistency
+        data = {"data_path": self.data} if self.data else {}
+        program = self.bindings._load_program(self.path, program_verification=checked, **options, **data)
+        return program, program.load_method(self.method)
+
+    def load_eager(
+        self, path: str, function: str | None, folders: list[str], method: str, seed: int, examples: str
+    ) -> dict[str, Any]:
+        torch, start, given = self.torch, time.perf_counter(), None
+        torch.manual_seed(seed)
+        model = torch.export.load(path).module() if function is None else _imported(path, function, folders)
+        if function and _needs_no_arguments(model):
+            model = model()
+            if isinstance(model, (tuple, list)) and len(model) == 2:
+                model, given = model
+                given = list(given) if isinstance(given, (tuple, list)) else [given]
+        if not callable(model):
+            raise Unsupported(f"{function} gave a {type(model).__name__}. Return a module, or (module, inputs)")
+        own = model if method == "forward" else getattr(model, method, None)
+        self.function = lambda inputs: (own or model)(*inputs)
+        return {
+            "load_ms": 1000 * (time.perf_counter() - start),
+            "has_method": own is not None,
+            "training": bool(function) and any(each.training for each in getattr(model, "modules", list)()),
+            "examples": given and [self._write(f"example {n}", each, Path(examples)) for n, each in enumerate(given)],
+        }
+
+    def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self.entries = inputs
+        self.inputs = self._inputs()
+        return {}
+
+    def call(self) -> Any:
+        return self.function(self.inputs)
+
+    def run(self, folder: str) -> dict[str, Any]:
+        outputs = self.torch.utils._pytree.tree_leaves(self.call())
+        named = [(f"{number}", each) for number, each in enumerate(outputs) if each is not None]
+        return {"outputs": [self._write(name, each, Path(folder)) for name, each in named]}
+
+    def profile(self, path: str, calls: int, debug_bytes: int = 0) -> dict[str, Any]:
+        """On a second copy of the program, so that the first is never slowed by the profiler."""
+        program, function = self._open(True, debug_bytes)
+        for _ in range(calls):
+            function(self._inputs())
+        program.write_etdump_result_to_file(path, f"{path}.tensors")
+        return {}
+
+    def intermediates(self, etrecord: str, folder: str, debug_bytes: int) -> dict[str, Any]:
+        """Each op's or partition's output, from the exported graph in PyTorch and from the program, in order."""
+        from executorch.devtools import Inspector, parse_etrecord
+
+        dump = str(Path(folder, "etdump"))
+        self.profile(dump, 1, debug_bytes)
+        record = parse_etrecord(etrecord)
+        record.update_representative_inputs(tuple(self._inputs()))
+        table = Inspector(dump, etrecord=record, debug_buffer_path=f"{dump}.tensors").calculate_numeric_gap("L1")
+        steps = []
+        for number, row in enumerate(table.to_dict("records")):
+            sides = [row[f"{side}_intermediate_output"] for side in ("aot", "runtime")]
+            lasts = [self.torch.utils._pytree.tree_leaves(side)[-1] for side in sides]
+            tensors = [self._write(f"{number} {side}", last, Path(folder)) for side, last in enumerate(lasts)]
+            steps.append({"nodes": list(row["aot_ops"]), "calls": list(row["runtime_ops"]), "tensors": tensors})
+        return {"steps": steps}
+
+    def release(self) -> dict[str, Any]:
+        """A kernel that wrote out of bounds often dies only when its memory is freed."""
+        self.program = self.function = None
+        gc.collect()
+        return {}
+
+    def _inputs(self) -> list[Any]:
+        return [entry["literal"] if "literal" in entry else self._read(entry) for entry in self.entries]
+
+    def _read(self, entry: dict[str, Any]) -> Any:
+        torch, data, order = self.torch, bytearray(Path(entry["file"]).read_bytes()), entry["order"]
+        dtype = getattr(torch, entry["dtype"])
+        tensor = (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(entry["shape"])
+        back = [order.index(axis) for axis in range(len(order))]
+        return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
+
+    def _write(self, name: str, value: Any, folder: Path) -> dict[str, Any]:
+        torch = self.torch
+        if isinstance(value, (bool, int, float)):
+            value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
+        if not isinstance(value, torch.Tensor):
+            raise Unsupported(f"a {type(value).__name__} cannot be compared. Return tensors and numbers")
+        dense = value.detach().cpu().contiguous()
+        size = dense.numel() * dense.element_size()
+        (folder / name).write_bytes((ctypes.c_char * size).from_address(dense.data_ptr()) if size else b"")
+        last = value.dim() == 4 and not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
+        dtype = str(value.dtype).rpartition(".")[2]
+        return {"name": name, "dtype": dtype, "shape": list(value.shape), "file": name, "channels_last": last}
+
+
+def _imported(path: str, function: str, folders: list[str]) -> Any:
+    sys.path[:0] = folders
+    sys.dont_write_bytecode = True
+    sys.argv = [path]
+    # Under its own name, so that the file's classes can be found again and its __main__ block does not run.
+    specification = importlib.util.spec_from_file_location(Path(path).stem, path)
+    assert specification and specification.loader
+    found = importlib.util.module_from_spec(specification)
+    sys.modules.setdefault(specification.name, found)
+    specification.loader.exec_module(found)
+    for name in function.split("."):
+        if not hasattr(found, name):
+            raise Unsupported(f'{path} has no "{function}"')
+        found = getattr(found, name)
+    return found
+
+
+def _needs_no_arguments(model: Any) -> bool:
+    if not (inspect.isfunction(model) or inspect.isclass(model)):
+        return False
+    parameters = inspect.signature(model).parameters.values()
+    # A function of *inputs computes, but a module's class inherits such a constructor.
+    optional = (inspect.Parameter.VAR_KEYWORD, *[inspect.Parameter.VAR_POSITIONAL] * inspect.isclass(model))
+    return all(each.default is not each.empty or each.kind in optional for each in parameters)

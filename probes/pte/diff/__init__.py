@@ -1,0 +1,1 @@
+"""Naming each difference between two programs."""

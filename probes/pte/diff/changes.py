@@ -1,0 +1,51 @@
+"""A difference between two programs, and its kinds."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Literal
+
+from bitwatch.probes.errors import one_line
+from bitwatch.probes.result import Comparison
+
+# In the order in which they are reported: what is likeliest to be the cause comes before what follows from it.
+Kind = Literal[
+    "method",
+    "constant_method",
+    "swapped",
+    "constant",
+    "argument",
+    "operand_order",
+    "delegation",
+    "op",
+    "wiring",
+    "shape",
+    "dynamism",
+    "precision",
+    "quantization",
+    "storage",
+    "order",
+    "setting",
+    "opaque",
+    "memory",
+    "other",
+]
+
+
+@dataclass(frozen=True)
+class Change:
+    kind: Kind
+    method: str | None
+    text: str
+    content: str = ""
+    """Whatever tells it from another change that reads the same."""
+    also: tuple[Kind, ...] = ()
+    """Further kinds that a probe must allow before it allows this change."""
+    measured: Comparison | None = None
+
+    @property
+    def message(self) -> str:
+        return f"{one_line(self.method, 80)}: {self.text}" if self.method is not None else self.text
+
+    @property
+    def mark(self) -> str:
+        return hashlib.sha256(repr((self.kind, self.method, self.text, self.content)).encode()).hexdigest()[:16]

@@ -1,0 +1,137 @@
+"""Every change between two programs."""
+
+import typing
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from bitwatch.probes.errors import listing, one_line
+from bitwatch.probes.pte.diff.alignment import align, same_histories
+from bitwatch.probes.pte.diff.canonical import method_sha256
+from bitwatch.probes.pte.diff.changes import Change, Kind
+from bitwatch.probes.pte.diff.constant_changes import constant_changes
+from bitwatch.probes.pte.diff.dataflow import Dataflow
+from bitwatch.probes.pte.diff.op_changes import op_changes
+from bitwatch.probes.pte.diff.operand_changes import OperandComparison, TensorPair
+from bitwatch.probes.pte.diff.tensor_changes import placed_differently, tensor_changes
+from bitwatch.probes.pte.reader.program import UNUSED, Method, Opaque, Program
+
+_SETTING_KINDS: dict[str, Kind] = {"fp16": "precision", "storage": "storage", "layout": "storage"}
+
+
+def compare_programs(old: Program, new: Program) -> list[Change]:
+    changes = [
+        Change("method", None, f'The method "{one_line(name, 80)}" was {what}.', method_sha256(method))
+        for what, ours, others in (("removed", old, new), ("added", new, old))
+        for name, method in ours.methods.items()
+        if name not in others.methods
+    ]
+    if old.version != new.version:
+        changes.append(Change("setting", None, f"The schema version changed: {old.version} -> {new.version}."))
+    changes += _opaque_changes(None, old.opaque, new.opaque)
+    differing = [
+        name
+        for name, method in old.methods.items()
+        if name in new.methods and method_sha256(method) != method_sha256(new.methods[name])
+    ]
+    tensors: list[TensorPair] = []
+    for name in differing:
+        found, pairs = _compare_methods(old.methods[name], new.methods[name])
+        changes += found
+        tensors += pairs
+    changes += constant_changes(tensors, {name for name, method in new.methods.items() if method.is_constant})
+    # The hash covers everything that was read, so a kind of change that nothing above names still cannot pass.
+    if not (old.missing or new.missing):
+        explained = {change.method for change in changes} | {pair.method for pair in tensors if _content_differs(pair)}
+        text = "it differs in how its values are shared among its ops or delegates. Compare `pte ops --json` of both."
+        changes += [
+            Change("other", name, text, method_sha256(new.methods[name])) for name in differing if name not in explained
+        ]
+    return sorted(changes, key=lambda change: typing.get_args(Kind).index(change.kind))
+
+
+def _content_differs(pair: TensorPair) -> bool:
+    old, new = (each.constants or each.root.constants for each in (pair.old, pair.new))
+    return any(old[role].blob.digest != new[role].blob.digest for role in old.keys() & new.keys())
+
+
+def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[TensorPair]]:
+    name = new.name
+    changes, tensors = _graph_changes(Dataflow(old), Dataflow(new))
+    if old.is_constant and new.is_constant and (values := [listing(m.outputs) for m in (old, new)])[0] != values[1]:
+        text = f"the constant method's value changed: {values[0]} -> {values[1]}."
+        return [Change("constant_method", name, text, method_sha256(new))], []
+    if old.is_constant and new.is_constant:
+        changes = [Change("constant_method", name, change.text, change.content) for change in changes]
+    ends = []
+    for which, before, now in (("input", old.inputs, new.inputs), ("output", old.outputs, new.outputs)):
+        if len(before) != len(now):
+            changes.append(Change("method", name, f"the {which}s changed: ({listing(before)}) -> ({listing(now)})."))
+        elif which == "input" or not any(change.kind == "operand_order" for change in changes):
+            ends += [TensorPair(name, f"{which} {at}", *pair) for at, pair in enumerate(zip(before, now, strict=True))]
+    tensors = ends + tensors
+    changes += tensor_changes(name, tensors)
+    changes += _setting_changes(old, new, bool(changes))
+    changes += _opaque_changes(name, *([each for part in m.partitions for each in part.opaque] for m in (old, new)))
+    unused = [{each.identity: each for each, _, _, place in m.constant_uses() if place == UNUSED} for m in (old, new)]
+    odd = [each for key, each in (unused[0] | unused[1]).items() if (key in unused[0]) != (key in unused[1])]
+    if odd and all(each.blob.data is not None for each in odd):
+        text = f"constants that no known op uses differ: {listing(odd, 4)}."
+        changes.append(Change("constant", name, text, repr(sorted(unused[1]))))
+    changes += _memory_changes(old, new, tensors, bool(changes))
+    return changes, tensors
+
+
+def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[TensorPair]]:
+    """Ops that merely changed places look rewired to an alignment in order, so then one by dataflow is tried too."""
+
+    def with_pairs(by_history: bool) -> tuple[list[Change], list[TensorPair]]:
+        pairs = align(old, new, same_histories(old, new) if by_history else None)
+        operands = OperandComparison(old, new, pairs)
+        return op_changes(old, new, pairs) + operands.changes, operands.tensors
+
+    in_order = with_pairs(False)
+    if not in_order[0]:
+        return in_order
+    return min(in_order, with_pairs(True), key=lambda found: len(found[0]) + sum(map(_content_differs, found[1])))
+
+
+def _setting_changes(old: Method, new: Method, explained: bool) -> Iterator[Change]:
+    counts_differ = (len(old.inputs), len(old.outputs)) != (len(new.inputs), len(new.outputs))
+    for key, before in old.settings.items():
+        if before != (now := new.settings[key]) and not (counts_differ and key.startswith("nesting")):
+            story = "" if key.startswith("nesting") else f": {before} -> {now}"
+            yield Change(
+                "method" if key.startswith("nesting") else "setting", new.name, f"the {key} changed{story}.", repr(now)
+            )
+    for backend in dict.fromkeys(each.backend for each in new.partitions):
+        sides = [[each.settings for each in m.partitions if each.backend == backend] for m in (old, new)]
+        for key in dict.fromkeys(key for side in sides for settings in side for key in settings) if sides[0] else ():
+            values = [[settings.get(key, "unset") for settings in side] for side in sides]
+            if set(values[0]) != set(values[1]) or (values[0] != values[1] and not explained):
+                kind: Kind = next((kind for word, kind in _SETTING_KINDS.items() if word in key), "setting")
+                before, now = (listing(one_line(value, 80) for value in dict.fromkeys(side)) for side in values)
+                text = f"{one_line(backend, 80)}'s option {one_line(key, 80)} changed: {before} -> {now}."
+                yield Change(kind, new.name, text, repr(values[1]))
+
+
+def _opaque_changes(method: str | None, old: Sequence[Opaque], new: Sequence[Opaque]) -> Iterator[Change]:
+    for what in dict.fromkeys(each.what for each in (*old, *new)):
+        before, now = ([each.digest for each in side if each.what == what] for side in (old, new))
+        if before != now:
+            how = "only the candidate has" if not before else "only the baseline has" if not now else "another hash for"
+            same = (Counter(before) & Counter(now)).total()
+            share = f" ({same} of {len(now)} are unchanged)" if before and len(now) > 1 else ""
+            text = f"{how} {what}{share}. It is opaque, so bitwatch cannot say what changed inside."
+            yield Change("opaque", method, text if method is not None else text[0].upper() + text[1:], repr(now))
+
+
+def _memory_changes(old: Method, new: Method, tensors: Sequence[TensorPair], explained: bool) -> Iterator[Change]:
+    """Any change of the graph moves tensors about, so that is news only where nothing else is."""
+    scratch = [[each for partition in method.partitions for each in partition.scratch] for method in (old, new)]
+    if old.arenas != new.arenas:
+        before, now = (" + ".join(f"{size:,}" for size in method.arenas) or "0" for method in (old, new))
+        yield Change("memory", new.name, f"planned memory changed: {before} -> {now} bytes.")
+    elif not explained and ((count := placed_differently(tensors)) or scratch[0] != scratch[1]):
+        what = f"{count:,} tensors lie elsewhere in it" if count else "a delegate's scratch buffers differ"
+        places = repr([pair.new.root.place for pair in tensors] + [*scratch[1]])
+        yield Change("memory", new.name, f"planned memory has the same size, but {what}.", places)

@@ -1,0 +1,167 @@
+"""Constants whose bytes changed: swapped with others, cast to another precision, or altered."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from bitwatch.probes.errors import listing, one_line
+from bitwatch.probes.numerics.chunks import CHUNK
+from bitwatch.probes.numerics.compare import compare_tensors
+from bitwatch.probes.numerics.formats import FORMATS, Array
+from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.pte.diff.changes import Change, Kind
+from bitwatch.probes.pte.diff.operand_changes import TensorPair
+from bitwatch.probes.pte.reader.program import DATA, Constant, byte_count
+
+_HELD_AS = {"qint8": "int8", "qcint8": "int8", "quint8": "uint8", "qint32": "int32", "qcint32": "int32"}
+_HALVES = ("float16", "bfloat16")
+_FILTER_LAYOUTS = ((1, 0), (0, 2, 3, 1), (1, 2, 3, 0))
+MOST_SHOWN_ELEMENTS = 4
+
+
+@dataclass(frozen=True)
+class _Changed:
+    old: Constant
+    new: Constant
+    role: str
+    uses: list[TensorPair]
+
+    @property
+    def method(self) -> str:
+        return self.uses[0].method
+
+    @property
+    def place(self) -> str:
+        others = len({(use.method, use.place) for use in self.uses}) - 1
+        return self.uses[0].place + f" and {others} more use{'s' * (others > 1)}" * bool(others)
+
+    @property
+    def digests(self) -> tuple[str, str]:
+        return self.old.blob.digest, self.new.blob.digest
+
+
+def constant_changes(pairs: Sequence[TensorPair], constant_methods: set[str]) -> Iterator[Change]:
+    """Over all methods at once, since two of them may have exchanged their weights."""
+    changed: dict[object, _Changed] = {}
+    for pair in pairs:
+        old, new = (each.constants or each.root.constants for each in (pair.old, pair.new))
+        if (DATA in old) != (DATA in new):
+            text = f"{pair.place} {'no longer has' if DATA in old else 'now has'} stored data."
+            yield Change("constant", pair.method, text, repr([each.identity for each in new.values()]))
+        for role in old.keys() & new.keys():
+            blobs = old[role].blob, new[role].blob
+            if all(blob.data is not None for blob in blobs) and blobs[0].digest != blobs[1].digest:
+                key = old[role].identity, new[role].identity
+                changed.setdefault(key, _Changed(old[role], new[role], role, [])).uses.append(pair)
+    cycles = _cycles([each for each in changed.values() if each.role == DATA])
+    yield from map(_swapped, cycles)
+    in_cycles = {id(each) for cycle in cycles for each in cycle}
+    had = {each.old.blob.digest: each for each in changed.values()}
+    casts: dict[tuple[str, str], list[_Changed]] = defaultdict(list)
+    for each in (each for each in changed.values() if id(each) not in in_cycles):
+        if precision := _cast_to(each):
+            casts[each.method, precision].append(each)
+        elif not _only_laid_out_otherwise(each):
+            yield _altered(each, had.get(each.new.blob.digest), each.method in constant_methods)
+    for (method, precision), cast in casts.items():
+        text = f"{len(cast)} constants are the baseline's, cast to {precision}: {listing((c.place for c in cast), 3)}."
+        yield Change("precision", method, text, repr([each.digests for each in cast]))
+
+
+def _cycles(changed: list[_Changed]) -> list[list[_Changed]]:
+    """Places that hold each other's former bytes. Each holds those of the next, and the last those of the first."""
+    had = {each.old.blob.digest: each for each in changed}
+    cycles, seen = [], set()
+    for start in changed:
+        trail, at = [], had.get(start.old.blob.digest)
+        while at and id(at) not in seen:
+            seen.add(id(at))
+            trail.append(at)
+            at = had.get(at.new.blob.digest)
+        if looped := [number for number, each in enumerate(trail) if each is at]:
+            cycles.append(trail[looped[0] :])
+    return [cycle for cycle in cycles if len(cycle) > 1]
+
+
+def _swapped(cycle: list[_Changed]) -> Change:
+    one_method = len({each.method for each in cycle}) == 1
+    places = [each.place if one_method else f"{each.place} in {one_line(each.method, 80)}" for each in cycle]
+    where = f"between {places[0]} and {places[1]}" if len(cycle) == 2 else f"in a ring, among {listing(places, 6)}"
+    text = f"{'constants' if one_method else 'Constants'} ({cycle[0].new}) were swapped {where}."
+    return Change("swapped", cycle[0].method if one_method else None, text, repr([each.digests for each in cycle]))
+
+
+def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool) -> Change:
+    kind: Kind = "constant_method" if in_constant_method else "constant" if each.role == DATA else "quantization"
+    subject = f"the {'constant' if each.role == DATA else 'scales'} {each.new} at {each.place}"
+    old, new, measured = elements(each.old), elements(each.new), None
+    if not each.uses[0].same_backend and (each.old.dtype, each.old.shape) != (each.new.dtype, each.new.shape):
+        text = f"{subject} was {each.old}, in another backend's layout, so its values cannot be compared."
+    elif old.shape != new.shape:
+        text = f"{subject} changed, from {each.old}."
+    elif old.dtype != new.dtype:
+        text = f"{subject} was {each.old}, and its values are not those of a plain cast."
+    else:
+        measured = compare_tensors(old, new, Tolerance(exact=True), name=each.place)
+        unit = "elements" if old.shape == each.old.shape else "bytes"
+        text = f"{subject} changed: {measured.differing:,} of {measured.elements:,} {unit}"
+        if measured.max_abs_error is not None and unit == "elements":
+            size = f" ULP ({measured.max_abs_error:.3g})" if "float" in each.new.dtype else ""
+            text += f", by up to {measured.max_ulp:,}{size} at {measured.worst_index}"
+        if measured.nonfinite_mismatches:
+            text += f"; {measured.nonfinite_mismatches:,} in being NaN or infinite"
+        text += "." if few_elements(each.new) is None else f"; {few_elements(each.old)} -> {few_elements(each.new)}."
+    if former and former is not each:
+        text += f" It now has the bytes that {former.place} had."
+    return Change(kind, each.method, text, repr(each.digests), measured=measured)
+
+
+def elements(constant: Constant) -> Array:
+    """Its bytes, where its type is packed or unknown. The axes are in the order of memory."""
+    data = np.frombuffer(constant.blob.data or b"", np.uint8)
+    number = FORMATS.get(_HELD_AS.get(constant.dtype, constant.dtype))
+    if number is None or data.size != byte_count(constant.dtype, constant.shape) or len(constant.shape) > 32:
+        return data
+    return data.view(number.dtype).reshape(constant.shape if data.size else 0)
+
+
+def few_elements(constant: Constant) -> object:
+    """As a number or nested lists, where they are few enough to show. The exporter turns many scalars into tensors."""
+    array = elements(constant)
+    return array.tolist() if array.shape == constant.shape and array.size <= MOST_SHOWN_ELEMENTS else None
+
+
+def _only_laid_out_otherwise(each: _Changed) -> bool:
+    """As an op that moved to or from a delegate may have its filter, which the finding about the move covers."""
+    if any(use.same_backend for use in each.uses):
+        return False
+    old, new = elements(each.old), elements(each.new)
+    return old.dtype == new.dtype and any(
+        len(axes) == source.ndim
+        and (moved := source.transpose(axes)).shape == target.shape
+        and moved.tobytes() == target.tobytes()
+        for axes in _FILTER_LAYOUTS
+        for source, target in ((old, new), (new, old))
+    )
+
+
+def _cast_to(each: _Changed) -> str | None:
+    """XNNPACK keeps a half-precision model's filters as float32, so the type alone does not show a cast."""
+    if each.old.shape != each.new.shape or not all("float" in side.dtype for side in (each.old, each.new)):
+        return None
+    old, new = elements(each.old), elements(each.new)
+    if old.shape != new.shape or old.shape != each.old.shape:
+        return None
+    through = (each.new.dtype,) if old.dtype != new.dtype else _HALVES if each.new.dtype == "float32" else ()
+    return next((name for name in through if _is_cast(old.reshape(-1), new.reshape(-1), name)), None)
+
+
+def _is_cast(old: Array, new: Array, through: str) -> bool:
+    with np.errstate(all="ignore"):
+        return all(
+            old[at : at + size].astype(FORMATS[through].dtype).astype(new.dtype).tobytes()
+            == new[at : at + size].tobytes()
+            for at, size in [(0, 64), *((at, CHUNK) for at in range(0, old.size, CHUNK))]
+        )

@@ -1,0 +1,184 @@
+"""What changed in the arguments of paired ops: their literals, their order, and where they come from."""
+
+import math
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from bitwatch.probes.errors import listing
+from bitwatch.probes.pte.diff.alignment import Pairs
+from bitwatch.probes.pte.diff.changes import Change, Kind
+from bitwatch.probes.pte.diff.dataflow import Dataflow, Operand, Source
+from bitwatch.probes.pte.diff.op_names import bare_name
+from bitwatch.probes.pte.reader.program import Op, Value, argument_in_words
+
+Operands = dict[str, Operand]
+
+
+@dataclass(frozen=True)
+class TensorPair:
+    """One tensor, before and after."""
+
+    method: str
+    place: str
+    old: Value
+    new: Value
+    same_backend: bool = True
+    """Backends lay tensors out in their own ways, so across two of them only the content can be compared."""
+
+
+class OperandComparison:
+    """Fills `changes`, and `tensors` with what is left to compare."""
+
+    def __init__(self, old: Dataflow, new: Dataflow, pairs: Pairs) -> None:
+        self._name = new.method.name
+        self.changes: list[Change] = []
+        self.tensors: list[TensorPair] = []
+        self._partners: dict[Value, Value] = {}
+        self._partners_back: dict[Value, Value] = {}
+        self._origins = _origins(old, pairs) | _origins(new, {op: op for op in pairs.values()})
+        self._paired = {*pairs, *pairs.values()}
+        self._pairs, self._operands = pairs, old.operands | new.operands
+        for left in old.method.ops:
+            if right := pairs.get(left):
+                self._compare_op(left, right, old.operands[left], new.operands[right])
+        if old.results.keys() == new.results.keys():
+            self._compare_operands(None, old.results, new.results, True)
+
+    def _note(self, kind: Kind, text: str, content: object = "") -> None:
+        self.changes.append(Change(kind, self._name, text, repr(content)))
+
+    def _compare_op(self, left: Op, right: Op, old: Operands, new: Operands) -> None:
+        same = (left.name, left.backend) == (right.name, right.backend)
+        if same and len(left.outputs) != len(right.outputs):
+            self._note("op", f"{right} had {len(left.outputs)} outputs, and has {len(right.outputs)}.")
+        if same or (bare_name(left.name) == bare_name(right.name) and left.inputs.keys() == right.inputs.keys()):
+            self._compare_operands(right, old, new, same)
+        else:
+            self._compare_loosely(right, old, new)
+        for number, (before, now) in enumerate(zip(left.outputs, right.outputs, strict=False)):
+            place = f"output {number} of {right}" if len(right.outputs) > 1 else f"the output of {right}"
+            self.tensors.append(TensorPair(self._name, place, before, now, same))
+            if same:
+                self._check_same_variable(before, now, place)
+
+    def _compare_operands(self, op: Op | None, old: Operands, new: Operands, same_backend: bool) -> None:
+        if old.keys() != new.keys():
+            before, now = (listing(map(str, side.values()), 16) for side in (old, new))
+            self._note("wiring", f"the arguments of {op} changed: ({before}) -> ({now}).")
+            self._compare_loosely(op, old, new)
+            return
+        tokens = [{name: self._token(each) for name, each in side.items()} for side in (old, new)]
+        moved = [name for name in old if tokens[0][name] != tokens[1][name] and not old[name].is_literal]
+        if any(old[name].source for name in moved) and len({_bag(side, moved) for side in tokens}) == 1:
+            now = "; ".join(f"{_place(None if op is None else '', name)} is now {new[name]}" for name in moved[:6])
+            self._note(
+                "operand_order", f"the {f'operand order of {op}' if op else 'order of the outputs'} changed: {now}."
+            )
+            by_token = {tokens[1][name]: new[name] for name in moved}
+            new = new | {name: by_token[tokens[0][name]] for name in moved}
+        for name in old:
+            self._compare_operand(_place(op, name), old[name], new[name], same_backend)
+
+    def _compare_operand(self, place: str, old: Operand, new: Operand, same_backend: bool) -> None:
+        if old.is_literal and new.is_literal:
+            values = [[leaf.literal for leaf in each.value.leaves()] for each in (old, new)]
+            # Backends disagree on whether a 1 is 1.0, and on whether one size is a list.
+            if (old.content, old.value.kind) != (new.content, new.value.kind) and (
+                same_backend or values[0] != values[1]
+            ):
+                self._note("argument", f"the scalar {place} changed: {old} -> {new}.", new.content)
+        elif not self._from_same_place(old, new):
+            self._note("wiring", f"{place} was {_of_baseline(old)}, and is now {new}.", new.content)
+        elif old.source is None or self._is_direct(old, new):
+            self.tensors.append(TensorPair(self._name, place, old.value, new.value, same_backend))
+            if old.source is None and not old.content and all(old.value.traits["shape"]):
+                self._check_same_variable(old.value, new.value, place)
+
+    def _compare_loosely(self, op: Op | None, old: Operands, new: Operands) -> None:
+        """For ops whose arguments do not correspond: the same sources, and the same constants, in any place."""
+        flows = [{origin for each in side.values() for origin in self._reaching(each)} for side in (old, new)]
+        if all(flows) and not flows[0] & flows[1]:
+            now = listing(each for each in new.values() if each.source)
+            self._note("wiring", f"{op} reads other values, and is now fed by {now}.")
+        fixed = [self._constants_behind(side) for side in (old, new)]
+        shared = {each.content for each in fixed[0]} & {each.content for each in fixed[1]}
+        fixed = [[each for each in side if each.content not in shared] for side in fixed]
+        if len(fixed[0]) == len(fixed[1]):
+            for pair in zip(*(sorted(side, key=_element_count) for side in fixed), strict=True):
+                self.tensors.append(TensorPair(self._name, f"an argument of {op}", pair[0].value, pair[1].value, False))
+        else:
+            text = f"the constants of {op} do not correspond: ({listing(fixed[0])}) -> ({listing(fixed[1])})."
+            self._note("constant", text, [each.content for each in fixed[1]])
+
+    def _constants_behind(self, operands: Operands) -> list[Operand]:
+        """Also those that reach it through an op which only prepares them, as a permute does a linear layer's."""
+        found = list(operands.values())
+        for op in (each.source.op for each in operands.values() if each.source and not self._reaching(each)):
+            found += self._operands[op].values() if op else ()
+        return [each for each in found if each.content and each.value.kind == "tensor"]
+
+    def _from_same_place(self, old: Operand, new: Operand) -> bool:
+        """An op that only one side has is reported by itself, so it is looked through."""
+        if old.source and new.source and self._is_direct(old, new):
+            return self._reaching(old) == self._reaching(new)
+        if not old.source and not new.source:
+            return old.is_literal == new.is_literal and bool(old.content) == bool(new.content)
+        origins = self._reaching(old), self._reaching(new)
+        if not old.source or not new.source:  # such as a constant that is now prepared by an op
+            return not any(origins)
+        return bool(origins[0] & origins[1]) or not all(origins)
+
+    def _is_direct(self, *operands: Operand) -> bool:
+        return all(each.source and (each.source.op is None or each.source.op in self._paired) for each in operands)
+
+    def _reaching(self, operand: Operand) -> frozenset[Source]:
+        """In the candidate's terms."""
+        if (source := operand.source) is None:
+            return frozenset()
+        if source.op in self._origins:
+            return self._origins[source.op]
+        return frozenset([Source(source.op and self._pairs.get(source.op, source.op), source.number)])
+
+    def _token(self, operand: Operand) -> Hashable:
+        return self._reaching(operand) or operand.content
+
+    def _check_same_variable(self, old: Value, new: Value, place: str) -> None:
+        """State, and whatever a branch writes, has no one source, but must be shared among ops as it was."""
+        there, back = self._partners.setdefault(old.root, new.root), self._partners_back.setdefault(new.root, old.root)
+        if there is not new.root or back is not old.root:
+            self._note("wiring", f"{place} is no longer the same buffer as in the ops that shared it.")
+
+
+def _origins(flow: Dataflow, partners: Pairs) -> dict[Op | None, frozenset[Source]]:
+    """For each op with no partner, the nearest paired ops and inputs that feed it."""
+    origins: dict[Op | None, frozenset[Source]] = {}
+    for op, operands in flow.operands.items():
+        if op not in partners:
+            sources = [each.source for each in operands.values() if each.source]
+            origins[op] = frozenset().union(
+                *(
+                    origins[each.op] if each.op in origins else [Source(each.op and partners[each.op], each.number)]
+                    for each in sources
+                )
+            )
+    return origins
+
+
+def _element_count(operand: Operand) -> int:
+    return math.prod(operand.value.traits["shape"])
+
+
+def _bag(tokens: dict[str, Hashable], names: list[str]) -> frozenset[tuple[Hashable, int]]:
+    return frozenset(Counter(tokens[name] for name in names).items())
+
+
+def _place(op: Op | str | None, name: str) -> str:
+    if op is None:
+        return f"output {name}"
+    argument = argument_in_words(name)
+    return f"{argument} of {op}" if op else argument
+
+
+def _of_baseline(operand: Operand) -> str:
+    return f"the baseline's {operand}" if operand.source and operand.source.op else str(operand)

@@ -1,0 +1,1 @@
+"""Reading .pte and .ptd files, with neither torch nor executorch."""

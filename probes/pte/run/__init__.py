@@ -1,0 +1,1 @@
+"""Running programs, and eager PyTorch, in their own environments."""

@@ -1,0 +1,97 @@
+"""From a probe's keys to its two sides: their files, and what runs them."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.family import Context, Job
+from bitwatch.probes.pte.reader.methods import data_files, read_program
+from bitwatch.probes.pte.reader.program import Program
+from bitwatch.probes.pte.run.session import Eager, Setup
+from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
+from bitwatch.probes.remote import Location, local_path
+from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.user_code import code_files, code_folder, interpreter_of
+from bitwatch.probes.user_files import link_or_copy, read_head
+
+_PROGRAM = "program.pte"
+
+
+class Sides:
+    def __init__(self, job: Job[PteSpec], context: Context) -> None:
+        self._job, self._spec, self._context = job, job.spec, context
+
+    def fetch(self, written: str) -> Path:
+        return Location.of(self._job.path_of(written), self._job.folder).fetch(self._context)
+
+    def candidate(self) -> Program:
+        return read_program(self.fetch(self._spec.candidate), [*map(self.fetch, self._spec.candidate_data)])
+
+    def baseline(self) -> Program | Eager | None:
+        """None where it is the last accepted export, and there is none yet."""
+        spec = self._spec
+        if spec.baseline == ACCEPTED:
+            return self._accepted()
+        if not spec.is_eager:
+            return read_program(self.fetch(spec.baseline), [*map(self.fetch, spec.baseline_data)])
+        written, function = spec.eager_function or (spec.baseline, None)
+        head = read_head(path := self.fetch(written), 4)
+        if function is None and not head.startswith(b"PK"):
+            raise UserError(f"{path} is not a .pt2 archive. Write it with torch.export.save.")
+        return Eager(path, function, (path.parent, code_folder(self._job)))
+
+    def etrecord(self) -> Path | None:
+        if self._spec.etrecord is None:
+            return None
+        if not read_head(path := self.fetch(self._spec.etrecord), 4).startswith(b"PK"):
+            raise UserError(f"{path} is not an ETRecord. Export with generate_etrecord=True, and save get_etrecord().")
+        return path
+
+    def setup(self, role: str, model: Program | Eager) -> Setup:
+        spec = self._spec
+        runtime: Runtime | Unavailable
+        try:
+            runtime = self._runtime(role, model)
+        except Unavailable as error:
+            runtime = error
+        return Setup(role, model, runtime, spec.seed, spec.timeout)
+
+    def _runtime(self, role: str, model: Program | Eager) -> Runtime:
+        spec, folder = self._spec, self._job.folder
+        if isinstance(model, Program):
+            return spec.runtime_of(role).resolve(folder)
+        # Beside the candidate's own torch, unless the probe says otherwise.
+        beside = spec.runtime_of("candidate")
+        own_torch = any(requirement.partition("=")[0].strip(" <>~!") == "torch" for requirement in spec.requirements)
+        if spec.python or own_torch or (spec.requirements and beside.version == "installed"):
+            return Runtime((interpreter_of(self._job),), None, "Install torch there, or list it in requirements.")
+        return beside.resolve(folder, sorted(spec.requirements))
+
+    def _accepted(self) -> Program | None:
+        if self._context.archive is None:
+            raise UserError(f'"{ACCEPTED}" is a baseline only in a suite. For a file of that name, write ./{ACCEPTED}.')
+        files = self._context.archive.last_accepted(self._job, self._job.cells[0])
+        if files is None:
+            return None
+        folder = self._context.scratch / ACCEPTED
+        for name, file in files.items():
+            link_or_copy(file, folder / Path(name).name)
+        return read_program(folder / _PROGRAM, [folder / Path(name).name for name in files if name != _PROGRAM])
+
+
+def files_to_keep(program: Program) -> Mapping[str, Path]:
+    return {_PROGRAM: program.path, **{f"data-{number}.ptd": file for number, file in enumerate(program.data_files)}}
+
+
+def local_files(spec: PteSpec, folder: Path) -> dict[str, list[Path]]:
+    baseline = spec.eager_function[0] if spec.eager_function else None if spec.baseline == ACCEPTED else spec.baseline
+    files = code_files(spec, folder)
+    code = [file for sent in files.values() for file in sent]
+    for written in filter(None, (baseline, spec.candidate, spec.inputs, spec.etrecord)):
+        if path := local_path(written, folder):
+            # The function's file travels with the code around it, which it may import or open.
+            files[written] = list(dict.fromkeys([path, *(code if written == baseline else ())]))
+    for written in (*spec.baseline_data, *spec.candidate_data):
+        if path := local_path(written, folder):
+            files[written] = data_files([path])
+    return files

@@ -1,0 +1,95 @@
+"""The keys of a `pte` probe."""
+
+import re
+import typing
+from typing import Annotated, Any, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from bitwatch.probes.errors import one_line, suggestion
+from bitwatch.probes.family import Name
+from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.pte.diff.changes import Kind
+from bitwatch.probes.pte.run.runtime import RuntimeChoice
+from bitwatch.probes.timed_cell import TimingKeys
+from bitwatch.probes.user_code import CodeSpec
+
+ACCEPTED = "accepted"
+_FUNCTION = re.compile(r"(?P<file>.+\.py):(?P<function>[\w.]+)", re.IGNORECASE)
+# Each of these would be a check that never runs, were nothing executed.
+_NEED_A_RUN = """inputs seed methods channels_last tolerance etrecord runtime baseline_runtime candidate_runtime
+timing_pairs max_slowdown"""
+
+
+def _one_or_many(paths: Any) -> Any:
+    return [paths] if isinstance(paths, str) else paths
+
+
+def _known_kind(kind: str) -> str:
+    if kind not in (kinds := typing.get_args(Kind)):
+        raise ValueError(f'"{one_line(kind, 80)}" is not a kind of change. {suggestion(kind, kinds)}')
+    return kind
+
+
+def _runtime(written: str) -> str:
+    RuntimeChoice.of(written)
+    return written
+
+
+Texts = Annotated[list[str], BeforeValidator(_one_or_many)]
+Runtime = Annotated[str, AfterValidator(_runtime)]
+
+
+class PteSpec(TimingKeys, CodeSpec):
+    baseline: Annotated[str, Field(min_length=1)]
+    candidate: Annotated[str, Field(min_length=1)]
+    baseline_data: Texts = []
+    candidate_data: Texts = []
+    allow: Annotated[list[Annotated[str, AfterValidator(_known_kind)]], BeforeValidator(_one_or_many)] = []
+    pool: Name = "cpu"
+
+    run: bool = False
+    runtime: Runtime | None = None
+    baseline_runtime: Runtime | None = None
+    candidate_runtime: Runtime | None = None
+    methods: Texts = []
+    inputs: str | None = None
+    seed: int = Field(default=0, ge=0, lt=2**31)
+    channels_last: bool = False
+    tolerance: Tolerance = Tolerance()
+    etrecord: str | None = None
+
+    @model_validator(mode="after")
+    def _keys_go_together(self) -> Self:
+        given = {key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default}
+        if self.baseline.lower().endswith(".py"):
+            raise ValueError("baseline: name the function too, as in model.py:build.")
+        if self.candidate == ACCEPTED or _FUNCTION.fullmatch(self.candidate):
+            raise ValueError("candidate: name a .pte file. Only the baseline can be eager PyTorch, or accepted.")
+        if not self.runs and (idle := sorted(given & set(_NEED_A_RUN.split()))):
+            raise ValueError(f"{idle[0]} has no effect unless both sides are run. Add run = true, or --run.")
+        if not self.is_eager and (idle := sorted(given & {"python", "requirements", "send"})):
+            raise ValueError(f'{idle[0]} is for an eager baseline. For ExecuTorch, write runtime = "python=PATH".')
+        if self.baseline_data and (self.is_eager or self.baseline == ACCEPTED):
+            raise ValueError("baseline_data goes with a .pte file as the baseline. Remove it.")
+        if self.is_eager and self.baseline_runtime:
+            raise ValueError("baseline_runtime does not apply to eager PyTorch. Use python or requirements.")
+        return self
+
+    @property
+    def eager_function(self) -> tuple[str, str] | None:
+        """The file as it is written, and the function."""
+        return (found["file"], found["function"]) if (found := _FUNCTION.fullmatch(self.baseline)) else None
+
+    @property
+    def is_eager(self) -> bool:
+        return bool(self.eager_function) or self.baseline.lower().endswith(".pt2")
+
+    @property
+    def runs(self) -> bool:
+        return self.run or self.is_eager
+
+    def runtime_of(self, role: str) -> RuntimeChoice:
+        return RuntimeChoice.of(
+            (self.baseline_runtime if role == "baseline" else self.candidate_runtime) or self.runtime
+        )

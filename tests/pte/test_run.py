@@ -1,0 +1,168 @@
+"""Both sides in a real ExecuTorch."""
+
+import json
+import os
+import subprocess
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from bitwatch import compare_pte
+from bitwatch.probes.pte.reader.methods import read_program
+from bitwatch.probes.pte.run import feeds
+
+from support import PTE, cli, findings, python_with_executorch, strict_json, write_program
+
+PAIRS = json.loads((PTE / "expected.json").read_text())
+EAGER = Path(__file__).with_name("eager_models.py")
+DAILY = ["port/base__weight_1ulp", "port/ptd__ptd_weight", "xnn/base__half", "port/rank2__rank3", "xnn/base__ptd"]
+slow = pytest.mark.slow
+
+
+def run(old, new, **keys):
+    sides = [side if ":" in str(side) or Path(side).suffix else PTE / f"{side}.pte" for side in (old, new)]
+    [result] = compare_pte(*sides, **{"run": True, "timing": False, "runtime": "1.5.1"} | keys).results
+    assert "traceback" not in result.details, result.details["traceback"]
+    return result
+
+
+def in_executorch(*arguments):
+    python = python_with_executorch()
+    subprocess.run([python, *arguments], check=True, env=os.environ | {"PYTHONDONTWRITEBYTECODE": ""})
+
+
+@slow
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.full] * (name not in DAILY)) for name in PAIRS if name[:2] != "vk"],
+)
+def test_outputs_of_known_pairs(name):
+    pair = PAIRS[name]
+    data = {
+        f"{role}_data": [PTE / each for each in pair[f"{side}_data"]]
+        for side, role in zip("ab", ("baseline", "candidate"), strict=True)
+    }
+    result = run(PTE / pair["a"], PTE / pair["b"], inputs=(PTE / pair["a"]).with_suffix(".npz"), **data)
+    assert result.status == {"same": "identical", "changed": "mismatch"}[pair["program"]]
+    found, expected = result.comparisons[0], pair["forward_output"]
+    assert (found.name, found.differing, found.elements) == ("forward[0]", expected["elements_differ"], expected["of"])
+    # Half-precision kernels differ from one processor to the next.
+    assert (found.max_abs_error or 0) == pytest.approx(expected["max_abs"], rel=1e-3, abs=3e-4 * ("half" in name))
+
+
+@slow
+def test_timings_and_the_op_profile_reach_mlflow():
+    from bitwatch.tracking.store import Store
+
+    files = PTE / "xnn/erf.pte", PTE / "xnn/erf.pte"
+    done = cli("pte", "diff", *files, "--run", "--runtime", "1.5.1", "--track", "--json")
+    [result] = strict_json(done.stdout)["results"]
+    assert (done.returncode, result["status"], result["facts"]["candidate_version"][:5]) == (0, "identical", "1.5.1")
+    profile = result["details"]["op_time_ms"]["candidate"]
+    assert profile["aten::erf.out"] > 0 and any("Convolution" in name for name in profile)
+    client = Store().client
+    metrics = client.get_run(result["run_id"]).data.metrics
+    assert metrics["latency_ms"] > 0 and (metrics["differing"], metrics["ops"], metrics["delegated_ops"]) == (0, 11, 10)
+    assert "etdump-candidate.etdp" in [each.path for each in client.list_artifacts(result["run_id"])]
+
+
+@slow
+def test_vulkan_is_unverified_unless_the_program_changed():
+    same = run("vk/base", "vk/again")
+    assert (same.status, "no VulkanBackend" in same.reason, same.comparisons) == ("unverified", True, [])
+    changed = run("xnn/multi", "vk/multi")
+    assert (changed.status, "no VulkanBackend" in changed.reason) == ("mismatch", True)
+
+
+@slow
+def test_every_method_is_run_and_allowed_changes_still_face_the_tolerance():
+    result = run("port/multi", "port/multi_swapped", allow=["swapped"])
+    assert result.status == "mismatch"
+    assert [(each.name, each.status) for each in result.comparisons] == [
+        ("forward[0]", "mismatch"),
+        ("second[0]", "mismatch"),
+    ]
+
+
+@slow
+@pytest.mark.parametrize(
+    "name",
+    [
+        "port_lists",
+        *(
+            pytest.param(name, marks=pytest.mark.full)
+            for name in "port_state1 port_cond port_bfloat16 xnn_int8 xnn_int8_dynamic".split()
+        ),
+    ],
+)
+def test_unusual_programs_run(name):
+    result = run(f"more/{name}", f"more/{name}")
+    assert result.status == "identical", result.reason
+    assert result.comparisons[0].baseline_mean_abs > 0 and result.details["op_time_ms"]["candidate"]
+
+
+@slow
+def test_a_channels_last_input_read_as_contiguous_is_caught():
+    assert run(f"{EAGER}:convolution", "more/xnn_conv_channels_last").status.agrees
+    for baseline, keys in (("convolution_fed_channels_last", {}), ("convolution", {"channels_last": True})):
+        result = run(f"{EAGER}:{baseline}", "more/xnn_conv", **keys)
+        assert (result.status, result.comparisons[0].max_abs_error > 1) == ("mismatch", True)
+        assert "declared contiguous, and was fed channels-last" in result.cause["summary"][0]
+
+
+@slow
+def test_gelus_lost_approximation_is_caught_and_the_etrecord_names_it():
+    in_executorch(Path(__file__).with_name("export_samples.py"), ".", "gelu")
+    result = run(f"{EAGER}:gelu", "xnn_gelu.pte", etrecord="xnn_gelu.etrecord")
+    assert (result.status, result.comparisons[0].max_abs_error) == ("mismatch", pytest.approx(4.7e-4, rel=0.02))
+    assert (result.cause["nodes"], result.cause["departs_in"]) == (["mul", "gelu"], "partition")
+
+
+@slow
+def test_a_plain_function_and_one_that_fails():
+    assert run(f"{EAGER}:two_outputs", "more/port_two_outputs").status.agrees
+    failed = run(f"{EAGER}:broken", "more/port_conv")
+    assert (failed.status, "no weights here" in failed.reason) == ("unverified", True)
+
+
+@pytest.mark.full
+def test_a_pt2_as_the_baseline():
+    in_executorch(EAGER)
+    assert run("convolution.pt2", "more/xnn_conv").status.agrees
+    assert run("convolution.pt2", "more/xnn_conv", channels_last=True).status == "mismatch"
+
+
+@pytest.mark.full
+def test_two_releases():
+    data = {"baseline_data": PTE / "xnn/ptd.d", "candidate_data": PTE / "xnn/ptd.d"}
+    result = run("xnn/ptd", "xnn/ptd", baseline_runtime="1.4.1", **data)
+    assert result.status.agrees, result.reason
+    assert (result.facts["baseline_version"][:5], result.facts["candidate_version"][:5]) == ("1.4.1", "1.5.1")
+    assert set(result.details["op_time_ms"]) == {"baseline", "candidate"}
+
+
+@slow
+def test_a_candidate_that_dies_or_refuses_is_a_crash_and_a_python_without_executorch_is_unverified():
+    dying = write_program("dying", "kill -SEGV $$")
+    assert run("port/base", "port/base", candidate_runtime=f"python={dying}").status == "crash"
+    bare = run("port/base", "port/base", runtime="python=/usr/bin/env")
+    assert (bare.status, "Install it there" in bare.reason) == ("unverified", True)
+    Path("bad.pte").write_bytes((PTE / "port/base.pte").read_bytes().replace(b"aten::relu", b"aten::mean"))
+    refused = run("port/base", "bad.pte")
+    assert (refused.status, refused.details["failure"]["side"]) == ("crash", "candidate")
+
+
+def test_inputs_are_taken_in_order_and_what_was_left_is_said():
+    method = read_program(PTE / "more/other_add.pte").methods["forward"]
+    ones = np.ones((2, 8), np.float32)
+    np.savez("numbered.npz", input_10=3 * ones, input_2=2 * ones)
+    np.savez("named.npz", y=ones.astype(np.float64), label=np.int64([1]), x=2 * ones, expected=9 * ones)
+    for file, firsts, said in (
+        ("numbered.npz", [2, 3], ""),
+        ("named.npz", [1, 2], "fed y, x, and not label, expected"),
+    ):
+        feed = feeds.from_file(feeds.read_inputs(Path(file)), Path(file), [method])
+        assert [array[0, 0] for array in feed.arrays] == firsts
+        assert said in findings(feed, "inputs") and bool(said) == bool(feed.findings)
+        assert [entry["dtype"] for entry in feed.entries(method, "candidate", Path())] == ["float32"] * 2
