@@ -12,8 +12,10 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 
+import ml_dtypes
 import numpy as np
 import safetensors.numpy
 
@@ -57,33 +59,43 @@ def fused(tensors: Tensors) -> Tensors:
     return result
 
 
-def cases(baseline: Tensors) -> Iterator[tuple[str, Tensors, str, bool]]:
-    """Each case's name, candidate and status, and whether the target applies."""
-    yield "the same", baseline, "identical", True
-    yield "renamed", renamed(baseline), "identical", True
-    yield "renamed and fused", renamed(fused(baseline)), "identical", True
+@dataclass(frozen=True)
+class Case:
+    name: str
+    candidate: Tensors
+    status: str = "identical"
+    has_target: bool = True
+    checks_hashes: bool = False
+
+
+def cases(baseline: Tensors) -> Iterator[Case]:
+    yield Case("the same", baseline)
+    yield Case("renamed", renamed(baseline))
+    yield Case("renamed, both SHA-256s checked", renamed(baseline), checks_hashes=True)
+    yield Case("renamed and fused", renamed(fused(baseline)))
+    yield Case("renamed and transposed", renamed({name: each.T.copy() for name, each in baseline.items()}))
     changed = {"layers.3.mlp.fc1.weight": np.nextafter(baseline["layers.3.mlp.fc1.weight"], np.float32(9))}
-    yield "renamed, one tensor changed", renamed(baseline | changed), "mismatch", True
-    yield (
-        "renamed and transposed",
-        renamed({name: each.T.copy() for name, each in baseline.items()}),
-        "identical",
-        False,
-    )
-    yield "cast to float16", {name: each.astype(np.float16) for name, each in baseline.items()}, "close", False
+    yield Case("renamed, one tensor changed", renamed(baseline | changed), "mismatch")
+    for dtype in map(np.dtype, (ml_dtypes.bfloat16, np.float16)):
+        cast = {name: each.astype(dtype) for name, each in baseline.items()}
+        yield Case(f"cast to {dtype}", cast, "close", has_target=False)
+
+
+def sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
 
 
 def hashing_seconds(paths: list[Path]) -> float:
     start = time.process_time()
     for path in paths:
-        with path.open("rb") as file:
-            hashlib.file_digest(file, "sha256")
+        sha256(path)
     return time.process_time() - start
 
 
-def command_seconds(paths: list[Path], status: str) -> float:
+def command_seconds(arguments: list[Path | str], status: str) -> float:
     before = os.times()
-    done = subprocess.run([sys.executable, "-m", "bitwatch", "weights", *paths, "--json"], capture_output=True)
+    done = subprocess.run([sys.executable, "-m", "bitwatch", "weights", *arguments, "--json"], capture_output=True)
     after = os.times()
     if (found := json.loads(done.stdout)["results"][0]["status"]) != status:
         sys.exit(f"The status is {found}, and should be {status}.")
@@ -104,17 +116,17 @@ def main() -> int:
         print(f"{len(baseline)} tensors, {size:.0f} MB; least CPU time of {arguments.repeats} runs\n")
         print("| Candidate | SHA-256 of both | bitwatch | Ratio | Target | Memory beyond mapped files |")
         print("|---|---|---|---|---|---|")
-        for name, candidate, status, has_target in cases(baseline):
-            safetensors.numpy.save_file(candidate, paths[1])
-            rounds = [(hashing_seconds(paths), command_seconds(paths, status)) for _ in range(arguments.repeats)]
+        for case in cases(baseline):
+            safetensors.numpy.save_file(case.candidate, paths[1])
+            hashes = [f"--baseline-sha256={sha256(paths[0])}", f"--candidate-sha256={sha256(paths[1])}"]
+            command = [*paths, *hashes * case.checks_hashes]
+            rounds = [(hashing_seconds(paths), command_seconds(command, case.status)) for _ in range(arguments.repeats)]
             floor, ours = map(min, zip(*rounds, strict=True))
             memory = int(subprocess.check_output([sys.executable, "-c", TRACED, *paths])) / 1e6
-            missed |= has_target and ours > TARGET * floor
-            target = f"{TARGET}x" if has_target else "none"
-            print(
-                f"| {name} | {floor:.2f} s | {ours:.2f} s | {ours / floor:.2f}x | {target} | {memory:.0f} MB |",
-                flush=True,
-            )
+            missed |= case.has_target and ours > TARGET * floor
+            target = f"{TARGET}x" if case.has_target else "none"
+            figures = f"{floor:.2f} s | {ours:.2f} s | {ours / floor:.2f}x | {target} | {memory:.0f} MB"
+            print(f"| {case.name} | {figures} |", flush=True)
     print("\nA target was missed." if missed else "\nEvery target was met.")
     return int(missed)
 

@@ -1,3 +1,4 @@
+import os
 from typing import Annotated
 
 import typer
@@ -28,6 +29,8 @@ def weights(
 
     It reads safetensors, PyTorch checkpoints, .npz and ONNX, and accounts for every tensor on both sides.
     """
+    # Nothing here multiplies matrices, and OpenBLAS's threads spin for a while once numpy is imported.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from bitwatch import compare_weights
     from bitwatch.cli.tables import finish
 

@@ -21,9 +21,11 @@ Sides = Mapping[str, Checkpoint]
 """The baseline and then the candidate, by those words."""
 
 
-def compare_checkpoints(job: Job[WeightsSpec], sides: Sides) -> Result:
+def compare_checkpoints(job: Job[WeightsSpec], sides: Sides, always_hash: bool) -> Result:
+    """Hashing takes ten times as long as comparing, so without `always_hash` it is done only to check a hash."""
     spec, renames = job.spec, Renames(job.spec.rename)
-    hashes = {role: side.sha256() for role, side in sides.items()}
+    expected = {"baseline": spec.baseline_sha256, "candidate": spec.candidate_sha256}
+    hashes = {role: side.sha256() for role, side in sides.items() if always_hash or expected[role]}
     ignored = {
         role: [each for each in side.tensors if any(matches(pattern, each) for pattern in spec.ignore)]
         for role, side in sides.items()
@@ -33,11 +35,11 @@ def compare_checkpoints(job: Job[WeightsSpec], sides: Sides) -> Result:
     baseline, candidate = ([each for each in side.tensors if each not in left_out] for side in sides.values())
     account = draw_up(baseline, candidate, renames, spec.tied)
     entries, status = account.entries, worst_status(account.entries)
-    # Damage to values that the other side confirms would have shown as a difference.
-    if status.fails or hashes["baseline"] == hashes["candidate"]:
+    # Two files are not damaged in the same way unless one is a copy of the other, so agreement needs no checksums.
+    if status.fails or len(set(hashes.values())) < 2:
         for side in sides.values():
             side.check_archives()
-    reason, wrong_hashes = wording.reason(entries, status), dict(_wrong_hashes(spec, sides, hashes))
+    reason, wrong_hashes = wording.reason(entries, status), dict(_wrong_hashes(expected, sides, hashes))
     if wrong_hashes:
         whose = " and the ".join(f"{role}'s" for role in wrong_hashes)
         status, reason = Status.MISMATCH, f"The {whose} SHA-256 is not the one expected. {reason}"
@@ -84,8 +86,10 @@ def _graph_constants(sides: Sides) -> dict[str, list[Tensor]]:
     }
 
 
-def _wrong_hashes(spec: WeightsSpec, sides: Sides, hashes: Mapping[str, str]) -> Iterator[tuple[str, str]]:
-    for role, expected in (("baseline", spec.baseline_sha256), ("candidate", spec.candidate_sha256)):
+def _wrong_hashes(
+    wanted: Mapping[str, str | None], sides: Sides, hashes: Mapping[str, str]
+) -> Iterator[tuple[str, str]]:
+    for role, expected in wanted.items():
         if expected and expected != hashes[role]:
             files = [file.name for file in sides[role].files]
             joined = f" It covers these files, one after another: {listing(files)}." * (len(files) > 1)

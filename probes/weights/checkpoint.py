@@ -13,14 +13,14 @@ from bitwatch.probes.user_files import read_head
 from bitwatch.probes.weights import folders, formats, torch_file
 from bitwatch.probes.weights.formats import Kind
 from bitwatch.probes.weights.inert_pickle import NeedsCode
-from bitwatch.probes.weights.mapping import Archive, bytes_of
+from bitwatch.probes.weights.mapping import MappedZip, bytes_of
 from bitwatch.probes.weights.tensor import Contents, Tensor
 
 
 class Checkpoint:
     def __init__(self, location: Location, context: Context) -> None:
         self._context = context
-        self._archives: dict[str, Archive] = {}
+        self._archives: dict[str, MappedZip] = {}
         self._beside: dict[str, Path] = {}
         self._contents = Contents()
         self.findings: list[Finding] = []
@@ -118,7 +118,7 @@ class Checkpoint:
                 case Kind.PICKLE:
                     return torch_file.read_legacy(bytes_of(path))
                 case Kind.ZIP:
-                    archive = self._archives[location.address] = Archive(path, self._context.scratch)
+                    archive = self._archives[location.address] = MappedZip(path, self._context.scratch)
                     return formats.read_archive(archive)
                 case _:
                     from bitwatch.probes.weights.onnx_file import read_onnx  # onnx is slow to import

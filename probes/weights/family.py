@@ -24,7 +24,8 @@ class WeightsFamily(Family[WeightsSpec]):
 
     def run(self, job: Job[WeightsSpec], context: Context) -> Iterator[Result]:
         written = {"baseline": job.spec.baseline, "candidate": job.spec.candidate}
-        yield compare_checkpoints(job, {role: _open(job, path, context) for role, path in written.items()})
+        sides = {role: _open(job, path, context) for role, path in written.items()}
+        yield compare_checkpoints(job, sides, always_hash=not context.strict)  # an alert says which file changed
 
     def explain(
         self, job: Job[WeightsSpec], result: Result, context: Context, inquiry: Inquiry

@@ -10,7 +10,7 @@ from bitwatch.probes.numerics import npy
 from bitwatch.probes.numerics.files import index_safetensors
 from bitwatch.probes.user_files import read_head
 from bitwatch.probes.weights import torch_file
-from bitwatch.probes.weights.mapping import Archive
+from bitwatch.probes.weights.mapping import MappedZip
 from bitwatch.probes.weights.tensor import NAMELESS, Contents, Tensor
 
 MAX_INDEX_BYTES = 64 << 20
@@ -83,7 +83,7 @@ def read_npy(path: Path) -> Contents:
     return contents
 
 
-def read_archive(archive: Archive) -> Contents:
+def read_archive(archive: MappedZip) -> Contents:
     if pickle := torch_file.pickle_in(archive):
         return torch_file.read_zipped(archive, pickle)
     contents = Contents()

@@ -139,14 +139,16 @@ def _rounding(baseline: Array, candidate: Array) -> _Rounding:
         for block in values.blocks(baseline, candidate):
             before, after = (values.converted(each, wide) for each in block)
             errors = np.abs(after - before)
-            if not np.isfinite(errors.max()):
+            if not np.isfinite(largest := errors.max()):
                 finite = np.isfinite(after)
                 lost = (np.isfinite(before) & ~finite) | (np.isinf(before) & (before != after))
                 found.overflowed += int(np.count_nonzero(lost))
                 errors = np.where(finite & ~lost, errors, 0)
+                largest = errors.max()
             found.differing += int(np.count_nonzero(errors != 0))
-            found.flushed += int(np.count_nonzero((after == 0) & (before != 0)))
-            found.largest = min(max(found.largest, float(errors.max())), sys.float_info.max)
+            if (zeros := after == 0).any():
+                found.flushed += int(np.count_nonzero(zeros & (before != 0)))
+            found.largest = min(max(found.largest, float(largest)), sys.float_info.max)
     found.differing += found.overflowed
     return found
 

@@ -63,6 +63,7 @@ class Leftovers:
         del self.singles[old], self.singles[new]
         self._in_memory |= {each.memory: each for each in (old, new) if each.memory}
         self._matching.add(Link(old, new, None))
+        self._matching.scheme.learn(old, new)
 
     def _by_name(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
         named = {each.known_as: each for each in news}

@@ -24,7 +24,7 @@ def bytes_of(path: Path) -> Array:
         return np.frombuffer(file.read() if small else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
 
 
-class Archive:
+class MappedZip:
     """Stored members are read where they lie. Compressed ones are unpacked into one temporary file."""
 
     def __init__(self, path: Path, scratch: Path) -> None:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, replace
 
 Words = tuple[str, ...]
 
-_TOKEN = re.compile(r"[0-9]{1,18}|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\x00-\x7f]+")
+_HASH = r"(?<![0-9A-Za-z])(?!00|[0-9]{6}\b)(?=[a-f]*[0-9])[0-9a-f]{6,}(?![0-9A-Za-z])"
+_TOKEN = re.compile(rf"{_HASH}|[0-9]+|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\x00-\x7f]+")
 _SPELLINGS = {
     "q": "query wq",
     "k": "key wk",
@@ -58,7 +59,7 @@ def label_of(name: str) -> Label:
 
 
 def _is_number(token: str) -> bool:
-    return token[0] in "0123456789"
+    return token.isascii() and token.isdecimal() and len(token) <= 6
 
 
 @functools.cache
@@ -89,4 +90,5 @@ def affinity(left: Words, right: Words) -> int:
 
 def most_affinity(words: Words, among: frozenset[str]) -> int:
     """A bound on its affinity to any name whose features are among those."""
-    return len(features(words) & among)
+    shared = features(words) & among
+    return len(shared) - 2 * bool(features(words) & _ROLES and not shared & _ROLES)

@@ -10,6 +10,8 @@ from bitwatch.probes.weights.tensor import Link, Tensor
 Order = Callable[[Tensor], Any]
 Moves = dict[Link, Tensor]
 _MOST_FIELDS = 4
+_IN_ORDER = 5  # serial numbers are in order if at most one in this many is not
+_LONG_SERIES = 20
 
 
 def reassign(links: Sequence[Link], candidates: Sequence[Tensor]) -> None:
@@ -26,8 +28,7 @@ def put_in_order(links: Sequence[Link]) -> None:
     for alike in _by_words([link for link in links if link not in serial]):
         olds, news = ({side.label.numbers for side in sides} for sides in zip(*map(_sides, alike), strict=True))
         # Tensors of different shapes may well be listed in another order, but not under each other's numbers.
-        for group in [alike] if olds == news else grouped(alike, lambda link: link.baseline.sizes).values():
-            moves |= _numbered_moves(group)
+        moves |= _numbered_moves([alike] if olds == news else _by_sizes(alike))
     reassign(list(moves), list(moves.values()))
 
 
@@ -59,6 +60,10 @@ def _by_words(links: Sequence[Link]) -> list[list[Link]]:
     return list(grouped(links, lambda link: (link.baseline.label.words, link.candidate.label.words)).values())
 
 
+def _by_sizes(links: Sequence[Link]) -> list[list[Link]]:
+    return list(grouped(links, lambda link: link.baseline.sizes).values())
+
+
 def _natural(tensor: Tensor) -> Any:
     return tensor.label.order
 
@@ -70,19 +75,28 @@ def _moves(links: Sequence[Link], old_order: Order, new_order: Order) -> Moves:
     return {link: wanted for link, wanted in zip(links, candidates, strict=True) if wanted is not link.candidate}
 
 
-def _numbered_moves(links: Sequence[Link]) -> Moves:
-    def by_fields(*fields: int) -> Moves:
-        return _moves(
-            links, lambda old: old.label.numbers, lambda new: [new.label.numbers[at : at + 1] for at in fields]
-        )
+def _moves_within(groups: Sequence[Sequence[Link]], old_order: Order, new_order: Order) -> Moves:
+    return {link: new for group in groups for link, new in _moves(group, old_order, new_order).items()}
 
-    fields = range(max(len(link.candidate.label.numbers) for link in links))
+
+def _numbered_moves(groups: Sequence[Sequence[Link]]) -> Moves:
+    def by_fields(*fields: int) -> Moves:
+        def numbers(tensor: Tensor) -> list[tuple[int, ...]]:
+            return [tensor.label.numbers[at : at + 1] for at in fields]
+
+        return _moves_within(groups, lambda tensor: tensor.label.numbers, numbers)
+
+    olds, news = ({_sides(link)[side].label.numbers for group in groups for link in group} for side in (0, 1))
+    fields = range(max(map(len, news)))
     moves = by_fields(*fields)
-    # `layer.3.expert.5` may become `expert.5.layer.3`. Two tensors that look so are likelier a swap, unless stacked.
-    if len(moves) > 2 or (moves and any(side.whole for side in _sides(links[0]))):
-        varying = [at for at in fields if len({link.candidate.label.numbers[at : at + 1] for link in links}) > 1]
-        if len(varying) <= _MOST_FIELDS:
-            return min((by_fields(*order) for order in itertools.permutations(varying)), key=len)
+    # `layer.3.expert.5` may become `expert.5.layer.3`. The same numbers in other places show that it did.
+    for order in itertools.permutations(fields) if olds != news and len(fields) <= _MOST_FIELDS else ():
+        if olds == {tuple(number for at in order for number in numbers[at : at + 1]) for numbers in news}:
+            return by_fields(*order)
+    # Without that sign, two tensors that look so are likelier a swap, unless they are stacked.
+    varying = [at for at in fields if len({numbers[at : at + 1] for numbers in news}) > 1]
+    if (len(moves) > 2 or any(side.whole for side in _sides(groups[0][0]))) and len(varying) <= _MOST_FIELDS:
+        return min((by_fields(*order) for order in itertools.permutations(varying)), key=len)
     return moves
 
 
@@ -91,14 +105,27 @@ def _serial_moves(family: Sequence[Link]) -> Moves:
     orders: list[Order] = [_natural, lambda tensor: tensor.known_as, lambda tensor: (tensor.position, tensor.place)]
     in_baseline = len({link.baseline.label.words for link in family}) == 1
     ways = [(_natural, order) if in_baseline else (order, _natural) for order in orders]
-    overall = min((_moves(family, *way) for way in ways), key=len)
-    if 2 * len(overall) <= len(family) and all(link.candidate.sizes == new.sizes for link, new in overall.items()):
-        return overall
-    groups = [
-        group
-        for alike in _by_words(family)
-        for group in grouped(alike, lambda link: link.baseline.sizes).values()
-        if len(group) > 1
-    ]
-    by_kind = min(({k: v for group in groups for k, v in _moves(group, *way).items()} for way in ways), key=len)
-    return by_kind if 5 * len(by_kind) <= sum(map(len, groups)) else {}
+    by_kind = [group for alike in _by_words(family) for group in _by_sizes(alike) if len(group) > 1]
+    for groups in ([family], by_kind):
+        moves = min((_moves_within(groups, *way) for way in ways), key=lambda each: len(_telling(each)))
+        if _are_exceptions(_telling(moves), groups):
+            return moves
+    return {}
+
+
+def _telling(moves: Moves) -> Moves:
+    """Those that are no mere exchange of equal tensors."""
+
+    def look(tensor: Tensor) -> object:
+        return tensor.array.shape, tensor.sample.tobytes() if tensor.is_uniform else tensor
+
+    return {link: new for link, new in moves.items() if look(link.candidate) != look(new)}
+
+
+def _are_exceptions(moves: Moves, groups: Sequence[Sequence[Link]]) -> bool:
+    """An exporter that takes q before k does so in every layer."""
+    links = [link for group in groups for link in group]
+    if _IN_ORDER * len(moves) > len(links) or any(link.candidate.sizes != new.sizes for link, new in moves.items()):
+        return False
+    systematic = any(2 * sum(link in moves for link in alike) > len(alike) for alike in _by_words(links))
+    return not systematic or (len(moves) == 2 and len(links) >= _LONG_SERIES)

@@ -1,5 +1,6 @@
 """Recognising a tensor that was both renamed and spoilt. This only words a fault: it never makes anything pass."""
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -13,6 +14,7 @@ from bitwatch.probes.weights.tensor import Tensor
 _SAMPLES = 64
 _LEAST_LIKENESS = 0.75
 _MOST_ORDERS = 24
+_MOST_RIVALS = 400
 
 
 def pairs(baseline: Sequence[Tensor], candidate: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
@@ -26,9 +28,15 @@ def pairs(baseline: Sequence[Tensor], candidate: Sequence[Tensor]) -> Iterator[t
             yield old, same
         else:
             unpaired.append(old)
-    by_size = grouped(free, lambda each: each.array.size)
-    for size, olds in grouped(unpaired, lambda each: each.array.size).items():
-        if news := by_size.get(size):
+    # Setting thousands of tensors against thousands takes minutes, so those are only sought within their own layer.
+    crowded = {size for size, count in Counter(each.array.size for each in free).items() if count > _MOST_RIVALS}
+
+    def pool(tensor: Tensor) -> tuple[int, tuple[int, ...]]:
+        return tensor.array.size, tensor.label.numbers[:1] if tensor.array.size in crowded else ()
+
+    pools = grouped(free, pool)
+    for key, olds in grouped(unpaired, pool).items():
+        if news := pools.get(key):
             yield from _most_alike(olds, news)
 
 

@@ -101,13 +101,15 @@ class Scheme:
             return pair in self._words, affinity(*pair), len(olds[pair[0]]) == len(news[pair[1]])
 
         for old, new in sorted(itertools.product(olds, news), key=likelihood, reverse=True):
-            yield from self._across_layers(olds[old], news[new], taken, insist=True)
+            if not (taken.issuperset(news[new]) or taken.issuperset(olds[old])):
+                yield from self._across_layers(olds[old], news[new], taken, insist=True)
 
     def _across_layers(
         self, olds: list[Tensor], news: list[Tensor], taken: set[Tensor], insist: bool
     ) -> Iterator[Pair]:
         def free(side: list[Tensor]) -> list[Tensor]:
-            return [each for each in side if each not in taken]
+            side[:] = itertools.filterfalse(taken.__contains__, side)
+            return side[:]
 
         if len(free(olds)) != len(free(news)):
             numbered = {each.label.numbers: each for each in free(news)}

@@ -5,21 +5,14 @@ Equal tensors may thus be paired in any way at first, and are put right unseen.
 """
 
 import itertools
-from collections import Counter, defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights import numbering
 from bitwatch.probes.weights.lookup import grouped
 from bitwatch.probes.weights.names import Label, Words, affinity, features, most_affinity
+from bitwatch.probes.weights.rings import Aspect, Edges, Habit, Node, rotate, untangle
 from bitwatch.probes.weights.tensor import Link, Tensor
-
-Node = tuple[Any, Any]
-"""One aspect of a link's two names."""
-Aspect = Callable[[Link], Node]
-Edges = Mapping[Node, Sequence[Node]]
-"""For each node, those whose candidates it would rather have, the best first."""
 
 # Tensors of different shapes are seldom swapped, and there are many more of them to resemble by chance.
 _CLEAR_GAIN = 2
@@ -31,15 +24,15 @@ def follow_names(links: Sequence[Link], fixed: Sequence[Link]) -> None:
     _follow_same_names(links)
     _follow_spelt_order(links)
     for pool in grouped(links, _sizes).values():
-        _untangle(pool, _words, lambda nodes: _closer_words(nodes, 1))
-    _untangle(links, _words, lambda nodes: _closer_words(nodes, _CLEAR_GAIN))
+        untangle(pool, _words, lambda nodes: _closer_words(nodes, 1))
+    untangle(links, _words, lambda nodes: _closer_words(nodes, _CLEAR_GAIN))
     for aspect, pool_of in _HABITS:
-        _follow_habit(links, everything, aspect, pool_of)
+        Habit(aspect, everything).follow(links, pool_of)
     numbering.put_in_order(links)
     # Where equal tensors went says little about their modules.
     telling = [link for link in everything if not link.baseline.is_uniform]
-    _follow_habit(links, telling, _blocks, None)
-    _follow_habit(links, telling, _modules, lambda link: (_sizes(link), _leaves(link)))
+    Habit(_blocks, telling).follow(links, None)
+    Habit(_modules, telling).follow(links, lambda link: (_sizes(link), _leaves(link)))
 
 
 def beyond_names(links: Sequence[Link]) -> list[Link]:
@@ -122,12 +115,7 @@ def _follow_same_names(links: Sequence[Link]) -> None:
             ring.append(link)
             link = holder.get(link.baseline.known_as)
         if ring and link is ring[0]:
-            _rotate(ring)
-
-
-def _rotate(ring: Sequence[Link]) -> None:
-    """Each link takes the candidate of the next."""
-    numbering.reassign(ring, [link.candidate for link in (*ring[1:], ring[0])])
+            rotate(ring)
 
 
 def _follow_spelt_order(links: Sequence[Link]) -> None:
@@ -152,86 +140,12 @@ def _closer_words(nodes: Sequence[Node], gain: int) -> Edges:
     available = frozenset[str]().union(*(features(new) for _, new in nodes))
     least = {node: affinity(*node) + gain for node in nodes}
     restless = [node for node in nodes if least[node] <= most_affinity(node[0], available)]
-    edges = {node: [other for other in restless if affinity(node[0], other[1]) >= least[node]] for node in restless}
-    return {node: sorted(others, key=lambda other: -affinity(node[0], other[1])) for node, others in edges.items()}
+    ranked = {
+        old: sorted(((affinity(old, other[1]), other) for other in restless), key=lambda pair: -pair[0])
+        for old in {old for old, _ in restless}
+    }
+    return {node: _at_least(least[node], ranked[node[0]]) for node in restless}
 
 
-def _follow_habit(
-    links: Sequence[Link], witnesses: Sequence[Link], aspect: Aspect, pool_of: Callable[[Link], Hashable] | None
-) -> None:
-    """If q becomes `query` and k becomes `key` elsewhere, they cannot be the other way round here."""
-    votes: dict[Hashable, Counter[Hashable]] = defaultdict(Counter)
-
-    def count() -> None:
-        for old, alike in grouped(map(aspect, witnesses), lambda node: node[0]).items():
-            votes[old] = Counter(new for _, new in alike)
-
-    def has_rival(node: Node) -> bool:
-        return len(votes[node[0]]) > (node[1] in votes[node[0]])
-
-    def more_usual(nodes: Sequence[Node], lone: bool) -> Edges:
-        suspects = sorted(
-            (node for node in nodes if has_rival(node) and not (lone and votes[node[0]][node[1]] > 1)),
-            key=lambda node: votes[node[0]][node[1]],
-        )
-        holders = grouped(suspects, lambda node: node[1])
-        return {
-            (old, new): [
-                holder
-                for usual, times in votes[old].most_common()
-                if usual != new and times >= max(votes[old][new], 2 * lone)
-                for holder in holders.get(usual, ())
-                if holder[0] != old
-            ]
-            for old, new in suspects
-        }
-
-    count()
-    if any(map(has_rival, map(aspect, links))):
-        # Lone exceptions to a clear habit are swaps even if they differ in shape or layer.
-        _untangle(links, aspect, lambda nodes: more_usual(nodes, lone=True), count)
-        for pool in grouped(links, pool_of).values() if pool_of else ():
-            _untangle(pool, aspect, lambda nodes: more_usual(nodes, lone=False), count)
-
-
-def _untangle(
-    links: Sequence[Link],
-    aspect: Aspect,
-    wishes: Callable[[Sequence[Node]], Edges],
-    moved: Callable[[], None] = lambda: None,
-) -> None:
-    """Grants wishes for one another's candidates for as long as some form a ring."""
-    for _ in links:
-        check_time()
-        nodes = grouped(sorted(links, key=_numbers_agree), aspect)
-        if not (ring := _a_ring(wishes(list(nodes)))):
-            return
-        groups = sorted(range(len(ring)), key=lambda at: len(nodes[ring[at]]))
-        members = [nodes[node] for node in (*ring[groups[0] :], *ring[: groups[0]])]
-        for link in list(members[0]):
-            chain = [link]
-            for group in members[1:]:
-                wanted = chain[-1].baseline.label.numbers
-                chain.append(next((each for each in group if each.candidate.label.numbers == wanted), group[0]))
-                group.remove(chain[-1])
-            _rotate(chain)
-        moved()
-
-
-def _numbers_agree(link: Link) -> tuple[bool, Iterable[int]]:
-    """Where the evidence is even, the blame goes to links whose numbers disagree too."""
-    return link.baseline.label.numbers == link.candidate.label.numbers, link.baseline.label.numbers
-
-
-def _a_ring(edges: Edges) -> list[Node]:
-    alive = dict(edges)
-    while dead := [node for node, others in alive.items() if not any(other in alive for other in others)]:
-        for node in dead:
-            del alive[node]
-    path: list[Node] = list(alive)[:1]
-    while path:
-        following = next(other for other in alive[path[-1]] if other in alive)
-        if following in path:
-            return path[path.index(following) :]
-        path.append(following)
-    return []
+def _at_least(least: int, ranked: Iterable[tuple[int, Node]]) -> list[Node]:
+    return [node for _, node in itertools.takewhile(lambda pair: pair[0] >= least, ranked)]

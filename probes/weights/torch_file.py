@@ -8,7 +8,7 @@ import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.weights.inert_pickle import Pickles
-from bitwatch.probes.weights.mapping import Archive
+from bitwatch.probes.weights.mapping import MappedZip
 from bitwatch.probes.weights.tensor import NAMELESS, Contents, Tensor
 from bitwatch.probes.weights.torch_objects import KNOWN, Storage, View, storage_of
 
@@ -17,11 +17,11 @@ MAX_ENTRIES = 1_000_000
 _LEGACY_MAGIC = 0x1950A86A20F9469CFC6C
 
 
-def pickle_in(archive: Archive) -> zipfile.ZipInfo | None:
+def pickle_in(archive: MappedZip) -> zipfile.ZipInfo | None:
     return next((each for each in archive.zip.infolist() if each.filename.partition("/")[2] == "data.pkl"), None)
 
 
-def read_zipped(archive: Archive, pickle: zipfile.ZipInfo) -> Contents:
+def read_zipped(archive: MappedZip, pickle: zipfile.ZipInfo) -> Contents:
     archive.check(only=pickle)
     folder = pickle.filename.removesuffix("data.pkl")
     members = {each.filename.removeprefix(folder): archive[each] for each in archive.zip.infolist()}

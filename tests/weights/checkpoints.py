@@ -73,6 +73,7 @@ SCHEMES = {
         ("weight", "kernel"),
         (r"\.", "/"),
     ),
+    "backwards": lambda name: "/".join(name.split(".")[::-1]),
     "foreign": _replacing(
         (r"layers\.(\d+)", lambda match: f"h.{2 * int(match[1])}"),
         ("attn.q_proj", "ash"),

@@ -1,5 +1,6 @@
 """Conversions that keep every value, and what is said of each."""
 
+import hashlib
 import itertools
 
 import ml_dtypes
@@ -148,6 +149,23 @@ def test_serial_numbers_in_no_order_pass_with_a_warning(seed):
     assert result.status == "identical"
     assert "a swap could go unseen" in findings(result, "unconfirmed")
     assert "layers.0.attn.q_proj.weight" in dict(result.details["unconfirmed"])
+
+
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_an_exporter_may_take_each_layer_in_an_order_of_its_own(layers):
+    baseline = {name: array for name, array in transformer(layers).items() if array.ndim == 2}
+    traced = sorted(baseline, key=lambda name: name.replace("q_proj", "a").replace("o_proj", "x").replace("w2", "w4"))
+    assert (
+        compare(baseline, {f"onnx::MatMul_{n}": baseline[name].T for n, name in enumerate(traced)}).status
+        == "identical"
+    )
+
+
+@pytest.mark.parametrize("digits", [8, 32])
+def test_names_that_are_hashes_say_nothing(digits):
+    baseline = transformer(12)
+    hashed = {hashlib.sha256(name.encode()).hexdigest()[:digits]: array for name, array in baseline.items()}
+    assert (compare(baseline, hashed).status, compare(hashed, baseline).status) == ("identical", "identical")
 
 
 @pytest.mark.parametrize(

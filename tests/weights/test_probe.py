@@ -91,6 +91,7 @@ def test_an_accepted_fault_does_not_hide_the_next():
     changed = MODEL | {QUERY: nudged(MODEL[QUERY])}
     [alert] = night(changed).alerts
     assert (alert.kind, alert.event, alert.cause) == ("mismatch", "opened", [f"Changed: {QUERY}."])
+    assert night(changed).results[0].facts["candidate_sha256"] == sha256("b.safetensors")
     again = MODEL | {QUERY: nudged(MODEL[QUERY], 1)}
     for known, worse in ((changed, again), (again, without(again, KEY))):
         accept_alerts([alert.id], why="known")

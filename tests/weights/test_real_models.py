@@ -128,3 +128,10 @@ def test_resnet_18_with_planted_faults():
         ("retyped", "fc.bias"),
         ("duplicated", "model.spare"),
     }
+
+
+def test_a_published_onnx_export_of_minilm():
+    sides = "hf://sentence-transformers/all-MiniLM-L6-v2", "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
+    result = compare(*sides)
+    assert faults(result) == {("dropped", "pooler.dense.weight"), ("dropped", "pooler.dense.bias")}
+    assert result.details["counts"]["transposed"] == 36
