@@ -4,12 +4,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from bitwatch.probes.weights import resemblance
-from bitwatch.probes.weights.lookup import grouped
+from bitwatch.probes.weights.lookup import grouped, look_of
 from bitwatch.probes.weights.matching import Matching, Side
 from bitwatch.probes.weights.patterns import matches
 from bitwatch.probes.weights.scheme import Pair
 from bitwatch.probes.weights.tensor import Link, Tensor
 from bitwatch.probes.weights.ties import are_tied_by_name
+from bitwatch.probes.weights.values import same_bits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,8 @@ class Leftovers:
         self._partner |= {new: old for old, new in self._partner.items()}
         placed = [*self._partner, *(cut.whole for cut in matching.cuts)]
         self._in_memory = {each.memory: each for each in placed if each.memory}
+        self._in_baseline = {link.baseline for link in matching.links}
+        self._partners_of_parts = grouped((each for each, other in self._partner.items() if other.whole), look_of)
         self.singles = {
             tensor: self._single(tensor, side, other)
             for side, other in ((matching.baseline, matching.candidate), (matching.candidate, matching.baseline))
@@ -39,7 +42,7 @@ class Leftovers:
         """For a tensor that was overwritten with another's values, that other."""
         scheme = matching.scheme
         surest_first = (self._by_name, self._by_resemblance, self._by_scheme, scheme.namesakes, scheme.by_spelling)
-        for find in (*surest_first, self._tied_differently):
+        for find in (*surest_first, self._into_gaps, self._tied_differently):
             for old, new in list(find(self._free(True), self._free(False))):
                 self._pair(old, new)
         self._tie_to_the_paired()
@@ -53,6 +56,13 @@ class Leftovers:
         across = (link.candidate if side.is_baseline else link.baseline for link in other.lookup.links_to(tensor))
         # Where the other side's tensor was cut, its parts hold the copy.
         copies = [self._partner.get(each, each) for each in across if each not in other.free]
+        # A part of a cut is in no lookup, but its partner is on this side.
+        alike = self._partners_of_parts.get(look_of(tensor), ())
+        copies += [
+            each
+            for each in alike
+            if (each in self._in_baseline) == side.is_baseline and same_bits(each.array, tensor.array)
+        ]
         declared = any(matches(pattern, each) for pattern in self._tied for each in (tensor, *copies))
         tied = bool(copies) and (declared or are_tied_by_name(tensor, copies))
         return Single(tensor, side.is_baseline, copies[0] if copies and (tied or not tensor.is_uniform) else None, tied)
@@ -76,6 +86,15 @@ class Leftovers:
         for old, new in self._matching.scheme.pair_up(olds, news, insist=False):
             if old.sizes == new.sizes or not (self.singles[old].tied or self.singles[new].tied):
                 yield old, new
+
+    def _into_gaps(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
+        """What is missing from a cut is likely to be a tensor of that shape whose name has a word of the whole's."""
+        slots = grouped(news, lambda each: each.sizes)
+        for sizes, alike in grouped(olds, lambda each: each.sizes).items():
+            if any(each.whole for each in (*alike, *slots.get(sizes, ()))):
+                for old, new in self._matching.scheme.pair_up(alike, slots.get(sizes, []), insist=True):
+                    if (old.whole or new.whole) and set(old.label.words) & set(new.label.words):
+                        yield old, new
 
     def _tied_differently(self, olds: list[Tensor], news: list[Tensor]) -> Iterator[Pair]:
         """If each side has a spare name, tied to another tensor, then one name has lost its values."""

@@ -23,10 +23,14 @@ def grouped(items: Iterable[Item], key: Callable[[Item], Key]) -> dict[Key, list
     return dict(groups)
 
 
+def look_of(tensor: Tensor) -> Hashable:
+    return tensor.array.dtype, tensor.array.shape, tensor.sample.tobytes()
+
+
 def twins_among(tensors: Iterable[Tensor]) -> list[Twins]:
     """Groups of the same type, shape and bits. Only tensors that look alike are hashed."""
     found: list[Twins] = []
-    for alike in grouped(tensors, lambda each: (each.array.dtype, each.array.shape, each.sample.tobytes())).values():
+    for alike in grouped(tensors, look_of).values():
         one_memory = len({(each.memory or each, each.array.strides) for each in alike}) == 1
         found += [alike] if one_memory else grouped(alike, lambda each: each.digest).values()
     return found

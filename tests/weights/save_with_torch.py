@@ -100,9 +100,7 @@ torch.save({"w": base, "trap": Trap()}, folder / "trap_legacy.pt", _use_new_zipf
 torch.jit.script(torch.nn.Linear(2, 2)).save(folder / "script.pt")
 torch.save({"w": torch.empty(2, device="meta")}, folder / "meta.pt")
 torch.save({"w": torch.ones(1).expand(1 << 20, 1 << 20)}, folder / "expanded.pt")
-loop, fan = [], [base]
+loop, fan = [], [[[]] * 1001] * 1001
 loop.append(loop)
-for _ in range(30):
-    fan = [fan, fan]
 torch.save(loop, folder / "loop.pt")
 torch.save(fan, folder / "fan.pt")

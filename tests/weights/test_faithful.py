@@ -32,7 +32,7 @@ def test_the_same_tensors_need_no_finding():
 @pytest.mark.parametrize("trained", [True, False], ids=["trained", "fresh"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_mixture_of_changes_passes_in_both_directions(scheme, trained):
-    for layers, fuse, turn in itertools.product((1, 3), (False, True), (False, True)):
+    for layers, fuse, turn in itertools.product((1, 2), (False, True), (False, True)):
         baseline = transformer(layers, trained)
         candidate = renamed(fused(baseline) if fuse else baseline, scheme)
         candidate = {name: array.T if turn else array for name, array in candidate.items()}

@@ -180,6 +180,12 @@ def test_a_fault_in_one_part_names_that_part(role):
     assert faults(compare(fused(MODEL), without(MODEL, name))) == {("dropped", lost)}
 
 
+def test_a_part_that_is_zeroed_or_overwritten_where_no_other_layer_shows_its_place():
+    whole = {"qkv": np.concatenate([Q, K, V])}
+    assert faults(compare({"q": Q, "k": K, "v": V}, {"qkv": np.concatenate([Q, 0 * K + 0, V])})) == {("changed", "k")}
+    assert faults(compare(whole, {"q": Q, "k": Q, "v": V})) == {("duplicated", "qkv[4:8]")}
+
+
 def test_a_part_cannot_be_used_twice():
     assert compare({"q": Q, "k": K}, {"all": np.concatenate([Q, K, K])}).status == "mismatch"
     assert compare({"q": Q, "k": K}, {"all": np.concatenate([Q, K]), "k": K}).status == "mismatch"

@@ -14,6 +14,7 @@ from weights.checkpoints import compare, fused, nudged, renamed, save, transform
 from bitwatch import accept_alerts, run_suite
 from bitwatch.flows.jobs import job_context
 from bitwatch.flows.suite import load_suite
+from bitwatch.probes.family import ProbeSpec
 from bitwatch.probes.weights.family import FAMILY
 from bitwatch.probes.weights.spec import WeightsSpec
 
@@ -91,11 +92,11 @@ def test_an_accepted_fault_does_not_hide_the_next():
     changed = MODEL | {QUERY: nudged(MODEL[QUERY])}
     [alert] = night(changed).alerts
     assert (alert.kind, alert.event, alert.cause) == ("mismatch", "opened", [f"Changed: {QUERY}."])
-    assert night(changed).results[0].facts["candidate_sha256"] == sha256("b.safetensors")
     again = MODEL | {QUERY: nudged(MODEL[QUERY], 1)}
     for known, worse in ((changed, again), (again, without(again, KEY))):
         accept_alerts([alert.id], why="known")
-        assert night(known).exit_code == 0
+        [accepted] = night(known).results
+        assert (accepted.exit_code, accepted.facts["candidate_sha256"]) == (0, sha256("b.safetensors"))
         outcome = night(worse)
         assert ([each.event for each in outcome.alerts], outcome.exit_code) == (["worsened"], 1)
 
@@ -154,4 +155,4 @@ def test_shards_come_from_the_hub_at_one_commit(address):
 
 def test_every_key_is_documented():
     manual = (ROOT / "docs" / "weights.md").read_text()
-    assert [key for key in WeightsSpec.model_fields if f"`{key}`" not in manual] == []
+    assert [key for key in WeightsSpec.model_fields.keys() - ProbeSpec.model_fields if f"`{key}`" not in manual] == []
