@@ -41,6 +41,8 @@ lint: $(READY)
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/compare_tensors.py
 	$(BIN)/python benchmarks/explain_minilm.py
+	$(BIN)/python benchmarks/diff_pte.py
+	$(BIN)/python benchmarks/compare_weights.py
 	$(BIN)/python benchmarks/tracking_cost.py
 	$(BIN)/python benchmarks/slowdown_detection.py
 

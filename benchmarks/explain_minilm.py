@@ -5,14 +5,9 @@ The fault is a zero Pad before a MaxPool, planted between two layers of all-Mini
 
 import json
 import os
-import resource
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -24,6 +19,8 @@ from bitwatch.flows.demo import HUB_MODEL
 from bitwatch.probes.remote import download_from_hub
 from bitwatch.probes.runtimes.environments import Environment
 
+from costs import SHARED_ONCE, Cost, run
+
 BASELINE, CANDIDATE = "1.19.2", "1.31.1"
 PLANTED = ["planted/Pad", "planted/MaxPool"]
 AFTER_LAYER = 3
@@ -33,13 +30,6 @@ MOST_CPU_RATIO = 1 / 3
 MOST_MEMORY_RATIO = 5
 """All processes together, over the model's size."""
 PEER = ("polygraphy==0.53.6", "onnx==1.19.1", "onnx-graphsurgeon==0.5.8", "ml_dtypes==0.6.0", "colored", "sympy")
-
-
-@dataclass(frozen=True)
-class Cost:
-    cpu_seconds: float
-    peak_bytes: int
-    output: str
 
 
 def plant(source: Path, folder: Path) -> None:
@@ -63,38 +53,12 @@ def plant(source: Path, folder: Path) -> None:
     (folder / "loader.py").write_text("import numpy\ndef load_data():\n    yield dict(numpy.load('inputs.npz'))\n")
 
 
-def run(command: Sequence[object], folder: Path, watch_memory: bool = False) -> Cost:
-    """The CPU time of the command and of all that it started."""
-    before, peak = resource.getrusage(resource.RUSAGE_CHILDREN), 0
-    variables = {name: value for name, value in os.environ.items() if name != "PYTHONDONTWRITEBYTECODE"}
-    with tempfile.TemporaryFile("w+") as output:
-        with subprocess.Popen(
-            list(map(str, command)), cwd=folder, env=variables, stdout=output, stderr=subprocess.DEVNULL
-        ) as process:
-            while watch_memory and process.poll() is None:
-                peak = max(peak, tree_memory(process.pid))
-                time.sleep(0.01)
-        after = resource.getrusage(resource.RUSAGE_CHILDREN)
-        output.seek(0)
-        return Cost(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime, peak, output.read())
-
-
-def tree_memory(pid: int) -> int:
-    """Proportional set size, so that pages which processes share count once."""
-    try:
-        own = Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")[2].split()[0]
-        children = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
-    except (OSError, IndexError):
-        return 0
-    return 1024 * int(own) + sum(tree_memory(int(child)) for child in children)
-
-
 def bitwatch(folder: Path, *options: str, watch_memory: bool = False) -> Cost:
     sides = ["--baseline", BASELINE, "--candidate", CANDIDATE, "--inputs", "inputs.npz"]
     return run(
         [sys.executable, "-m", "bitwatch", "ort", "model.onnx", *sides, "--no-timing", "--json", *options],
         folder,
-        watch_memory,
+        SHARED_ONCE if watch_memory else None,
     )
 
 

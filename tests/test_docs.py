@@ -8,6 +8,8 @@ import pytest
 
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.pte.spec import PteSpec
+from bitwatch.probes.weights.spec import WeightsSpec
 
 from support import ROOT, cli
 
@@ -41,8 +43,11 @@ def test_suites(text):
 
 
 def test_every_key_is_documented_and_every_link_leads_somewhere():
-    reference = (ROOT / "docs" / "suite.md").read_text()
-    assert [key for key in OrtSpec.model_fields if f"| `{key}` |" not in reference] == []
+    shared = (ROOT / "docs" / "suite.md").read_text()
+    for spec, page in ((OrtSpec, "suite"), (PteSpec, "pte"), (WeightsSpec, "weights")):
+        reference = (ROOT / "docs" / f"{page}.md").read_text()
+        missing = [key for key in spec.model_fields if f"| `{key}` |" not in reference]
+        assert [key for key in missing if f"| `{key}` |" not in shared or f"`{key}`" not in reference] == []
     for page in PAGES:
         for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
             headings = re.findall(r"^#+ (.*)", (page.parent / name if name else page).read_text(), re.MULTILINE)

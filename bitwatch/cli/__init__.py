@@ -1,5 +1,6 @@
 """The command line: one module a command, each importing what it needs only when it runs."""
 
+import gc
 import json
 import signal
 import sys
@@ -43,6 +44,7 @@ def bitwatch(
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # at Python's 700, collecting takes a tenth of a short command's time
     turn_telemetry_off()
     show_progress()
     # Ending by an exception removes scratch files and stops servers in good order.

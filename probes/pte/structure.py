@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Any
 
 from bitwatch.probes.errors import listing, one_line
@@ -47,7 +47,7 @@ def judge_structure(old: Program, new: Program, allow: Collection[str]) -> Struc
     verdict.findings[:0] = findings
     listed = [
         {"kind": each.kind, "method": each.method, "message": each.message, "allowed": _is_allowed(each, allow)}
-        | ({"measured": each.measured.model_dump(mode="json")} if each.measured else {})
+        | ({"measured": asdict(each.measured)} if each.measured else {})
         for each in changes[:MOST_LISTED_CHANGES]
     ]
     summary = {"baseline": summarize(old, new).model_dump(), "candidate": summarize(new, old).model_dump()}

@@ -8,9 +8,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitwatch import UserError, compare_pte
+from bitwatch import UserError, compare_pte, compare_tensors
+from bitwatch.probes.numerics.chunks import Scratch
 from bitwatch.probes.pte.diff import alignment
 from bitwatch.probes.pte.diff.compare import compare_programs
+from bitwatch.probes.pte.diff.constant_gap import measure_gap
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.reader.program import Blob, Constant, Method, Op, Program, Value
 
@@ -198,3 +200,19 @@ def test_each_scattered_edit_of_a_repetitive_network_is_one_finding(most_cells, 
             expected.append(edit)
         changes = compare_programs(network(layers), network(edited))
         assert sorted(re.search("added|removed|changed|$", change.text)[0] for change in changes) == sorted(expected)
+
+
+def test_a_constants_gap_is_that_of_the_full_comparison():
+    chance = np.random.default_rng(0)
+    for size in (1, 7, 70_000, 200_000):
+        for odd in (0.0, -0.0, 1e-45, 3e38, np.inf, np.nan):
+            old = chance.standard_normal((size, 1), np.float32)
+            new = np.where(chance.random(old.shape) < chance.choice([0, 1e-4, 1]), old[::-1], old)
+            old[at := chance.integers(size)], new[at] = -odd, odd
+            gap, full = measure_gap(old, new, Scratch()), compare_tensors(old, new)
+            assert (gap.differing, gap.max_ulp, gap.nonfinite_mismatches) == (
+                full.differing,
+                full.max_ulp,
+                full.nonfinite_mismatches,
+            )
+            assert (gap.max_abs_error, gap.worst_index) == (pytest.approx(full.max_abs_error, abs=0), full.worst_index)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -43,7 +44,8 @@ def test_outputs_of_known_pairs(name):
         f"{role}_data": [PTE / each for each in pair[f"{side}_data"]]
         for side, role in zip("ab", ("baseline", "candidate"), strict=True)
     }
-    result = run(PTE / pair["a"], PTE / pair["b"], inputs=(PTE / pair["a"]).with_suffix(".npz"), **data)
+    inputs = (PTE / re.sub(r"_et\d+", "", pair["a"])).with_suffix(".npz")
+    result = run(PTE / pair["a"], PTE / pair["b"], inputs=inputs, **data)
     assert result.status == {"same": "identical", "changed": "mismatch"}[pair["program"]]
     found, expected = result.comparisons[0], pair["forward_output"]
     assert (found.name, found.differing, found.elements) == ("forward[0]", expected["elements_differ"], expected["of"])
@@ -139,7 +141,10 @@ def test_two_releases():
     result = run("xnn/ptd", "xnn/ptd", baseline_runtime="1.4.1", **data)
     assert result.status.agrees, result.reason
     assert (result.facts["baseline_version"][:5], result.facts["candidate_version"][:5]) == ("1.4.1", "1.5.1")
-    assert set(result.details["op_time_ms"]) == {"baseline", "candidate"}
+    assert (list(result.details["op_time_ms"]), "no event tracer" in findings(result, "profile")) == (
+        ["candidate"],
+        True,
+    )
 
 
 @slow

@@ -106,6 +106,6 @@ def test_init_writes_a_valid_suite_and_replaces_nothing():
         init_suite()
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").glob("*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.toml")), ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
     assert load_suite(path).jobs()

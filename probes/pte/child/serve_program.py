@@ -24,6 +24,7 @@ KERNEL_LIBRARIES = {
     "quantized_decomposed": "executorch.kernels.quantized",
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
 }
+PROFILE_SECONDS = 0.5
 
 
 class Unsupported(Exception):
@@ -109,12 +110,15 @@ class Server:
         named = [(f"{number}", each) for number, each in enumerate(outputs) if each is not None]
         return {"outputs": [self._write(name, each, Path(folder)) for name, each in named]}
 
-    def profile(self, path: str, calls: int, debug_bytes: int = 0) -> dict[str, Any]:
+    def profile(self, path: str, most_calls: int, debug_bytes: int = 0) -> dict[str, Any]:
         """On a second copy of the program, so that the first is never slowed by the profiler."""
-        program, function = self._open(True, debug_bytes)
-        for _ in range(calls):
-            function(self._inputs())
+        (program, function), end = self._open(True, debug_bytes), time.monotonic() + PROFILE_SECONDS
+        for done in range(most_calls):
+            if done < 2 or time.monotonic() < end:
+                function(self._inputs())
         program.write_etdump_result_to_file(path, f"{path}.tensors")
+        if not Path(path).exists():
+            raise Unsupported("this build of ExecuTorch has no event tracer, which the wheels have from release 1.5")
         return {}
 
     def intermediates(self, etrecord: str, folder: str, debug_bytes: int) -> dict[str, Any]:

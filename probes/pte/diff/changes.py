@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from bitwatch.probes.errors import one_line
-from bitwatch.probes.result import Comparison
+from bitwatch.probes.pte.diff.constant_gap import Gap
 
 # In the order in which they are reported: what is likeliest to be the cause comes before what follows from it.
 Kind = Literal[
@@ -40,7 +40,7 @@ class Change:
     """Whatever tells it from another change that reads the same."""
     also: tuple[Kind, ...] = ()
     """Further kinds that a probe must allow before it allows this change."""
-    measured: Comparison | None = None
+    measured: Gap | None = None
 
     @property
     def message(self) -> str:

@@ -7,11 +7,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.numerics.chunks import CHUNK
-from bitwatch.probes.numerics.compare import compare_tensors
+from bitwatch.probes.numerics.chunks import CHUNK, Scratch
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.pte.diff.changes import Change, Kind
+from bitwatch.probes.pte.diff.constant_gap import measure_gap
 from bitwatch.probes.pte.diff.operand_changes import TensorPair
 from bitwatch.probes.pte.reader.program import DATA, Constant, byte_count
 
@@ -59,12 +58,13 @@ def constant_changes(pairs: Sequence[TensorPair], constant_methods: set[str]) ->
     yield from map(_swapped, cycles)
     in_cycles = {id(each) for cycle in cycles for each in cycle}
     had = {each.old.blob.digest: each for each in changed.values()}
+    scratch = Scratch()
     casts: dict[tuple[str, str], list[_Changed]] = defaultdict(list)
     for each in (each for each in changed.values() if id(each) not in in_cycles):
         if precision := _cast_to(each):
             casts[each.method, precision].append(each)
         elif not _only_laid_out_otherwise(each):
-            yield _altered(each, had.get(each.new.blob.digest), each.method in constant_methods)
+            yield _altered(each, had.get(each.new.blob.digest), each.method in constant_methods, scratch)
     for (method, precision), cast in casts.items():
         text = f"{len(cast)} constants are the baseline's, cast to {precision}: {listing((c.place for c in cast), 3)}."
         yield Change("precision", method, text, repr([each.digests for each in cast]))
@@ -93,7 +93,7 @@ def _swapped(cycle: list[_Changed]) -> Change:
     return Change("swapped", cycle[0].method if one_method else None, text, repr([each.digests for each in cycle]))
 
 
-def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool) -> Change:
+def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool, scratch: Scratch) -> Change:
     kind: Kind = "constant_method" if in_constant_method else "constant" if each.role == DATA else "quantization"
     subject = f"the {'constant' if each.role == DATA else 'scales'} {each.new} at {each.place}"
     old, new, measured = elements(each.old), elements(each.new), None
@@ -104,10 +104,10 @@ def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool) 
     elif old.dtype != new.dtype:
         text = f"{subject} was {each.old}, and its values are not those of a plain cast."
     else:
-        measured = compare_tensors(old, new, Tolerance(exact=True), name=each.place)
+        measured = measure_gap(old, new, scratch)
         unit = "elements" if old.shape == each.old.shape else "bytes"
         text = f"{subject} changed: {measured.differing:,} of {measured.elements:,} {unit}"
-        if measured.max_abs_error is not None and unit == "elements":
+        if unit == "elements":
             size = f" ULP ({measured.max_abs_error:.3g})" if "float" in each.new.dtype else ""
             text += f", by up to {measured.max_ulp:,}{size} at {measured.worst_index}"
         if measured.nonfinite_mismatches:

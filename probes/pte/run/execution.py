@@ -29,8 +29,6 @@ from bitwatch.probes.runtimes.speed import Pair
 from bitwatch.probes.timed_cell import time_sides
 from bitwatch.probes.verdict import Verdict, judge_failure, worst
 
-PROFILED_CALLS = 4
-
 
 @dataclass
 class Executed:
@@ -219,9 +217,9 @@ class Execution:
             if not isinstance(program, Program):
                 continue
             try:
-                done.attachments[f"etdump-{role}.etdp"] = dump = session.profile(PROFILED_CALLS)
+                done.attachments[f"etdump-{role}.etdp"] = dump = session.profile()
                 done.details["op_time_ms"][role] = time_by_op(dump, program.methods[name])
-            except (Failure, Damaged, OSError) as error:
+            except (Failure, Damaged) as error:
                 done.attachments.pop(f"etdump-{role}.etdp", None)
                 why = self._after(error).sentence if isinstance(error, Failure) else f"{error}."
                 self._findings.append(Finding(kind="profile", message=f"The {role} has no op profile. {why}"))

@@ -18,7 +18,8 @@ from bitwatch.probes.runtimes.packages import is_release
 
 SCRIPT = Path(__file__).parent.parent / "child" / "serve_program.py"
 # Threads that spin would take the cores from the other side, whose turn it then is.
-_VARIABLES = {"OPENBLAS_NUM_THREADS": "1", "OMP_WAIT_POLICY": "PASSIVE"}
+_VARIABLES = {"OMP_WAIT_POLICY": "PASSIVE"}
+MOST_PROFILED_CALLS = 30
 
 Entries = Sequence[dict[str, Any]]
 
@@ -121,9 +122,9 @@ class Session:
         folder = self.new_folder()
         return StoredTensors.listed(self._ask("running the method", "run", folder=str(folder))["outputs"], folder)
 
-    def profile(self, calls: int) -> Path:
+    def profile(self) -> Path:
         path = self.new_folder() / "etdump.etdp"
-        self._ask("profiling the method", "profile", path=str(path), calls=calls)
+        self._ask("profiling the method", "profile", path=str(path), most_calls=MOST_PROFILED_CALLS)
         return path
 
     def intermediates(self, etrecord: Path, debug_bytes: int) -> tuple[Entries, Path]:
