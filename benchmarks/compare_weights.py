@@ -6,11 +6,9 @@ Exits 1 if a target is missed. It needs about 1.5 GB of memory and 1 GB of tempo
 import argparse
 import hashlib
 import json
-import os
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,6 +16,8 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import safetensors.numpy
+
+from costs import hashing_seconds, run
 
 TARGET = 2
 WIDTH = 768
@@ -86,20 +86,11 @@ def sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-def hashing_seconds(paths: list[Path]) -> float:
-    start = time.process_time()
-    for path in paths:
-        sha256(path)
-    return time.process_time() - start
-
-
 def command_seconds(arguments: list[Path | str], status: str) -> float:
-    before = os.times()
-    done = subprocess.run([sys.executable, "-m", "bitwatch", "weights", *arguments, "--json"], capture_output=True)
-    after = os.times()
-    if (found := json.loads(done.stdout)["results"][0]["status"]) != status:
+    cost = run([sys.executable, "-m", "bitwatch", "weights", *arguments, "--json"], Path())
+    if (found := json.loads(cost.output)["results"][0]["status"]) != status:
         sys.exit(f"The status is {found}, and should be {status}.")
-    return after.children_user + after.children_system - before.children_user - before.children_system
+    return cost.cpu_seconds
 
 
 def main() -> int:
