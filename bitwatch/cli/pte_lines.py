@@ -19,7 +19,7 @@ def contents_lines(contents: Contents) -> Iterator[str]:
 
 def _interface_lines(method: Interface) -> Iterator[str]:
     yield f"method {method.name}"
-    for which, arguments in (("input", method.inputs), ("output", method.outputs)):
+    for which, arguments in (("input", method.inputs), ("output", method.outputs), ("state", method.state)):
         for each in arguments:
             order = f", dimensions in the order {each.traits['dim_order']}" if "dim_order" in each.traits else ""
             yield f"  {which} {each.name}: {each.text}{order}"

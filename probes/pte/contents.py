@@ -9,6 +9,7 @@ from typing import Any
 from pydantic import BaseModel, JsonValue
 
 from bitwatch.probes.pte.diff.constant_changes import few_elements
+from bitwatch.probes.pte.diff.dataflow import Dataflow
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.reader.program import DATA, PORTABLE, Constant, Method, Op, Program, Value
 from bitwatch.probes.pte.structure import missing_data
@@ -51,6 +52,8 @@ class Interface(BaseModel):
     name: str
     inputs: list[Argument]
     outputs: list[Argument]
+    state: list[Argument]
+    """The buffers that it changes and keeps from one call to the next."""
     delegates: list[Delegate]
     undelegated_kernels: dict[str, int]
     planned_bytes: int
@@ -114,6 +117,7 @@ def _interface(method: Method) -> Interface:
         name=method.name,
         inputs=[_argument(str(number), value, ids) for number, value in enumerate(method.inputs)],
         outputs=[_argument(str(number), value, ids) for number, value in enumerate(method.outputs)],
+        state=[_argument(str(number), value, ids) for number, value in enumerate(Dataflow(method).state())],
         delegates=[
             Delegate(
                 backend=each.backend,

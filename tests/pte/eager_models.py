@@ -22,9 +22,21 @@ def two_outputs(x):
     return {"sin": x.sin(), "cos": x.cos()}
 
 
+def counter_that_forgets(x):
+    return 2 * x
+
+
+def doubles_its_input(x):
+    return x.mul_(2).sin()
+
+
+def by_keyword():
+    return (lambda *, x: (x.sin(), x.cos())), {"x": torch.randn(2, 8)}
+
+
 def broken():
     raise RuntimeError("no weights here")
 
 
 if __name__ == "__main__":
-    torch.export.save(torch.export.export(convolution(), (torch.ones(1, 3, 8, 8),)), "convolution.pt2")
+    torch.export.save(torch.export.export(convolution(), (), {"input": torch.ones(1, 3, 8, 8)}), "convolution.pt2")

@@ -13,6 +13,7 @@ from executorch.backends.xnnpack.quantizer.xnnpack_quantizer import XNNPACKQuant
 from executorch.exir import ExecutorchBackendConfig, to_edge_transform_and_lower
 from executorch.exir.backend.test.op_partitioner_demo import AddMulPartitionerDemo
 from executorch.exir.passes.init_mutable_pass import InitializedMutableBufferPass
+from functorch.experimental import control_flow
 from torch import nn
 from torchao.quantization.pt2e.quantize_pt2e import convert_pt2e, prepare_pt2e
 
@@ -117,6 +118,15 @@ def main():
     save("xnn_int8_dynamic", quantised(chain([0, 1]), row, is_dynamic=True), row)
     for name, formula in (("add", lambda f, x, y: x * y + x), ("twice", lambda f, x, y: x * y + x + y)):
         save(f"other_{name}", Formula(formula), (*row, torch.randn(2, 8)), [AddMulPartitionerDemo()])
+    for name, scale in (("quarter", 0.25), ("whole", 1.5)):
+        save(f"xnn_times_{name}", Formula(lambda f, x, scale=scale: f[0](x) * scale), row)
+    for name, slope in (("xnn_slope", 0.1), ("port_slope", 0.1), ("port_slope_steep", 0.9)):
+        save(name, Formula(lambda f, x, slope=slope: nn.functional.leaky_relu(x, slope)), row)
+    save("port_slope_minus", Formula(lambda f, x: nn.functional.leaky_relu(x, 0.1) - x), row)
+    save("port_slope_minus_swapped", Formula(lambda f, x: x - nn.functional.leaky_relu(x, 0.1)), row)
+    for name, body in (("map", lambda y: y.sin().cos()), ("map_abs", lambda y: y.sin().abs().cos())):
+        save(f"port_{name}", Formula(lambda f, x, body=body: control_flow.map(body, x)), row)
+    save("port_doubles_its_input", Formula(lambda f, x: x.mul_(2).sin()), (row[0].clone(),))
     save("port_bfloat16", chain([0]).bfloat16(), (row[0].bfloat16(),))
     for backend in ("port", "xnn"):
         save(f"{backend}_conv", convolution(), image)

@@ -94,7 +94,9 @@ def read(path, data):
         for call in (each.instr_args for each in plan.chains[0].instructions):
             if type(call).__name__ == "KernelCall":
                 operator = plan.operators[call.op_index]
-                ops.append([f"{operator.name}.{operator.overload}".rstrip("."), leaves(call.args[:-1])])
+                # Other kernels take their outputs as arguments, and list them again as what they return.
+                arguments = call.args if operator.name.startswith(("executorch_prim", "aten::sym_")) else call.args[:-1]
+                ops.append([f"{operator.name}.{operator.overload}".rstrip("."), leaves(arguments)])
             elif type(call).__name__ == "DelegateCall":
                 delegate = plan.delegates[call.delegate_index]
                 blob = file.program.backend_delegate_data[delegate.processed.index].data

@@ -75,7 +75,12 @@ def test_known_pairs(name):
         ("vk_chain_sigmoid", "vk_chain", "op", r"op 6 \(aten.sigmoid.default\) was removed"),
         ("xnn_chain", "xnn_chain_longer", "op", r"op 4 \(XNNFullyConnected\), op 5 \(XNNTanh\) were added"),
         ("xnn_chain", "xnn_chain_rotated", "swapped swapped", r"in a ring"),
-        ("port_qk", "port_kq", "swapped swapped", r"between argument 0 of op 0 .* op 2 "),
+        (
+            "port_qk",
+            "port_kq",
+            "swapped swapped",
+            r"between argument 0 of op 0 .* which feeds op 1 \(aten::addmm.* op 2 ",
+        ),
         ("port_qk", "port_qk_reordered", "order", r"another order"),
         ("port_skip_input", "port_skip_hidden", "wiring memory", r"argument 1 of op 4 .* was input 0, and is now op 1"),
         ("port_two_outputs", "port_two_outputs_swapped", "operand_order", r"order of the outputs"),
@@ -85,6 +90,11 @@ def test_known_pairs(name):
         ("xnn_conv", "port_conv", "delegation op op memory", r"aten::convolution.out\) fell off the delegate Xnn"),
         ("vk_chain", "xnn_chain", "delegation memory", r"moved from VulkanBackend"),
         ("xnn_int8", "xnn_int8_recalibrated", "constant " * 2 + "quantization " * 3, r"bias of op 1"),
+        ("xnn_times_quarter", "xnn_times_whole", "argument", r"the scalar .* 0.25 -> 1.5"),
+        ("xnn_slope", "port_slope", "delegation memory", r"fell off"),
+        ("xnn_slope", "port_slope_steep", "argument delegation memory", r"\[0.1\] -> \[0.9\]"),
+        ("../xnn/sub_ab", "../port/sub_ba", "operand_order delegation", r"operand order of op 2"),
+        ("port_map", "port_map_abs", "op", r"aten::abs.out\) was added"),
         ("other_add", "other_twice", "wiring opaque memory", r"arguments of op 1"),
     ],
 )
@@ -149,10 +159,24 @@ def test_only_the_allowed_kinds_pass():
     assert findings(allowed, "constant").endswith("(allowed)")
     assert diff("xnn/base", "xnn/swap", allow="constant").status == "mismatch"
     assert diff("vk/base", "vk/half", allow=["precision", "memory"]).status == "close"
-    assert diff("vk/weight_big", "vk/half", allow=["precision", "memory"]).reason.endswith("not those of a plain cast.")
+    assert diff("vk/weight_big", "vk/half", allow=["precision", "memory"]).reason.endswith("no faithful cast of it.")
     assert diff("xnn/weight_big", "xnn/half", allow=["precision", "memory"]).status == "mismatch"
     assert diff("vk/base", "vk/erf", allow=["op", "memory"]).status == "mismatch"  # erf is also off the delegate
     assert diff("vk/base", "vk/erf", allow=["op", "memory", "delegation"]).status == "close"
+
+
+def test_allowing_new_weights_allows_neither_a_new_scalar_nor_a_nan():
+    assert diff("more/xnn_times_quarter", "more/xnn_times_whole", allow=["constant"]).status == "mismatch"
+    Path("nan.pte").write_bytes((PTE / "port/base.pte").read_bytes()[:-4] + np.float32("nan").tobytes())
+    for allow, status in ((["constant"], "mismatch"), (["constant", "nonfinite"], "close")):
+        [result] = compare_pte(PTE / "port/base.pte", "nan.pte", allow=allow).results
+        assert (result.status, "1 in being NaN or infinite" in findings(result, "constant")) == (status, True)
+
+
+def test_two_changes_that_read_alike_have_different_marks():
+    first, second = (diff("more/port_slope", f"more/port_slope_minus{each}") for each in ("", "_swapped"))
+    assert first.reason == second.reason
+    assert not set(second.marks) <= set(first.marks)
 
 
 @pytest.mark.parametrize(

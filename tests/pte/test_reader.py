@@ -48,7 +48,7 @@ def arguments(op):
         return leaves(value for name, value in op.inputs.items() if value.kind == "tensor" or name == "bias") + leaves(
             op.outputs
         )
-    in_place = op.name == "aten::copy_"
+    in_place = op.name in ("aten::copy_", "executorch_prim::et_copy_index.tensor")
     return leaves([*op.inputs.values(), *([] if in_place else op.outputs)])
 
 
@@ -66,8 +66,6 @@ def test_it_agrees_with_executorchs_own_deserialisers():
             assert [op.name for op in ops] == [op_name for op_name, _ in expected["ops"]]
             for op, (_, values) in zip(ops, expected["ops"], strict=True):
                 ours = arguments(op)
-                if op.name.startswith("executorch_prim"):  # these return their output, and do not take it
-                    ours = ours[: len(values)]
                 assert ours == [pytest.approx(each) if isinstance(each, float) else each for each in values], (name, op)
         assert not theirs[name]
 
@@ -157,6 +155,8 @@ def test_io_ops_and_consts_as_json_and_as_text():
     first = consts["constants"][0]
     assert (first["bytes"], first["used_by"][0]["op"]) == (864, "XNNConv2d")
     assert first["sha256"] == first["key"]  # ExecuTorch names XNNPACK's constants by their SHA-256
+    assert [each.text for each in read_pte(PTE / "more/port_state0.pte").methods[0].state] == ["float32 [2, 8]"]
+    assert method["state"] == []
     assert "aten::erf.out" in cli("pte", "io", PTE / "xnn/erf.pte").stdout
     assert "constant int64 [] = 3" in cli("pte", "ops", PTE / "more/port_lists.pte").stdout
     assert first["sha256"][:16] in cli("pte", "consts", PTE / "xnn/erf.pte").stdout

@@ -128,6 +128,26 @@ def test_a_plain_function_and_one_that_fails():
     assert (failed.status, "no weights here" in failed.reason) == ("unverified", True)
 
 
+@slow
+def test_state_shows_in_a_second_call():
+    result = run(f"{EAGER}:counter_that_forgets", "more/port_state0")
+    assert [(each.feed, each.status) for each in result.comparisons] == [(None, "identical"), ("call 2", "mismatch")]
+
+
+@slow
+def test_outputs_that_are_all_nan_verify_nothing():
+    np.save("nan.npy", np.full((2, 8), np.nan))
+    result = run(f"{EAGER}:two_outputs", "more/port_two_outputs", inputs="nan.npy")
+    assert (result.status, "all NaN" in result.reason) == ("unverified", True)
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("function", "name"), [("doubles_its_input",) * 2, ("by_keyword", "two_outputs")])
+def test_changed_inputs_and_keywords(function, name):
+    result = run(f"{EAGER}:{function}", f"more/port_{name}")
+    assert (result.status.agrees, len(result.comparisons)) == (True, 2)
+
+
 @pytest.mark.full
 def test_a_pt2_as_the_baseline():
     in_executorch(EAGER)

@@ -32,6 +32,9 @@ class Unsupported(Exception):
 
 
 class Server:
+    float_type: Any = None
+    """That of an eager model's weights, which may be wider than its export's."""
+
     def hello(self, executorch: bool) -> dict[str, Any]:
         import torch
 
@@ -80,16 +83,28 @@ class Server:
     ) -> dict[str, Any]:
         torch, start, given = self.torch, time.perf_counter(), None
         torch.manual_seed(seed)
-        model = torch.export.load(path).module() if function is None else _imported(path, function, folders)
-        if function and _needs_no_arguments(model):
+        tree, nesting = torch.utils._pytree, None
+        if function is None:
+            exported = torch.export.load(path)
+            model, nesting = exported.module(), exported.call_spec.in_spec
+        elif _needs_no_arguments(model := _imported(path, function, folders)):
             model = model()
             if isinstance(model, (tuple, list)) and len(model) == 2:
                 model, given = model
-                given = list(given) if isinstance(given, (tuple, list)) else [given]
+                positional = tuple(given) if isinstance(given, (tuple, list)) else (given,)
+                given, nesting = tree.tree_flatten(((), given) if isinstance(given, dict) else (positional, {}))
         if not callable(model):
             raise Unsupported(f"{function} gave a {type(model).__name__}. Return a module, or (module, inputs)")
         own = model if method == "forward" else getattr(model, method, None)
-        self.function = lambda inputs: (own or model)(*inputs)
+        types = {each.dtype for each in getattr(model, "parameters", list)() if each.is_floating_point()}
+        self.float_type = types.pop() if len(types) == 1 and not given else None
+
+        def call(inputs: list[Any]) -> Any:
+            fits = nesting is not None and nesting.num_leaves == len(inputs)
+            positional, named = tree.tree_unflatten(inputs, nesting) if fits else (inputs, {})
+            return (model if own is None else own)(*positional, **named)
+
+        self.function = call
         return {
             "load_ms": 1000 * (time.perf_counter() - start),
             "has_method": own is not None,
@@ -105,8 +120,10 @@ class Server:
     def call(self) -> Any:
         return self.function(self.inputs)
 
-    def run(self, folder: str) -> dict[str, Any]:
+    def run(self, folder: str, changed_inputs: list[int]) -> dict[str, Any]:
+        """A program returns the inputs that it changes before its outputs, so an eager model is made to as well."""
         outputs = self.torch.utils._pytree.tree_leaves(self.call())
+        outputs[:0] = [self.inputs[number] for number in changed_inputs]
         named = [(f"{number}", each) for number, each in enumerate(outputs) if each is not None]
         return {"outputs": [self._write(name, each, Path(folder)) for name, each in named]}
 
@@ -151,6 +168,7 @@ class Server:
         torch, data, order = self.torch, bytearray(Path(entry["file"]).read_bytes()), entry["order"]
         dtype = getattr(torch, entry["dtype"])
         tensor = (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(entry["shape"])
+        tensor = tensor.to(self.float_type) if self.float_type and tensor.is_floating_point() else tensor
         back = [order.index(axis) for axis in range(len(order))]
         return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 

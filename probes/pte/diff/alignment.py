@@ -12,8 +12,11 @@ from bitwatch.probes.pte.reader.program import Op
 
 # Only ops of one family pair. Being paired at all outweighs having the same constants, so that two layers which
 # exchanged weights stay where they are; among repeated layers, the constants then tell which one is new.
-_WEIGHTS = np.array([6, 1, 1, 1, 1, 3], np.int32)
+_WEIGHTS = np.array([6, 1, 1, 1, 1, 2, 1], np.int32)
+# Layers with weights are the skeleton. Conversions and reshapes come and go between them.
+_TIMES_FOR_A_LAYER = 3
 _MOST_CELLS = 1 << 22
+_NOTHING = 0
 
 Pairs = dict[Op, Op]
 
@@ -22,7 +25,7 @@ def align(old: Dataflow, new: Dataflow, fixed: Pairs | None = None) -> Pairs:
     """The best pairing that keeps both orders, among the ops that `fixed` leaves."""
     pairs, taken = dict(fixed or {}), set((fixed or {}).values())
     left, right = [op for op in old.method.ops if op not in pairs], [op for op in new.method.ops if op not in taken]
-    numbers: dict[object, int] = {}
+    numbers: dict[object, int] = {(): _NOTHING}
     for i, j in _best_path(_features(left, old, numbers), _features(right, new, numbers)):
         pairs[left[i]] = right[j]
     return pairs
@@ -41,13 +44,15 @@ def _features(ops: Sequence[Op], flow: Dataflow, numbers: dict[object, int]) -> 
     rows = []
     for op in ops:
         operands = flow.operands[op].values()
+        constants = tuple(each.content for each in operands if each.content and not each.is_literal)
         features = (
             family(op),
             (op.name, op.backend),
             tuple(each.traits.get("shape") for each in op.outputs),
             tuple(each.content for each in operands if each.is_literal),
             tuple(each.source.op and family(each.source.op) for each in operands if each.source),
-            tuple(each.content for each in operands if each.content and not each.is_literal),
+            constants[:1],
+            constants,
         )
         rows.append([numbers.setdefault(feature, len(numbers)) for feature in features])
     return np.array(rows, np.int32).reshape(len(ops), len(_WEIGHTS))
@@ -82,7 +87,8 @@ def _rows(left: Array, right: Array) -> Iterator[Array]:
     yield row
     for features in left:
         same = np.flatnonzero(columns[0] == features[0])
-        scores = row[same] + _WEIGHTS @ (columns[:, same] == features[:, None])
+        weights = _WEIGHTS * (1 if features[-1] == _NOTHING else _TIMES_FOR_A_LAYER)
+        scores = row[same] + weights @ (columns[:, same] == features[:, None])
         row = row.copy()
         row[same + 1] = np.maximum(row[same + 1], scores)
         yield np.maximum.accumulate(row, out=row)

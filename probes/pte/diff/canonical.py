@@ -11,7 +11,7 @@ def program_sha256(program: Program) -> str:
     return hashlib.sha256(repr((program.version, methods, opaque)).encode()).hexdigest()
 
 
-def method_sha256(method: Method) -> str:
+def method_sha256(method: Method, with_constants: bool = True) -> str:
     changing = {*method.inputs, *(value for op in method.ops for value in op.outputs)}
     changing |= {value.root for value in changing}
     numbers: dict[Value, int] = {}
@@ -24,7 +24,7 @@ def method_sha256(method: Method) -> str:
         # Whether two uses of a fixed value share one entry is a matter of storage.
         if value in changing or (value.kind == "tensor" and not value.constants):
             numbers[value] = len(numbers)
-        constants = {role: constant.identity for role, constant in value.constants.items()}
+        constants = {role: constant.identity for role, constant in value.constants.items() if with_constants}
         return value.kind, value.literal, value.traits, constants, value.place, value.outer and described(value.outer)
 
     digest = hashlib.sha256(repr(([*map(described, method.inputs)], method.arenas, method.settings)).encode())
@@ -34,6 +34,8 @@ def method_sha256(method: Method) -> str:
     for each in method.partitions:
         whole = each.backend, sorted(each.settings.items()), each.opaque, each.scratch
         digest.update(repr((whole, [*map(described, each.arguments)])).encode())
-    unused = sorted({constant.identity for constant, _, _, place in method.constant_uses() if place == UNUSED})
+    unused = sorted(
+        {constant.identity for constant, _, _, place in method.constant_uses() if place == UNUSED and with_constants}
+    )
     digest.update(repr(([*map(described, method.outputs)], unused)).encode())
     return digest.hexdigest()

@@ -13,6 +13,7 @@ Kind = Literal[
     "constant_method",
     "swapped",
     "constant",
+    "nonfinite",
     "argument",
     "operand_order",
     "delegation",

@@ -3,9 +3,10 @@
 import typing
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.pte.diff.alignment import align, same_histories
+from bitwatch.probes.pte.diff.alignment import Pairs, align, same_histories
 from bitwatch.probes.pte.diff.canonical import method_sha256
 from bitwatch.probes.pte.diff.changes import Change, Kind
 from bitwatch.probes.pte.diff.constant_changes import constant_changes
@@ -57,6 +58,9 @@ def _content_differs(pair: TensorPair) -> bool:
 def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[TensorPair]]:
     name = new.name
     changes, tensors = _graph_changes(Dataflow(old), Dataflow(new))
+    # Words cannot tell all that a new op computes, and accepting one graph must not accept the next.
+    graph = method_sha256(new, with_constants=False)
+    changes = [each if each.kind == "argument" else replace(each, content=each.content + graph) for each in changes]
     if old.is_constant and new.is_constant and (values := [listing(m.outputs) for m in (old, new)])[0] != values[1]:
         text = f"the constant method's value changed: {values[0]} -> {values[1]}."
         return [Change("constant_method", name, text, method_sha256(new))], []
@@ -84,15 +88,22 @@ def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[Tenso
 def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[TensorPair]]:
     """Ops that merely changed places look rewired to an alignment in order, so then one by dataflow is tried too."""
 
-    def with_pairs(by_history: bool) -> tuple[list[Change], list[TensorPair]]:
-        pairs = align(old, new, same_histories(old, new) if by_history else None)
+    def with_pairs(pairs: Pairs) -> tuple[list[Change], list[TensorPair]]:
         operands = OperandComparison(old, new, pairs)
         return op_changes(old, new, pairs) + operands.changes, operands.tensors
 
-    in_order = with_pairs(False)
-    if not in_order[0]:
+    def rewired(changes: list[Change]) -> int:
+        return sum(change.kind in ("wiring", "operand_order") for change in changes)
+
+    in_order = with_pairs(pairs := align(old, new))
+    if not rewired(in_order[0]) and len(pairs) == min(len(old.method.ops), len(new.method.ops)):
         return in_order
-    return min(in_order, with_pairs(True), key=lambda found: len(found[0]) + sum(map(_content_differs, found[1])))
+    by_history = with_pairs(align(old, new, same_histories(old, new)))
+    return min(
+        in_order,
+        by_history,
+        key=lambda found: (rewired(found[0]), len(found[0]) + sum(map(_content_differs, found[1]))),
+    )
 
 
 def _setting_changes(old: Method, new: Method, explained: bool) -> Iterator[Change]:

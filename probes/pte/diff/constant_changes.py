@@ -1,5 +1,6 @@
 """Constants whose bytes changed: swapped with others, cast to another precision, or altered."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.numerics.chunks import CHUNK, Scratch
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.pte.diff.changes import Change, Kind
-from bitwatch.probes.pte.diff.constant_gap import measure_gap
+from bitwatch.probes.pte.diff.constant_gap import Gap, measure_gap
+from bitwatch.probes.pte.diff.op_names import family
 from bitwatch.probes.pte.diff.operand_changes import TensorPair
 from bitwatch.probes.pte.reader.program import DATA, Constant, byte_count
 
@@ -95,27 +97,48 @@ def _swapped(cycle: list[_Changed]) -> Change:
 
 def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool, scratch: Scratch) -> Change:
     kind: Kind = "constant_method" if in_constant_method else "constant" if each.role == DATA else "quantization"
-    subject = f"the {'constant' if each.role == DATA else 'scales'} {each.new} at {each.place}"
+    if kind == "constant" and _is_scalar(each):
+        kind = "argument"
+    noun = "scalar" if kind == "argument" else "constant" if each.role == DATA else "scales"
+    subject = f"the {noun} {each.new} at {each.place}"
     old, new, measured = elements(each.old), elements(each.new), None
     if not each.uses[0].same_backend and (each.old.dtype, each.old.shape) != (each.new.dtype, each.new.shape):
         text = f"{subject} was {each.old}, in another backend's layout, so its values cannot be compared."
     elif old.shape != new.shape:
         text = f"{subject} changed, from {each.old}."
     elif old.dtype != new.dtype:
-        text = f"{subject} was {each.old}, and its values are not those of a plain cast."
+        text = f"{subject} was {each.old}, and is no faithful cast of it."
     else:
         measured = measure_gap(old, new, scratch)
         unit = "elements" if old.shape == each.old.shape else "bytes"
         text = f"{subject} changed: {measured.differing:,} of {measured.elements:,} {unit}"
-        if unit == "elements":
+        if unit == "elements" and measured.differing > measured.nonfinite_mismatches:
             size = f" ULP ({measured.max_abs_error:.3g})" if "float" in each.new.dtype else ""
-            text += f", by up to {measured.max_ulp:,}{size} at {measured.worst_index}"
+            text += f", by up to {measured.max_ulp:,}{size}" + f" at {measured.worst_index}" * (old.size > 1)
         if measured.nonfinite_mismatches:
             text += f"; {measured.nonfinite_mismatches:,} in being NaN or infinite"
         text += "." if few_elements(each.new) is None else f"; {few_elements(each.old)} -> {few_elements(each.new)}."
+    also: tuple[Kind, ...] = ("nonfinite",) if _count_nonfinite(new, measured) > _count_nonfinite(old, measured) else ()
+    if also and not measured:
+        text += " More of them are NaN or infinite."
     if former and former is not each:
         text += f" It now has the bytes that {former.place} had."
-    return Change(kind, each.method, text, repr(each.digests), measured=measured)
+    return Change(kind, each.method, text, repr(each.digests), also, measured)
+
+
+def _is_scalar(each: _Changed) -> bool:
+    """The exporter makes a tensor of the 0.25 in `x * 0.25`. A layer with one output has a weight of that size too."""
+    op = each.uses[0].op
+    in_layer = op and (family(op) in ("linear", "convolution", "prelu") or "norm" in family(op))
+    return math.prod(each.new.shape) == 1 and not in_layer
+
+
+def _count_nonfinite(array: Array, measured: Gap | None) -> int:
+    if "float" not in array.dtype.name or (measured and not measured.nonfinite_mismatches):
+        return 0
+    flat = array.reshape(-1)
+    with np.errstate(all="ignore"):
+        return sum(int(np.count_nonzero(~np.isfinite(flat[at : at + CHUNK]))) for at in range(0, flat.size, CHUNK))
 
 
 def elements(constant: Constant) -> Array:
@@ -155,7 +178,8 @@ def _cast_to(each: _Changed) -> str | None:
     if old.shape != new.shape or old.shape != each.old.shape:
         return None
     through = (each.new.dtype,) if old.dtype != new.dtype else _HALVES if each.new.dtype == "float32" else ()
-    return next((name for name in through if _is_cast(old.reshape(-1), new.reshape(-1), name)), None)
+    cast = next((name for name in through if _is_cast(old.reshape(-1), new.reshape(-1), name)), None)
+    return cast if cast and _count_nonfinite(new, None) <= _count_nonfinite(old, None) else None
 
 
 def _is_cast(old: Array, new: Array, through: str) -> bool:

@@ -77,6 +77,11 @@ class Dataflow:
                 operands |= {f"{name}[{number}]": leaf for number, leaf in enumerate(leaves)}
         return operands
 
+    def state(self) -> list[Value]:
+        """What is read before it is written, other than the inputs."""
+        read = [each.value.root for side in self.operands.values() for each in side.values() if not each.source]
+        return [each for each in dict.fromkeys(read) if each.kind == "tensor" and each.place and each in self._writers]
+
     def histories(self) -> dict[Op, int]:
         """Equal for two ops that compute the same from the method's inputs, wherever in their lists they stand."""
         found: dict[Op | None, int] = {None: 0}

@@ -21,10 +21,11 @@ def op_changes(old: Dataflow, new: Dataflow, pairs: Pairs) -> list[Change]:
         for after in sorted({*removed, *added}, key=lambda op: op.index if op else -1)
     ]
     changes += _renamed(name, pairs | _crossed_over(removed, added))
-    if not changes:
-        changes += _regrouped(old.method, new.method, pairs)
     in_order = [pairs[op] for op in old.method.ops if op in pairs]
-    if early := [later for earlier, later in itertools.pairwise(in_order) if later.index < earlier.index]:
+    early = [later for earlier, later in itertools.pairwise(in_order) if later.index < earlier.index]
+    if not changes:
+        changes += _regrouped(old.method, new.method, {} if early else pairs)
+    if early:
         changes.append(Change("order", name, f"ops run in another order: {listing(early, 4)} moved earlier."))
     return changes
 
@@ -94,22 +95,22 @@ def _renamed(name: str, pairs: Pairs) -> Iterator[Change]:
         elif left.name != right.name:
             stories[left.backend, right.backend, left.name, right.name].append((left, right))
     for (before, now, *names), moved in stories.items():
-        ops, content = [right for _, right in moved], repr([(str(left), str(right)) for left, right in moved])
+        ops = [right for _, right in moved]
         subject, before, now = listing(ops, 6), one_line(before, 80), one_line(now, 80)
         if names:
             fused = [has_fused_activation(op) for op in moved[0]]
             note = {(True, False): ", with a fused activation", (False, True): ", with no fused activation"}
             text = f"{subject} {_were(ops)} {one_line(names[0], 100)}{note.get((fused[0], fused[1]), '')}."
-            yield Change("op", name, text, content)
+            yield Change("op", name, text)
         elif now == PORTABLE:
             text = (
                 f"{subject} fell off the delegate {before}, to {_were(ops, 'a portable kernel', 'portable kernels')}."
             )
-            yield Change("delegation", name, text, content)
+            yield Change("delegation", name, text)
         else:
             source = "portable kernels" if before == PORTABLE else before
             were = listing(dict.fromkeys(one_line(left.name, 100) for left, _ in moved), 6)
-            yield Change("delegation", name, f"{subject} moved from {source} ({were}) to the delegate {now}.", content)
+            yield Change("delegation", name, f"{subject} moved from {source} ({were}) to the delegate {now}.")
 
 
 def _regrouped(old: Method, new: Method, pairs: Pairs) -> Iterator[Change]:

@@ -1,6 +1,7 @@
 """What an op computes, whichever backend's name it goes by."""
 
 import functools
+import math
 import re
 
 from bitwatch.probes.pte.reader.program import Op, Value
@@ -31,6 +32,8 @@ _FAMILIES = {
     "clone": "clone_dim_order Copy",
 }
 _FAMILY_OF = {member: family for family, members in _FAMILIES.items() for member in members.split()}
+PREPARING = ("permute", "prepack", "to_dim_order", "view", "t")
+_WITH_COEFFICIENTS = ("leaky_relu", "elu", "constant_pad_nd", "clamp")
 
 
 @functools.cache
@@ -47,6 +50,20 @@ def family(op: Op) -> str:
 
 def has_fused_activation(op: Op) -> bool:
     return op.name.startswith("et_vk.conv_with_clamp") or op.inputs.get("clamp", Value("none")).kind != "none"
+
+
+def coefficients(op: Op) -> list[float] | None:
+    """The numbers in its formula, in a form that backends share. None for an op whose arguments are only sizes."""
+    kind, is_xnnpack = family(op), op.name.startswith("XNN")
+    if kind not in _WITH_COEFFICIENTS:
+        return None
+    if bare_name(op.name) == "relu":
+        return [0.0]
+    names = ["clamp"] if kind == "clamp" else ["negative_slope", "alpha", "padding_value"]
+    names = names if is_xnnpack else {"clamp": ["1", "2"], "constant_pad_nd": ["2"]}.get(kind, ["1"])
+    literals = [leaf.literal for name in names if name in op.inputs for leaf in op.inputs[name].leaves()]
+    # XNNPACK holds them as float32, and a bound that is absent as an infinity.
+    return [float(f"{each:.6g}") for each in literals if isinstance(each, int | float) and math.isfinite(each)]
 
 
 def signature(op: Op) -> str:

@@ -9,8 +9,8 @@ from bitwatch.probes.errors import listing
 from bitwatch.probes.pte.diff.alignment import Pairs
 from bitwatch.probes.pte.diff.changes import Change, Kind
 from bitwatch.probes.pte.diff.dataflow import Dataflow, Operand, Source
-from bitwatch.probes.pte.diff.op_names import bare_name
-from bitwatch.probes.pte.reader.program import Op, Value, argument_in_words
+from bitwatch.probes.pte.diff.op_names import PREPARING, bare_name, coefficients, family
+from bitwatch.probes.pte.reader.program import JUMP, Op, Value, argument_in_words
 
 Operands = dict[str, Operand]
 
@@ -25,6 +25,7 @@ class TensorPair:
     new: Value
     same_backend: bool = True
     """Backends lay tensors out in their own ways, so across two of them only the content can be compared."""
+    op: Op | None = None
 
 
 class OperandComparison:
@@ -38,7 +39,10 @@ class OperandComparison:
         self._partners_back: dict[Value, Value] = {}
         self._origins = _origins(old, pairs) | _origins(new, {op: op for op in pairs.values()})
         self._paired = {*pairs, *pairs.values()}
-        self._pairs, self._operands = pairs, old.operands | new.operands
+        self._pairs, self._flows, self._operands = pairs, (old, new), old.operands | new.operands
+        self._readers = {
+            each.source.op: op for op, side in new.operands.items() for each in side.values() if each.source
+        }
         for left in old.method.ops:
             if right := pairs.get(left):
                 self._compare_op(left, right, old.operands[left], new.operands[right])
@@ -50,17 +54,31 @@ class OperandComparison:
 
     def _compare_op(self, left: Op, right: Op, old: Operands, new: Operands) -> None:
         same = (left.name, left.backend) == (right.name, right.backend)
+        if same and left.name == JUMP and self._lands_alike(left, right):
+            old, new = ({"condition": side["condition"]} for side in (old, new))
         if same and len(left.outputs) != len(right.outputs):
             self._note("op", f"{right} had {len(left.outputs)} outputs, and has {len(right.outputs)}.")
         if same or (bare_name(left.name) == bare_name(right.name) and left.inputs.keys() == right.inputs.keys()):
             self._compare_operands(right, old, new, same)
         else:
             self._compare_loosely(right, old, new)
+            scalars = coefficients(left), coefficients(right)
+            if None not in scalars and scalars[0] != scalars[1]:
+                self._note("argument", f"the scalar arguments of {right} changed: {scalars[0]} -> {scalars[1]}.")
         for number, (before, now) in enumerate(zip(left.outputs, right.outputs, strict=False)):
             place = f"output {number} of {right}" if len(right.outputs) > 1 else f"the output of {right}"
             self.tensors.append(TensorPair(self._name, place, before, now, same))
             if same:
                 self._check_same_variable(before, now, place)
+
+    def _lands_alike(self, left: Op, right: Op) -> bool:
+        """An op that is added to a branch or a loop lengthens the jump over it."""
+        before, now = (
+            next((op for op in flow.method.ops if op in self._paired and op.instruction >= target), None)
+            for flow, jump in zip(self._flows, (left, right), strict=True)
+            for target in [jump.instruction + jump.inputs["distance"].literal]
+        )
+        return bool(self._origins) and (before and self._pairs[before]) is now
 
     def _compare_operands(self, op: Op | None, old: Operands, new: Operands, same_backend: bool) -> None:
         if old.keys() != new.keys():
@@ -78,9 +96,10 @@ class OperandComparison:
             by_token = {tokens[1][name]: new[name] for name in moved}
             new = new | {name: by_token[tokens[0][name]] for name in moved}
         for name in old:
-            self._compare_operand(_place(op, name), old[name], new[name], same_backend)
+            self._compare_operand(op, name, old[name], new[name], same_backend)
 
-    def _compare_operand(self, place: str, old: Operand, new: Operand, same_backend: bool) -> None:
+    def _compare_operand(self, op: Op | None, name: str, old: Operand, new: Operand, same_backend: bool) -> None:
+        place = _place(op, name)
         if old.is_literal and new.is_literal:
             values = [[leaf.literal for leaf in each.value.leaves()] for each in (old, new)]
             # Backends disagree on whether a 1 is 1.0, and on whether one size is a list.
@@ -89,9 +108,13 @@ class OperandComparison:
             ):
                 self._note("argument", f"the scalar {place} changed: {old} -> {new}.", new.content)
         elif not self._from_same_place(old, new):
-            self._note("wiring", f"{place} was {_of_baseline(old)}, and is now {new}.", new.content)
+            self._note("wiring", f"{place} was {self._of_baseline(old)}, and is now {new}.", new.content)
         elif old.source is None or self._is_direct(old, new):
-            self.tensors.append(TensorPair(self._name, place, old.value, new.value, same_backend))
+            # A permute, a prepack or a cast only prepares a constant for the op that computes with it.
+            if op and op in self._readers and len(op.outputs) == 1 and family(op) in PREPARING and not new.source:
+                op = self._readers[op]
+                place += f", which feeds {op}"
+            self.tensors.append(TensorPair(self._name, place, old.value, new.value, same_backend, op))
             if old.source is None and not old.content and all(old.value.traits["shape"]):
                 self._check_same_variable(old.value, new.value, place)
 
@@ -101,12 +124,18 @@ class OperandComparison:
         if all(flows) and not flows[0] & flows[1]:
             now = listing(each for each in new.values() if each.source)
             self._note("wiring", f"{op} reads other values, and is now fed by {now}.")
+        orders = [[reach for each in side.values() if (reach := self._reaching(each))] for side in (old, new)]
+        if op and family(op) != "linear" and orders[0] != orders[1] and Counter(orders[0]) == Counter(orders[1]):
+            now = listing(each for each in new.values() if each.source)
+            self._note("operand_order", f"the operand order of {op} changed, and is now {now}.")
         fixed = [self._constants_behind(side) for side in (old, new)]
         shared = {each.content for each in fixed[0]} & {each.content for each in fixed[1]}
         fixed = [[each for each in side if each.content not in shared] for side in fixed]
         if len(fixed[0]) == len(fixed[1]):
             for pair in zip(*(sorted(side, key=_element_count) for side in fixed), strict=True):
-                self.tensors.append(TensorPair(self._name, f"an argument of {op}", pair[0].value, pair[1].value, False))
+                self.tensors.append(
+                    TensorPair(self._name, f"an argument of {op}", pair[0].value, pair[1].value, False, op)
+                )
         else:
             text = f"the constants of {op} do not correspond: ({listing(fixed[0])}) -> ({listing(fixed[1])})."
             self._note("constant", text, [each.content for each in fixed[1]])
@@ -139,6 +168,12 @@ class OperandComparison:
         if source.op in self._origins:
             return self._origins[source.op]
         return frozenset([Source(source.op and self._pairs.get(source.op, source.op), source.number)])
+
+    def _of_baseline(self, operand: Operand) -> str:
+        if not (operand.source and operand.source.op):
+            return str(operand)
+        partner = self._pairs.get(operand.source.op)
+        return str(Source(partner, operand.source.number)) if partner else f"the baseline's {operand}"
 
     def _token(self, operand: Operand) -> Hashable:
         return self._reaching(operand) or operand.content
@@ -178,7 +213,3 @@ def _place(op: Op | str | None, name: str) -> str:
         return f"output {name}"
     argument = argument_in_words(name)
     return f"{argument} of {op}" if op else argument
-
-
-def _of_baseline(operand: Operand) -> str:
-    return f"the baseline's {operand}" if operand.source and operand.source.op else str(operand)

@@ -13,6 +13,7 @@ from bitwatch.probes.pte.reader import vulkan, xnnpack
 from bitwatch.probes.pte.reader.flatbuffer import Damaged, Table, item
 from bitwatch.probes.pte.reader.program import (
     DATA,
+    JUMP,
     Blob,
     Constant,
     Method,
@@ -112,7 +113,7 @@ class _MethodReader:
             return [Op("runtime::move", numbered(self._at([call["source"]])), self._at([call["target"]]))]
         if call.kind == "JumpFalseCall":
             condition, distance = self._at([call["condition"]])[0], literal_value(call["destination"] - in_chain)
-            return [Op("runtime::jump_if_false", {"condition": condition, "distance": distance}, [])]
+            return [Op(JUMP, {"condition": condition, "distance": distance}, [])]
         if call.kind == "FreeCall":
             return [Op("runtime::free", numbered(self._at([call["value"]])), [])]
         return [Op(call.kind, {}, [])]
@@ -201,6 +202,8 @@ class _MethodReader:
 def _kernel(operator: Table, arguments: list[Value]) -> Op:
     """The last argument is what the kernel returns. For an `out` variant, the same values come just before it."""
     name = ".".join(filter(None, operator.values()))
+    if name.startswith("executorch_prim::et_copy_index"):  # it fills a row of its first argument, and returns nothing
+        return Op(name, numbered(arguments), arguments[:1])
     inputs, outputs = arguments[:-1], list(arguments[-1].leaves()) if arguments else []
     if outputs and inputs[-len(outputs) :] == outputs:
         del inputs[-len(outputs) :]

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import json
 import math
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,7 @@ from bitwatch.probes.errors import one_line
 
 PORTABLE = "portable"
 DATA = "data"
+JUMP = "runtime::jump_if_false"
 ELEMENT_BYTES = {
     **dict.fromkeys(("bool", "int8", "uint8", "qint8", "quint8", "qcint8", "quint4x2", "quint2x4"), 1),
     **dict.fromkeys(("float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"), 1),
@@ -155,6 +157,13 @@ class Method:
     @property
     def is_constant(self) -> bool:
         return not self.inputs and not self.ops
+
+    @property
+    def changed_inputs(self) -> list[int]:
+        """The numbers of those that it writes to, which the exporter puts first among its outputs."""
+        written = {value.root for op in self.ops for value in op.outputs}
+        changed = itertools.takewhile(lambda value: value in written and value in self.inputs, self.outputs)
+        return [self.inputs.index(value) for value in dict.fromkeys(changed)]
 
     def constant_uses(self) -> Iterator[tuple[Constant, str, Op | None, str]]:
         """Each use of a constant: what it is to its tensor, the op if any, and the place in words."""

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import JsonValue
 
-from bitwatch.probes.errors import UserError, one_line, suggestion
+from bitwatch.probes.errors import UserError, listing, one_line, suggestion
 from bitwatch.probes.numerics.compare import overall
 from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.stored import StoredTensors
@@ -28,6 +28,9 @@ from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.speed import Pair
 from bitwatch.probes.timed_cell import time_sides
 from bitwatch.probes.verdict import Verdict, judge_failure, worst
+
+# What a call writes to its state shows only in the next.
+CALLS = 2
 
 
 @dataclass
@@ -113,7 +116,7 @@ class Execution:
         return found
 
     def _run_method(self, name: str) -> Verdict | None:
-        """A verdict only where the outputs could not be compared."""
+        """A verdict only where the outputs were not really compared."""
         methods = self._methods(name)
         feeds.check_alike(methods)
         sessions = [self._loaded(setup, name) for setup in self._setups]
@@ -127,17 +130,14 @@ class Execution:
             for setup, method in zip(self._setups, (methods[0], methods[-1]), strict=True)
         ]
         self._findings += feed.findings
-        old, new = (self._outputs(session, given) for session, given in zip(sessions, entries, strict=True))
+        old, new = (
+            self._outputs(session, methods[-1], given) for session, given in zip(sessions, entries, strict=True)
+        )
         if isinstance(old, Failure) or isinstance(new, Failure):
             verdict = judge_failure(old, new, "check the inputs, and that the runtime is as new as the exporter.")
             verdict.reason = f"{one_line(name, 80)}: {verdict.reason}"
             return verdict
-        bridged = self._spec.allow if self._spec.is_eager else ("shape", "precision")
-        comparisons, findings = compare_outputs(name, old, new, self._spec.tolerance, bridged)
-        self._comparisons += comparisons
-        self._findings += findings
-        for setup, outputs in zip(self._setups, (old, new), strict=True):
-            self._done.fingerprints[setup.role] = _chained(self._done.fingerprints.get(setup.role), outputs.sha256())
+        unchecked = self._compare(name, old, new)
         try:
             if self._main is None:
                 self._main = name, entries
@@ -150,6 +150,21 @@ class Execution:
             return Verdict(
                 Status.CRASH if failure.role == "candidate" else Status.UNVERIFIED, failure.sentence, failure
             )
+        return unchecked
+
+    def _compare(self, name: str, old: list[StoredTensors], new: list[StoredTensors]) -> Verdict | None:
+        hashes = [[outputs.sha256() for outputs in side] for side in (old, new)]
+        for setup, calls in zip(self._setups, hashes, strict=True):
+            self._done.fingerprints[setup.role] = _chained(self._done.fingerprints.get(setup.role), calls[0])
+        bridged = self._spec.allow if self._spec.is_eager else ("shape", "precision")
+        comparisons, findings = compare_outputs(name, old[0], new[0], self._spec.tolerance, bridged)
+        for call in range(1, CALLS) if any(len(set(calls)) > 1 for calls in hashes) else ():
+            later, _ = compare_outputs(name, old[call], new[call], self._spec.tolerance, bridged)
+            comparisons += [each.model_copy(update={"feed": f"call {call + 1}"}) for each in later]
+        self._comparisons += comparisons
+        self._findings += findings
+        if lost := [each.label for each in comparisons if each.baseline_all_nan and each.candidate_all_nan]:
+            return Verdict(Status.UNVERIFIED, f"{listing(lost, 3)}: all NaN on both sides. Name a file of real inputs.")
         return None
 
     def _loaded(self, setup: Setup, name: str) -> Session | Failure:
@@ -199,12 +214,15 @@ class Execution:
         self._done.details["feeds"].append({"method": name, "from": feed.origin, "shapes": shapes})
         return feed
 
-    def _outputs(self, session: Session | Failure, inputs: Entries) -> StoredTensors | Failure:
+    def _outputs(self, session: Session | Failure, method: Method, inputs: Entries) -> list[StoredTensors] | Failure:
         if isinstance(session, Failure):
             return session
         try:
-            session.feed(inputs)
-            return session.run()
+            outputs = []
+            for _ in range(CALLS):
+                session.feed(inputs)  # each time, since a method may change its inputs
+                outputs.append(session.run(method))
+            return outputs
         except Failure as failure:
             return self._after(failure)
 

@@ -55,6 +55,8 @@ class Feed:
             if not for_eager and not _fits(array, value):
                 self._note(f"The {role}'s {what} is {value}, so it got the same values in that form.")
                 array = _converted(array, value)
+            elif array.dtype == np.float64 and _fits_but_for_width(array, value):
+                array = _converted(array, value)
             declared, plain = value.traits.get("dim_order", ()), tuple(range(array.ndim))
             declared = declared if tuple(sorted(declared)) == plain else plain
             order = order if order and len(order) == array.ndim else declared

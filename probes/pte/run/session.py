@@ -10,7 +10,7 @@ from typing import Any
 
 from bitwatch.probes.errors import Unavailable, one_line
 from bitwatch.probes.numerics.stored import StoredTensors
-from bitwatch.probes.pte.reader.program import PORTABLE, Program
+from bitwatch.probes.pte.reader.program import PORTABLE, Method, Program
 from bitwatch.probes.runtimes.asking import CHILD_LOOP, Failure, ask, starting
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
@@ -118,9 +118,12 @@ class Session:
     def feed(self, inputs: Entries) -> None:
         self._ask("reading its inputs", "feed", inputs=list(inputs))
 
-    def run(self) -> StoredTensors:
+    def run(self, method: Method) -> StoredTensors:
+        """`method` is the candidate's."""
         folder = self.new_folder()
-        return StoredTensors.listed(self._ask("running the method", "run", folder=str(folder))["outputs"], folder)
+        changed = method.changed_inputs if isinstance(self.setup.model, Eager) else []
+        reply = self._ask("running the method", "run", folder=str(folder), changed_inputs=changed)
+        return StoredTensors.listed(reply["outputs"], folder)
 
     def profile(self) -> Path:
         path = self.new_folder() / "etdump.etdp"
