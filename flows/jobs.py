@@ -15,7 +15,7 @@ from bitwatch.probes.result import Result
 @contextlib.contextmanager
 def job_context(strict: bool = False, archive: Archive | None = None) -> Iterator[Context]:
     with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
-        yield Context(Path(scratch), _fetch_artifact, strict, archive)
+        yield Context(Path(scratch), _fetch_artifact, strict, archive=archive)
 
 
 def run_here(job: Job[Any], keep: Callable[[Result], None], archive: Archive | None = None) -> JobOutcome:

@@ -96,12 +96,12 @@ class Context:
     """Downloads an MLflow artifact URI into a folder."""
     strict: bool = False
     """Whether bad input is an error, as for a one-off command, or makes cells unverified, as in a suite."""
-    archive: Archive | None = None
-    """None outside a suite."""
     findings: list[Finding] = field(default_factory=list)
     """Those about the job as a whole, which each later result gets."""
     prepared: dict[Hashable, Any] = field(default_factory=dict)
     """Where `run` may leave what `explain` would otherwise prepare again, should it get the same context."""
+    archive: Archive | None = None
+    """None outside a suite."""
 
 
 @dataclass(frozen=True)
