@@ -7,7 +7,7 @@ from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Status
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights.cuts import Cut
-from bitwatch.probes.weights.judging import Entry, judge_link, judge_single
+from bitwatch.probes.weights.judging import Entry, judge_link, judge_misnamed, judge_single
 from bitwatch.probes.weights.leftovers import Leftovers
 from bitwatch.probes.weights.matching import Matching
 from bitwatch.probes.weights.patterns import Renames, expect_names
@@ -32,12 +32,18 @@ def draw_up(baseline: Sequence[Tensor], candidate: Sequence[Tensor], renames: Re
             judge_link(link, leftovers.copies.get(link.candidate)),
             link.baseline.whole or link.candidate.whole,
         )
+        if entry.status.agrees and (stated := renames.broken_by(link)):
+            entry = judge_misnamed(link, stated)
         (parts[whole] if whole and entry.status.agrees else entries).append(entry)
     entries += [_joined(cut, parts[cut.whole]) for cut in matching.cuts if parts[cut.whole]]
-    entries += map(judge_single, leftovers.singles.values())
+    names = {each.name for each in candidate}
+    for tensor, single in leftovers.singles.items():
+        promised = single.in_baseline and renames.singles_out(tensor) and tensor.known_as not in names
+        entries.append(judge_single(single, tensor.known_as if promised else None))
     entries.sort(key=lambda entry: (not entry.baseline, (entry.baseline or entry.candidate)[0].position))
     _check_complete(entries, baseline, candidate)
-    return Account(entries, matching.unconfirmed)
+    failed = {tensor for entry in entries if entry.status.fails for tensor in entry.baseline}
+    return Account(entries, [link for link in matching.unconfirmed if link.baseline not in failed])
 
 
 def _joined(cut: Cut, entries: list[Entry]) -> Entry:

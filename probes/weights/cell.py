@@ -8,7 +8,7 @@ from bitwatch.probes.errors import listing
 from bitwatch.probes.family import Job
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.weights import wording
-from bitwatch.probes.weights.account import draw_up, worst_status
+from bitwatch.probes.weights.account import Account, draw_up, worst_status
 from bitwatch.probes.weights.checkpoint import Checkpoint
 from bitwatch.probes.weights.judging import Entry
 from bitwatch.probes.weights.patterns import Renames, matches
@@ -34,6 +34,7 @@ def compare_checkpoints(job: Job[WeightsSpec], sides: Sides, always_hash: bool) 
     left_out = {each for tensors in (*ignored.values(), *constants.values()) for each in tensors}
     baseline, candidate = ([each for each in side.tensors if each not in left_out] for side in sides.values())
     account = draw_up(baseline, candidate, renames, spec.tied)
+    account = _without_shapes(account, sides, constants)
     entries, status = account.entries, worst_status(account.entries)
     # Two files are not damaged in the same way unless one is a copy of the other, so agreement needs no checksums.
     if status.fails or len(set(hashes.values())) < 2:
@@ -86,6 +87,22 @@ def _graph_constants(sides: Sides) -> dict[str, list[Tensor]]:
     }
 
 
+def _without_shapes(account: Account, sides: Sides, constants: Mapping[str, list[Tensor]]) -> Account:
+    """Moves to `constants` the shapes and axes that a graph keeps as initializers, once none has proved a weight."""
+    if all(side.is_graph for side in sides.values()):
+        return account
+    entries = []
+    for entry in account.entries:
+        role, [tensor, *_] = ("baseline", entry.baseline) if entry.baseline else ("candidate", entry.candidate)
+        alone = entry.status.fails and not (entry.baseline and entry.candidate) and not tensor.whole
+        is_shape = tensor.array.dtype.name in ("int32", "int64") and tensor.array.size <= MOST_IN_GRAPH_CONSTANT
+        if alone and is_shape and sides[role].is_graph and tensor.known_as == tensor.name:
+            constants[role].append(tensor)
+        else:
+            entries.append(entry)
+    return Account(entries, account.unconfirmed)
+
+
 def _wrong_hashes(
     wanted: Mapping[str, str | None], sides: Sides, hashes: Mapping[str, str]
 ) -> Iterator[tuple[str, str]]:
@@ -99,7 +116,7 @@ def _wrong_hashes(
 def _unread_findings(unread: Mapping[str, Mapping[str, list[str]]]) -> Iterator[Finding]:
     why = {
         "ignored": "as asked",
-        "graph_constants": "being small constants of nodes",
+        "graph_constants": "being small constants of the graph",
         "not_tensors": "being no tensors",
     }
     for kind, sides in unread.items():

@@ -64,15 +64,31 @@ def judge_link(link: Link, copy_of: Tensor | None) -> Entry:
     return Entry([kind], Status.MISMATCH, [old], [new], note, [comparison])
 
 
-def judge_single(single: Single) -> Entry:
+def judge_misnamed(link: Link, stated: str) -> Entry:
+    old, new = link.baseline, link.candidate
+    note = f"The values of {old.name} are in {new.name}, but rename says that they belong in {stated}."
+    comparison = _comparison(old, new, Status.MISMATCH, f"it is not named {stated}", new.array.size)
+    return Entry(["swapped"], Status.MISMATCH, [old], [new], note, [comparison])
+
+
+def judge_single(single: Single, stated: str | None) -> Entry:
+    """`stated` is the name that the user gave it, if the candidate has no such name."""
     tensor, copy_of = single.tensor, single.copy_of
     sides = ([tensor], []) if single.in_baseline else ([], [tensor])
     own, other = ("baseline", "candidate") if single.in_baseline else ("candidate", "baseline")
-    if single.tied and copy_of:
+    if single.tied and copy_of and not stated:
         note = f"{tensor.name} is tied to {copy_of.name} in the {own}, and the {other} stores them once."
-        return Entry(["tied"], Status.IDENTICAL, *sides, note)
+        link = single.across
+        if not link or link.axes is None or link.baseline.array.dtype == link.candidate.array.dtype:
+            return Entry(["tied"], Status.IDENTICAL, *sides, note)
+        cast = _faithful(link, link.axes)
+        cast.comparisons[0].name = tensor.name
+        kinds, note = (["changed"], cast.note) if cast.status.fails else (["tied", "cast"], note)
+        return Entry(kinds, cast.status, *sides, note, cast.comparisons, cast.links, cast.flushed)
     subject = f"{tensor.name} ({described(tensor.array)})"
-    if single.in_baseline:
+    if stated:
+        kind, note = "dropped", f"{subject} is not in the candidate, where rename says that it is {stated}."
+    elif single.in_baseline:
         kind, note = "dropped", f"{subject} is not in the candidate."
         note += f" It equals {copy_of.name}; if the two are tied, list it as tied." if copy_of else ""
     elif copy_of:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights import swaps, values
+from bitwatch.probes.weights.constants import Constants
 from bitwatch.probes.weights.cuts import Cut, Cutter
 from bitwatch.probes.weights.lookup import Lookup, Twins, grouped, twins_among
 from bitwatch.probes.weights.patterns import Renames
@@ -13,7 +14,7 @@ from bitwatch.probes.weights.tensor import Link, Tensor
 
 class Side:
     def __init__(self, tensors: Sequence[Tensor], is_baseline: bool) -> None:
-        self.is_baseline = is_baseline
+        self.tensors, self.is_baseline = tensors, is_baseline
         self.free = dict.fromkeys(tensors)
         """Those without a place yet, in order."""
         self.lookup = Lookup(tensors, is_baseline)
@@ -34,6 +35,8 @@ class Matching:
         self.cuts: list[Cut] = []
         self.unconfirmed: list[Link] = []
         """Renamed, with nothing in the names to show that each is in the right place."""
+        self.unrelated: set[Tensor] = set()
+        """Constant tensors that equal one on the other side, which by its name is another."""
         self._link_namesakes()
         if self.baseline.free or self.candidate.free:
             self._link_by_values()
@@ -135,7 +138,11 @@ class Matching:
         if not renamed:
             return
         # Equal tensors can have the same name on both sides by chance, as when layers are numbered afresh.
-        movable = {link: None for link in self.links if link in renamed or link.baseline.is_uniform}
+        movable = {
+            link: None
+            for link in self.links
+            if link in renamed or (link.baseline.is_uniform and not self._renames.states(link.baseline))
+        }
         swaps.follow_names(list(movable), [link for link in self.links if link not in movable])
         for link in movable:
             if link.found_in not in (None, link.candidate):
@@ -144,6 +151,29 @@ class Matching:
                 link.found_in = None
         self._mark_taken_names()
         self.unconfirmed = swaps.beyond_names([link for link in movable if link in renamed and not link.found_in])
+        self._part_unrelated_constants()
+
+    def _part_unrelated_constants(self) -> None:
+        if unrelated := Constants(self.links).unrelated:
+            # One wrong pair can have pushed others out of their places, which the sound pairs now show.
+            self._unlink(unrelated)
+            scheme = Scheme()
+            for link in self.links:
+                scheme.learn(link.baseline, link.candidate)
+            olds, news = [link.baseline for link in unrelated], [link.candidate for link in unrelated]
+            for old, new in scheme.namesakes(olds, news):
+                if (axes := values.relation(old.array, new.array)) is not None:
+                    self.add(Link(old, new, axes))
+            self.unrelated = {*olds, *news}
+        constants = Constants(self.links)
+        self._unlink(constants.unrelated)
+        self.unrelated |= {each for link in constants.unrelated for each in (link.baseline, link.candidate)}
+        self.unconfirmed += constants.unconfirmed
+
+    def _unlink(self, links: Sequence[Link]) -> None:
+        for link in links:
+            self.links.remove(link)
+            self.baseline.free[link.baseline] = self.candidate.free[link.candidate] = None
 
     def _mark_taken_names(self) -> None:
         """A name of the baseline that now holds another tensor is wrong, unless the layers were numbered afresh."""

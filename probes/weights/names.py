@@ -3,12 +3,17 @@
 import functools
 import itertools
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 Words = tuple[str, ...]
 
 _HASH = r"(?<![0-9A-Za-z])(?!00|[0-9]{6}\b)(?=[a-f]*[0-9])[0-9a-f]{6,}(?![0-9A-Za-z])"
 _TOKEN = re.compile(rf"{_HASH}|[0-9]+|[A-Z]+(?![a-z])|[A-Z]?[a-z]+|[^\x00-\x7f]+")
+# Letters and digits that run together at length are a random name, whose single letters stand for nothing.
+_JUMBLE = re.compile(r"(?=[A-Za-z]*[0-9])(?=[0-9]*[A-Za-z])[0-9A-Za-z]{5,}")
+_SPELT = re.compile(r"(?:layers?|blocks?|attn|conv|norm|linear|dense|head|expert|proj)[0-9]", re.IGNORECASE)
+_SHORTEST_ABBREVIATION = 3
 _SPELLINGS = {
     "q": "query wq",
     "k": "key wk",
@@ -49,9 +54,15 @@ class Label:
         return replace(self, numbers=self.numbers + place, module=f"{self.module}{list(place)}", order=order)
 
 
+@functools.lru_cache(maxsize=4096)
 def label_of(name: str) -> Label:
     tokens = _TOKEN.findall(name)
-    words = [word for token in tokens if not _is_number(token) for word in _spelt_out(token.lower())]
+    jumbles = [each.span() for each in _JUMBLE.finditer(name) if not _SPELT.search(each[0])]
+    words: list[str] = []
+    for match in _TOKEN.finditer(name):
+        token, stray = match[0].lower(), any(start <= match.start() < end for start, end in jumbles)
+        if not _is_number(token):
+            words += (f"~{token}",) if stray and len(token) <= 2 else _spelt_out(token)
     cut = max(name.rfind("."), name.rfind("/"))
     order = tuple(("", int(token)) if _is_number(token) else (token, 0) for token in tokens)
     numbers = tuple(number for word, number in order if not word)
@@ -85,10 +96,31 @@ def affinity(left: Words, right: Words) -> int:
     one, other = features(left), features(right)
     roles = one & _ROLES, other & _ROLES
     at_odds = (any(roles) and not roles[0] & roles[1]) + is_weight_and_bias(left, right)
-    return len(one & other) - 2 * at_odds
+    return len(one & other) + _abbreviated(left, right) - 2 * at_odds
+
+
+@functools.cache
+def _beginnings(words: Words) -> frozenset[str]:
+    return frozenset(f"{word[:_SHORTEST_ABBREVIATION]}-" for word in words if len(word) >= _SHORTEST_ABBREVIATION)
+
+
+def _abbreviated(left: Words, right: Words) -> int:
+    """How many words on the left begin a word on the right, or the reverse, as `mem` begins `memory`."""
+    if _beginnings(left).isdisjoint(_beginnings(right)):
+        return 0
+    ones, others = (
+        [word for word in set(own) - set(rest) if len(word) >= _SHORTEST_ABBREVIATION]
+        for own, rest in ((left, right), (right, left))
+    )
+    return sum(any(one.startswith(other) or other.startswith(one) for other in others) for one in ones)
+
+
+def vocabulary(names: Iterable[Words]) -> frozenset[str]:
+    return frozenset[str]().union(*(features(words) | _beginnings(words) for words in names))
 
 
 def most_affinity(words: Words, among: frozenset[str]) -> int:
-    """A bound on its affinity to any name whose features are among those."""
+    """A bound on its affinity to any name in that vocabulary."""
     shared = features(words) & among
-    return len(shared) - 2 * bool(features(words) & _ROLES and not shared & _ROLES)
+    abbreviated = sum(not among.isdisjoint(_beginnings((word,))) for word in set(words) - among)
+    return len(shared) + abbreviated - 2 * bool(features(words) & _ROLES and not shared & _ROLES)

@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from bitwatch.probes.weights.lookup import grouped
+from bitwatch.probes.weights.serials import Series, pair_out_of_step, series_among
 from bitwatch.probes.weights.tensor import Link, Tensor
 
 Order = Callable[[Tensor], Any]
 Moves = dict[Link, Tensor]
 _MOST_FIELDS = 4
 _IN_ORDER = 5  # serial numbers are in order if at most one in this many is not
-_LONG_SERIES = 20
+_SHORT_SERIES, _LONG_SERIES = 5, 20
 
 
 def reassign(links: Sequence[Link], candidates: Sequence[Tensor]) -> None:
@@ -21,35 +22,15 @@ def reassign(links: Sequence[Link], candidates: Sequence[Tensor]) -> None:
 
 def put_in_order(links: Sequence[Link]) -> None:
     moves: Moves = {}
-    families = serial_families(links)
-    for family in families:
-        moves |= _serial_moves(family)
-    serial = {link for family in families for link in family}
+    found = series_among(links)
+    for series in found:
+        moves |= _serial_moves(series)
+    serial = {link for series in found for link in series.links}
     for alike in _by_words([link for link in links if link not in serial]):
         olds, news = ({side.label.numbers for side in sides} for sides in zip(*map(_sides, alike), strict=True))
         # Tensors of different shapes may well be listed in another order, but not under each other's numbers.
         moves |= _numbered_moves([alike] if olds == news else _by_sizes(alike))
     reassign(list(moves), list(moves.values()))
-
-
-def serial_families(links: Sequence[Link]) -> list[list[Link]]:
-    """Links to names such as `onnx::MatMul_1234`, whose number counts tensors of all kinds and need be in no order."""
-    families: list[list[Link]] = []
-    for side in (0, 1):
-        taken = {link for family in families for link in family}
-        unrelated = [
-            link
-            for link in links
-            if not set(link.baseline.label.words) & set(link.candidate.label.words) - {"weight"}
-            and len(_sides(link)[side].label.numbers) == 1
-            and not _sides(link)[side].whole
-            and link not in taken
-        ]
-        for words, family in grouped(unrelated, lambda link: _sides(link)[side].label.words).items():  # noqa: B023
-            kinds = {_sides(link)[1 - side].label.words for link in family}
-            if len(kinds) > 1 and not all(words[-1:] == kind[-1:] for kind in kinds):
-                families.append(family)
-    return families
 
 
 def _sides(link: Link) -> tuple[Tensor, Tensor]:
@@ -100,17 +81,26 @@ def _numbered_moves(groups: Sequence[Sequence[Link]]) -> Moves:
     return moves
 
 
-def _serial_moves(family: Sequence[Link]) -> Moves:
+def _serial_moves(series: Series) -> Moves:
     """Serial numbers count only where nearly all of them follow some order of the other side."""
+    names = [series.named(link).label for link in series.links]
+    no_word_recurs = sum(len(set(name.words)) for name in names) == len({w for name in names for w in name.words})
+    if no_word_recurs or 2 * len({(name.words, name.numbers) for name in names}) <= len(names):
+        return {}  # random names and hashes are in no order
     orders: list[Order] = [_natural, lambda tensor: tensor.known_as, lambda tensor: (tensor.position, tensor.place)]
-    in_baseline = len({link.baseline.label.words for link in family}) == 1
-    ways = [(_natural, order) if in_baseline else (order, _natural) for order in orders]
-    by_kind = [group for alike in _by_words(family) for group in _by_sizes(alike) if len(group) > 1]
-    for groups in ([family], by_kind):
-        moves = min((_moves_within(groups, *way) for way in ways), key=lambda each: len(_telling(each)))
-        if _are_exceptions(_telling(moves), groups):
+    ways = [(_natural, order) if series.in_baseline else (order, _natural) for order in orders]
+    by_kind = [group for alike in _by_words(series.links) for group in _by_sizes(alike) if len(group) > 1]
+    if series.keeps_modules and series.has_one_kind:
+        moves = _moves_within(by_kind, _natural, _natural)
+        if len({link.candidate.label.numbers for link in _telling(moves)}) == 2:
             return moves
-    return {}
+    moves = min((_moves(series.links, *way) for way in ways), key=lambda each: len(_telling(each)))
+    if _are_exceptions(_telling(moves), [series.links]) or _is_one_exchange(_telling(moves), series.links):
+        return moves
+    if pair := pair_out_of_step(series):
+        return {link: other.candidate for link, other in itertools.permutations(pair)}
+    moves = min((_moves_within(by_kind, *way) for way in ways), key=lambda each: len(_telling(each)))
+    return moves if sum(map(len, by_kind)) >= _LONG_SERIES and _are_exceptions(_telling(moves), by_kind) else {}
 
 
 def _telling(moves: Moves) -> Moves:
@@ -122,10 +112,18 @@ def _telling(moves: Moves) -> Moves:
     return {link: new for link, new in moves.items() if look(link.candidate) != look(new)}
 
 
+def _fit(moves: Moves) -> bool:
+    return all(link.candidate.sizes == new.sizes for link, new in moves.items())
+
+
 def _are_exceptions(moves: Moves, groups: Sequence[Sequence[Link]]) -> bool:
     """An exporter that takes q before k does so in every layer."""
     links = [link for group in groups for link in group]
-    if _IN_ORDER * len(moves) > len(links) or any(link.candidate.sizes != new.sizes for link, new in moves.items()):
-        return False
     systematic = any(2 * sum(link in moves for link in alike) > len(alike) for alike in _by_words(links))
-    return not systematic or (len(moves) == 2 and len(links) >= _LONG_SERIES)
+    return _IN_ORDER * len(moves) <= len(links) and _fit(moves) and not systematic
+
+
+def _is_one_exchange(moves: Moves, links: Sequence[Link]) -> bool:
+    """In a single layer, q before k is the usual order and not the alphabet's, so it takes a long series to tell."""
+    roles = all({"q", "k"} & {*link.baseline.label.words, *link.candidate.label.words} for link in moves)
+    return len(moves) == 2 and _fit(moves) and len(links) >= (_LONG_SERIES if roles else _SHORT_SERIES)

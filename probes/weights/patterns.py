@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
-from bitwatch.probes.weights.tensor import Tensor
+from bitwatch.probes.weights.tensor import Link, Tensor
 
 _DEEPEST_PREFIX = 4
 
@@ -19,21 +19,53 @@ class Renames:
     """In a rule only `*` is special, since `[0]` names the first part of a fused tensor."""
 
     def __init__(self, rules: Mapping[str, str]) -> None:
-        self._rules = {
-            old: (re.compile("(.*)".join(map(re.escape, old.split("*")))), new) for old, new in rules.items()
-        }
+        self._rules = {old: (_pattern(old), new) for old, new in rules.items()}
         self.unused = list(rules)
 
     def apply(self, names: Iterable[str]) -> str | None:
         """What the first rule that fits one of a tensor's names makes of it."""
+        return self._first(names)[1]
+
+    def _first(self, names: Iterable[str]) -> tuple[str, str] | tuple[None, None]:
         for name in names:
             for old, (pattern, new) in self._rules.items():
                 if match := pattern.fullmatch(name):
                     self.unused = [each for each in self.unused if each != old]
-                    return "".join(
-                        text + star for text, star in zip(new.split("*"), (*match.groups(), ""), strict=True)
-                    )
-        return None
+                    texts = zip(new.split("*"), (*match.groups(), ""), strict=True)
+                    return old, "".join(text + star for text, star in texts)
+        return None, None
+
+    def states(self, tensor: Tensor) -> bool:
+        return self.apply(_names(tensor)) is not None
+
+    def singles_out(self, tensor: Tensor) -> bool:
+        rule, _ = self._first(_names(tensor))
+        return rule is not None and "*" not in rule
+
+    def broken_by(self, link: Link) -> str | None:
+        """The name that a rule gives the baseline's tensor, if its values are under another."""
+        old, new = link.baseline, link.candidate
+        rule, stated = self._first(_names(old))
+        if old.whole and rule is None:
+            rule, stated = self._first(_names(old.whole))
+        names = [*_names(new), *(_names(new.whole) if new.whole else ())]
+        if rule is None or stated in names:
+            return None
+        # A rule for a whole module cannot foresee the names that fusing or splitting gives within it.
+        target = self._rules[rule][1]
+        if (old.whole or new.whole) and target.endswith("*") and any(map(_pattern(target).fullmatch, names)):
+            return None
+        return stated
+
+
+def _pattern(rule: str) -> re.Pattern[str]:
+    return re.compile("(.*)".join(map(re.escape, rule.split("*"))))
+
+
+def _names(tensor: Tensor) -> list[str]:
+    if tensor.whole:
+        return [f"{name}{list(tensor.place)}" for name in _names(tensor.whole)]
+    return [tensor.name, *tensor.inner_names]
 
 
 def expect_names(baseline: Sequence[Tensor], candidate: Sequence[Tensor], renames: Renames) -> None:
@@ -52,8 +84,11 @@ def expect_names(baseline: Sequence[Tensor], candidate: Sequence[Tensor], rename
         *itertools.product([""], _prefixes(news, 0.51)),
     ]
     expected = max(map(changed, dict.fromkeys(choices)), key=len)
+    nested = Counter(name for each in candidate for name in _names(each))
+    in_full = {name: each.name for each in candidate for name in each.inner_names if nested[name] == 1}
     for tensor in baseline:
-        tensor.known_as = renames.apply([tensor.name, *tensor.inner_names]) or expected.get(tensor.name, tensor.name)
+        stated = renames.apply(_names(tensor))
+        tensor.known_as = in_full.get(stated, stated) if stated else expected.get(tensor.name, tensor.name)
 
 
 def _prefixes(names: Collection[str], share: float) -> list[str]:

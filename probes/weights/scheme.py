@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from bitwatch.probes.weights.lookup import grouped
 from bitwatch.probes.weights.names import Words, affinity
 from bitwatch.probes.weights.tensor import Tensor
+from bitwatch.probes.weights.ties import role_of
 
 Pair = tuple[Tensor, Tensor]
 _LARGEST_MODULE = 32  # more tensors than this under one parent is a flat list, which says nothing
@@ -96,9 +97,11 @@ class Scheme:
 
     def _somehow(self, baseline: list[Tensor], candidate: list[Tensor], taken: set[Tensor]) -> Iterator[Pair]:
         olds, news = _by_layer(baseline), _by_layer(candidate)
+        roles = {words: role_of(alike[0]) for words, alike in (*olds.items(), *news.items())}
 
         def likelihood(pair: tuple[Words, Words]) -> tuple[int, ...]:
-            return pair in self._words, affinity(*pair), len(olds[pair[0]]) == len(news[pair[1]])
+            same_role = roles[pair[0]] is not None and roles[pair[0]] == roles[pair[1]]
+            return pair in self._words, same_role, affinity(*pair), len(olds[pair[0]]) == len(news[pair[1]])
 
         for old, new in sorted(itertools.product(olds, news), key=likelihood, reverse=True):
             if not (taken.issuperset(news[new]) or taken.issuperset(olds[old])):

@@ -5,14 +5,14 @@ Equal tensors may thus be paired in any way at first, and are put right unseen.
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from bitwatch.probes.weights import numbering
+from bitwatch.probes.weights import numbering, parts
 from bitwatch.probes.weights.lookup import grouped
-from bitwatch.probes.weights.names import Label, Words, affinity, features, most_affinity
+from bitwatch.probes.weights.names import Label, Words, affinity, most_affinity, vocabulary
 from bitwatch.probes.weights.rings import Aspect, Edges, Habit, Node, rotate, untangle
-from bitwatch.probes.weights.tensor import Link, Tensor
+from bitwatch.probes.weights.serials import series_among
+from bitwatch.probes.weights.tensor import Link
 
 # Tensors of different shapes are seldom swapped, and there are many more of them to resemble by chance.
 _CLEAR_GAIN = 2
@@ -22,10 +22,11 @@ def follow_names(links: Sequence[Link], fixed: Sequence[Link]) -> None:
     """Moves `links`, the surest evidence first. The `fixed` ones only bear witness."""
     everything = [*links, *fixed]
     _follow_same_names(links)
-    _follow_spelt_order(links)
+    parts.follow_order(links)
+    related = _share_words(everything)
     for pool in grouped(links, _sizes).values():
-        untangle(pool, _words, lambda nodes: _closer_words(nodes, 1))
-    untangle(links, _words, lambda nodes: _closer_words(nodes, _CLEAR_GAIN))
+        untangle(pool, _words, lambda nodes: _closer_words(nodes, 1, related))
+    untangle(links, _words, lambda nodes: _closer_words(nodes, _CLEAR_GAIN, related))
     for aspect, pool_of in _HABITS:
         Habit(aspect, everything).follow(links, pool_of)
     numbering.put_in_order(links)
@@ -37,17 +38,17 @@ def follow_names(links: Sequence[Link], fixed: Sequence[Link]) -> None:
 
 def beyond_names(links: Sequence[Link]) -> list[Link]:
     """Those that could have changed places with another of their shape, in every layer, and look no worse."""
-    doubtful = {link for family in numbering.serial_families(links) for link in family}
-    found = []
+    doubtful = {link for series in series_among(links) for link in series.links}
+    found = list(parts.in_unknown_order(links))
     for pool in grouped((link for link in links if not link.baseline.is_uniform), _sizes).values():
         nodes = grouped(pool, _words)
         for node, members in nodes.items():
-            # The order of a cut's parts is told anyway.
+            # The parts of one cut were judged above.
             cut = [side for side, tensor in enumerate((members[0].baseline, members[0].candidate)) if tensor.whole]
             rivals = (other for other in nodes if other != node and not any(other[at] == node[at] for at in cut))
             if (members[0] in doubtful and len(pool) > 1) or any(_no_worse_crossed(node, other) for other in rivals):
                 found += members
-    return found
+    return list(dict.fromkeys(found))
 
 
 def _no_worse_crossed(one: Node, other: Node) -> bool:
@@ -118,27 +119,17 @@ def _follow_same_names(links: Sequence[Link]) -> None:
             rotate(ring)
 
 
-def _follow_spelt_order(links: Sequence[Link]) -> None:
-    """A name such as `qkv` or `gate_up` says in which order its parts lie. Unless it says otherwise, q, k, v do so."""
-    cuts: dict[tuple[Tensor, tuple[int, ...]], dict[Link, tuple[Tensor, Tensor]]] = {}
-    for link in links:
-        for piece, part in itertools.permutations((link.baseline, link.candidate)):
-            if piece.whole:
-                cuts.setdefault((piece.whole, piece.place[:-1]), {})[link] = piece, part
-    for (whole, _), cut in cuts.items():
-        pieces, parts = zip(*cut.values(), strict=True)
-        counts = Counter(word for part in parts for word in set(part.label.words))
-        spelt = [word for word in dict.fromkeys((*whole.label.words, *"qkv")) if counts[word] == 1]
-        places = {part: [at for at, word in enumerate(spelt) if word in part.label.words] for part in parts}
-        if len(cut) > 1 and all(len(found) == 1 for found in places.values()):
-            pairs = zip(sorted(pieces, key=lambda each: each.place), sorted(parts, key=places.__getitem__), strict=True)
-            partner = {one: other for pair in pairs for one, other in itertools.permutations(pair)}
-            numbering.reassign(list(cut), [partner[link.baseline] for link in cut])
+def _share_words(links: Sequence[Link]) -> bool:
+    """Whether at least half of each side's names have a word that the other side uses."""
+    olds, news = ([_words(link)[side] for link in links] for side in (0, 1))
+    common = {word for words in olds for word in words} & {word for words in news for word in words}
+    return all(2 * sum(not common.isdisjoint(words) for words in side) >= len(side) for side in (olds, news))
 
 
-def _closer_words(nodes: Sequence[Node], gain: int) -> Edges:
-    available = frozenset[str]().union(*(features(new) for _, new in nodes))
-    least = {node: affinity(*node) + gain for node in nodes}
+def _closer_words(nodes: Sequence[Node], gain: int, related: bool) -> Edges:
+    """Among unrelated names, a stray `k` is no reason to move: only a name that has a word in common is."""
+    available = vocabulary(new for _, new in nodes)
+    least = {node: (affinity(*node) if related else max(affinity(*node), 0)) + gain for node in nodes}
     restless = [node for node in nodes if least[node] <= most_affinity(node[0], available)]
     ranked = {
         old: sorted(((affinity(old, other[1]), other) for other in restless), key=lambda pair: -pair[0])

@@ -186,3 +186,15 @@ def test_onnx_sparse_initializers():
         return path
 
     assert faults(compare(sparse("a.onnx", 1), sparse("b.onnx", 2))) == {("changed", "b.indices")}
+
+
+def test_a_shape_among_onnx_initializers_is_listed_and_no_fault():
+    tensors, shape = {"w": W, "b": np.ones(6, "f4")}, np.array([-1, 6])
+    model = save_model(LINEAR, "shaped.onnx", initializers=tensors | {"shape": shape})
+    for role, result in (("candidate", compare(tensors, model)), ("baseline", compare(model, tensors))):
+        assert (result.status, result.details["graph_constants"][role]) == ("identical", ["shape"])
+    assert compare(tensors | {"sizes": shape}, model).details["counts"] == {"same": 2, "renamed": 1}
+    assert faults(compare(tensors | {"shape": shape + 1}, model)) == {("changed", "shape")}
+    assert faults(compare(save_model(LINEAR, "plain.onnx", initializers=tensors), model)) == {("added", "shape")}
+    floats = save_model(LINEAR, "floats.onnx", initializers=tensors | {"gain": shape.astype("f4")})
+    assert faults(compare(tensors, floats)) == {("added", "gain")}
