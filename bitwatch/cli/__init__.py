@@ -44,7 +44,7 @@ def bitwatch(
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # at Python's 700, collecting takes a tenth of a short command's time
+    gc.set_threshold(50_000)  # this halves the time that start-up spends on collecting
     turn_telemetry_off()
     show_progress()
     # Ending by an exception removes scratch files and stops servers in good order.
