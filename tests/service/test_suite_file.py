@@ -99,9 +99,12 @@ def test_jobs_are_listed_by_pool_without_hardware_or_files():
 
 def test_init_writes_a_valid_suite_and_replaces_nothing():
     path = init_suite()
-    lines = [line.removeprefix("# ") if " = " in line else line for line in path.read_text().splitlines()]
+    assert len(load_suite(path).probes) == 1
+    lines = path.read_text().splitlines()
+    lines = [line.removeprefix("# ") if " = " in line or "[[probe]]" in line else line for line in lines]
     path.write_text("\n".join(lines))
     assert load_suite(path).probes[0].max_slowdown == 1.2
+    assert [probe.family for probe in load_suite(path).probes] == ["ort", "pte", "weights"]
     with pytest.raises(UserError, match="exists"):
         init_suite()
 
