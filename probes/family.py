@@ -138,8 +138,11 @@ class Family(abc.ABC, Generic[Spec]):
         return []
 
     def explain(self, job: Job[Spec], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
-        """The cause of a result of this job that failed or is slower. When time runs out, what is known by then."""
-        return {}
+        """The cause of a result of this job that failed or is slower. When time runs out, what is known by then.
+
+        A family whose check already names the cause has nothing to add.
+        """
+        return result.cause
 
     def files(self, spec: Spec, folder: Path) -> dict[str, list[Path]]:
         """What a worker needs: for each local path as the spec writes it, the files that are it, in it or beside it."""

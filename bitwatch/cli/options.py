@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+Many = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
 Track = Annotated[bool, typer.Option("--track", help="Log the results to MLflow, outside any series.")]
 Now = Annotated[bool, typer.Option("--now", help="Also start a night at once.")]

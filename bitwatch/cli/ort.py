@@ -3,11 +3,9 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Atol, Exact, Json, MaxSlowdown, MaxUlp, MinCosine, NoTiming, Rtol, Timeout, Track
+from bitwatch.cli.options import Atol, Exact, Json, Many, MaxSlowdown, MaxUlp, MinCosine, NoTiming, Rtol, Timeout, Track
 from bitwatch.cli.terminal import working
 from bitwatch.probes.errors import UserError
-
-Many = list[str] | None
 
 
 def ort(

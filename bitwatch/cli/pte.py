@@ -3,12 +3,11 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Atol, Exact, Json, MaxSlowdown, MaxUlp, MinCosine, NoTiming, Rtol, Timeout, Track
+from bitwatch.cli.options import Atol, Exact, Json, Many, MaxSlowdown, MaxUlp, MinCosine, NoTiming, Rtol, Timeout, Track
 from bitwatch.cli.terminal import print_json, printable, working
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Read and compare ExecuTorch programs.")
 
-Many = list[str] | None
 Data = Annotated[list[Path] | None, typer.Option(metavar="PTD", help="A .ptd file, or a folder of them. Repeatable.")]
 SideData = Annotated[Many, typer.Option(metavar="PTD", help="That side's .ptd file or folder. Repeatable.")]
 SideRuntime = Annotated[str | None, typer.Option(metavar="RUNTIME", help="As --runtime, for that side.")]

@@ -3,11 +3,9 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Json, Track
+from bitwatch.cli.options import Json, Many, Track
 from bitwatch.cli.terminal import working
 from bitwatch.probes.errors import UserError
-
-Many = list[str] | None
 
 
 def weights(

@@ -41,7 +41,7 @@ def run_cell(job: Job[PteSpec], context: Context) -> Result:
         comparisons=verdict.comparisons,
         findings=verdict.findings,
         facts=facts,
-        measures=summarize(new, old if isinstance(old, Program) else new).measures,
+        measures=(structure.candidate if structure else summarize(new, new)).measures,
     )
     if structure:
         _add_structure(result, structure, spec)

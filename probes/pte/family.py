@@ -3,10 +3,8 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from pydantic import JsonValue
-
 from bitwatch.probes.errors import one_line
-from bitwatch.probes.family import MAX_NAME_LENGTH, Check, Context, Family, Inquiry, Job
+from bitwatch.probes.family import MAX_NAME_LENGTH, Check, Context, Family, Job
 from bitwatch.probes.pte.cell import run_cell
 from bitwatch.probes.pte.reader.program import Program
 from bitwatch.probes.pte.run.session import Eager, start_session
@@ -25,9 +23,6 @@ class PteFamily(Family[PteSpec]):
 
     def run(self, job: Job[PteSpec], context: Context) -> Iterator[Result]:
         yield run_cell(job, context)
-
-    def explain(self, job: Job[PteSpec], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
-        return result.cause  # the check itself finds it
 
     def files(self, spec: PteSpec, folder: Path) -> dict[str, list[Path]]:
         return local_files(spec, folder)

@@ -8,7 +8,7 @@ from typing import Any
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.pte.diff.changes import Change
 from bitwatch.probes.pte.diff.compare import compare_programs
-from bitwatch.probes.pte.diff.summary import summarize
+from bitwatch.probes.pte.diff.summary import SideSummary, summarize
 from bitwatch.probes.pte.reader.program import Program
 from bitwatch.probes.result import Finding, Status
 from bitwatch.probes.verdict import Verdict, worst
@@ -23,6 +23,7 @@ class Structure:
     refused: list[Change]
     """The changes that the probe does not allow."""
     details: dict[str, Any]
+    candidate: SideSummary
 
 
 def judge_structure(old: Program, new: Program, allow: Collection[str]) -> Structure:
@@ -50,8 +51,9 @@ def judge_structure(old: Program, new: Program, allow: Collection[str]) -> Struc
         | ({"measured": asdict(each.measured)} if each.measured else {})
         for each in changes[:MOST_LISTED_CHANGES]
     ]
-    summary = {"baseline": summarize(old, new).model_dump(), "candidate": summarize(new, old).model_dump()}
-    return Structure(verdict, refused, {"summary": summary, "changes": listed})
+    candidate = summarize(new, old)
+    summary = {"baseline": summarize(old, new).model_dump(), "candidate": candidate.model_dump()}
+    return Structure(verdict, refused, {"summary": summary, "changes": listed}, candidate)
 
 
 def missing_data(role: str, program: Program) -> str:

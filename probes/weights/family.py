@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
-from pydantic import JsonValue
-
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
+from bitwatch.probes.family import Check, Context, Family, Job
 from bitwatch.probes.remote import Location, local_path
 from bitwatch.probes.result import Result
 from bitwatch.probes.weights.cell import compare_checkpoints
@@ -26,12 +24,6 @@ class WeightsFamily(Family[WeightsSpec]):
         written = {"baseline": job.spec.baseline, "candidate": job.spec.candidate}
         sides = {role: _open(job, path, context) for role, path in written.items()}
         yield compare_checkpoints(job, sides, always_hash=not context.strict)  # an alert says which file changed
-
-    def explain(
-        self, job: Job[WeightsSpec], result: Result, context: Context, inquiry: Inquiry
-    ) -> dict[str, JsonValue]:
-        """The comparison has already named each tensor at fault."""
-        return result.cause
 
     def files(self, spec: WeightsSpec, folder: Path) -> dict[str, list[Path]]:
         paths = {written: path for written in (spec.baseline, spec.candidate) if (path := local_path(written, folder))}

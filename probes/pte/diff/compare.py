@@ -51,7 +51,7 @@ def compare_programs(old: Program, new: Program) -> list[Change]:
 
 
 def _content_differs(pair: TensorPair) -> bool:
-    old, new = (each.constants or each.root.constants for each in (pair.old, pair.new))
+    old, new = pair.old.held, pair.new.held
     return any(old[role].blob.digest != new[role].blob.digest for role in old.keys() & new.keys())
 
 

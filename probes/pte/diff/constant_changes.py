@@ -47,7 +47,7 @@ def constant_changes(pairs: Sequence[TensorPair], constant_methods: set[str]) ->
     """Over all methods at once, since two of them may have exchanged their weights."""
     changed: dict[object, _Changed] = {}
     for pair in pairs:
-        old, new = (each.constants or each.root.constants for each in (pair.old, pair.new))
+        old, new = pair.old.held, pair.new.held
         if (DATA in old) != (DATA in new):
             text = f"{pair.place} {'no longer has' if DATA in old else 'now has'} stored data."
             yield Change("constant", pair.method, text, repr([each.identity for each in new.values()]))

@@ -33,7 +33,7 @@ class Operand:
         """What is known of it before anything runs."""
         if self.value.kind != "tensor":
             return repr([leaf.literal for leaf in self.value.leaves()])
-        return tuple(each.blob.digest for each in (self.value.constants or self.value.root.constants).values())
+        return tuple(each.blob.digest for each in self.value.held.values())
 
     def __str__(self) -> str:
         if self.source or self.is_literal:

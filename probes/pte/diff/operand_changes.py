@@ -10,7 +10,7 @@ from bitwatch.probes.pte.diff.alignment import Pairs
 from bitwatch.probes.pte.diff.changes import Change, Kind
 from bitwatch.probes.pte.diff.dataflow import Dataflow, Operand, Source
 from bitwatch.probes.pte.diff.op_names import PREPARING, bare_name, coefficients, family
-from bitwatch.probes.pte.reader.program import JUMP, Op, Value, argument_in_words
+from bitwatch.probes.pte.reader.program import JUMP, Op, Value
 
 Operands = dict[str, Operand]
 
@@ -89,7 +89,7 @@ class OperandComparison:
         tokens = [{name: self._token(each) for name, each in side.items()} for side in (old, new)]
         moved = [name for name in old if tokens[0][name] != tokens[1][name] and not old[name].is_literal]
         if any(old[name].source for name in moved) and len({_bag(side, moved) for side in tokens}) == 1:
-            now = "; ".join(f"{_place(None if op is None else '', name)} is now {new[name]}" for name in moved[:6])
+            now = "; ".join(f"{'argument' if op else 'output'} {name} is now {new[name]}" for name in moved[:6])
             self._note(
                 "operand_order", f"the {f'operand order of {op}' if op else 'order of the outputs'} changed: {now}."
             )
@@ -208,8 +208,5 @@ def _bag(tokens: dict[str, Hashable], names: list[str]) -> frozenset[tuple[Hasha
     return frozenset(Counter(tokens[name] for name in names).items())
 
 
-def _place(op: Op | str | None, name: str) -> str:
-    if op is None:
-        return f"output {name}"
-    argument = argument_in_words(name)
-    return f"{argument} of {op}" if op else argument
+def _place(op: Op | None, name: str) -> str:
+    return f"argument {name} of {op}" if op else f"output {name}"

@@ -82,6 +82,11 @@ class Value:
     def root(self) -> "Value":
         return self.outer or self
 
+    @property
+    def held(self) -> dict[str, Constant]:
+        """Its constants, which a delegate may get from the method as an argument."""
+        return self.constants or self.root.constants
+
     def leaves(self) -> tuple["Value", ...]:
         return self.items if self.kind == "list" else (self,)
 
@@ -169,7 +174,7 @@ class Method:
         """Each use of a constant: what it is to its tensor, the op if any, and the place in words."""
         used = set()
         places: Iterable[tuple[Op | None, str, Value]] = [
-            *((op, argument_in_words(name), value) for op in self.ops for name, value in op.inputs.items()),
+            *((op, f"argument {name}", value) for op in self.ops for name, value in op.inputs.items()),
             *((op, "output", value) for op in self.ops for value in op.outputs),
             *((None, f"output {number}", value) for number, value in enumerate(self.outputs)),
         ]
@@ -213,10 +218,6 @@ class Program:
     def opaque_parts(self) -> list[str]:
         inside = [each for partition in self.partitions for each in partition.opaque]
         return list(dict.fromkeys(each.what for each in (*self.opaque, *inside)))
-
-
-def argument_in_words(name: str) -> str:
-    return f"argument {name}"
 
 
 def byte_count(dtype: str, shape: tuple[int, ...]) -> int | None:

@@ -93,7 +93,8 @@ def read_inputs(path: Path) -> dict[str, Array]:
     names = list(file)
     if numbered or path.suffix.lower() == ".safetensors":
         names.sort(key=lambda name: [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)])
-    return {name: file[name].astype(file[name].dtype.newbyteorder("="), copy=False) for name in names}
+    arrays = {name: file[name] for name in names}
+    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
 
 
 def from_file(tensors: Mapping[str, Array], path: Path, methods: Sequence[Method]) -> Feed:
