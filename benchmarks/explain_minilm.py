@@ -16,7 +16,7 @@ from onnx.helper import make_node
 from packaging.version import Version
 
 from bitwatch.flows.demo import HUB_MODEL
-from bitwatch.probes.remote import download_from_hub
+from bitwatch.probes.files.location import download_from_hub
 from bitwatch.probes.runtimes.environments import Environment
 
 from costs import SHARED_ONCE, Cost, run

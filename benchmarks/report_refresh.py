@@ -12,20 +12,20 @@ from pathlib import Path
 
 from bitwatch import Result, Status
 from bitwatch.flows.suite import Suite
-from bitwatch.tracking.alert_log import AlertLog
-from bitwatch.tracking.alerts import Standing
-from bitwatch.tracking.judging import Judge
-from bitwatch.tracking.memory import SuiteMemory
-from bitwatch.tracking.memory_store import save_memory
-from bitwatch.tracking.records import Night, metrics_of
-from bitwatch.tracking.store import Store, embedded_database
+from bitwatch.tracking.alerts.events import Standing
+from bitwatch.tracking.alerts.lifecycle import Judge
+from bitwatch.tracking.alerts.log import AlertLog
+from bitwatch.tracking.alerts.memory import SuiteMemory
+from bitwatch.tracking.alerts.memory_store import save_memory
+from bitwatch.tracking.store.client import Store, embedded_database
+from bitwatch.tracking.store.records import Night, metrics_of
 
 from costs import run
 from tracking_cost import CELLS, copies, night, real_result
 
 NIGHTS, DAY = 366, 86_400
 MOST_SHARE, MOST_BYTES = 0.2, 1_000_000
-READ_ALL = """from bitwatch.tracking.store import Store
+READ_ALL = """from bitwatch.tracking.store.client import Store
 store = Store()
 print(len(store.search([store.experiment("cost")], "")))"""
 

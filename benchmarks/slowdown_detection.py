@@ -21,7 +21,7 @@ from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.runtimes.environments import Environment
-from bitwatch.tracking.slowdown import find_slowdown
+from bitwatch.tracking.slowdown.detector import find_slowdown
 
 Floats = NDArray[np.float64]
 Noise = Callable[[Generator, int], Floats]

@@ -20,13 +20,13 @@ from bitwatch.flows.night import run_night
 from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import Suite, load_suite
 from bitwatch.probes.family import Job, JobOutcome
-from bitwatch.tracking.alert_log import AlertLog
-from bitwatch.tracking.alerts import Standing
-from bitwatch.tracking.judging import Judge
-from bitwatch.tracking.memory_store import load_memory, save_memory
-from bitwatch.tracking.records import Night, metrics_of
-from bitwatch.tracking.speed_watch import MOST_TIMINGS
-from bitwatch.tracking.store import Store, embedded_database
+from bitwatch.tracking.alerts.events import Standing
+from bitwatch.tracking.alerts.lifecycle import Judge
+from bitwatch.tracking.alerts.log import AlertLog
+from bitwatch.tracking.alerts.memory_store import load_memory, save_memory
+from bitwatch.tracking.alerts.speed_rules import MOST_TIMINGS
+from bitwatch.tracking.store.client import Store, embedded_database
+from bitwatch.tracking.store.records import Night, metrics_of
 
 CELLS, NIGHTS, STORED_RUNS, PAST_ALERTS = 30, 5, 10_000, 100
 MOST_MS, MOST_GROWTH = 150, 2

@@ -35,21 +35,21 @@ if TYPE_CHECKING:
     from bitwatch.probes.replay.cuda.record import record
     from bitwatch.probes.replay.inspection import Simulation, simulate
     from bitwatch.probes.result import Comparison, Result, Status
-    from bitwatch.tracking.decisions import accept_alerts, list_alerts, mute_alerts
-    from bitwatch.tracking.slowdown import Slowdown, find_slowdown
-    from bitwatch.tracking.ui import open_ui
+    from bitwatch.tracking.alerts.decisions import accept_alerts, list_alerts, mute_alerts
+    from bitwatch.tracking.slowdown.detector import Slowdown, find_slowdown
+    from bitwatch.tracking.store.ui import open_ui
 
 _MODULES = {
     "Comparison": "probes.result",
     "Outcome": "flows.outcome",
     "Result": "probes.result",
     "Simulation": "probes.replay.inspection",
-    "Slowdown": "tracking.slowdown",
+    "Slowdown": "tracking.slowdown.detector",
     "Status": "probes.result",
     "Tolerance": "probes.numerics.tolerance",
     "Unavailable": "probes.errors",
     "UserError": "probes.errors",
-    "accept_alerts": "tracking.decisions",
+    "accept_alerts": "tracking.alerts.decisions",
     "compare_ort": "flows.one_off",
     "compare_pte": "flows.one_off",
     "compare_runs": "dashboards.pages.compare",
@@ -59,11 +59,11 @@ _MODULES = {
     "deploy_suite": "flows.deploy",
     "diagnose": "flows.doctor",
     "diff_files": "flows.one_off",
-    "find_slowdown": "tracking.slowdown",
+    "find_slowdown": "tracking.slowdown.detector",
     "init_suite": "flows.suite",
-    "list_alerts": "tracking.decisions",
-    "mute_alerts": "tracking.decisions",
-    "open_ui": "tracking.ui",
+    "list_alerts": "tracking.alerts.decisions",
+    "mute_alerts": "tracking.alerts.decisions",
+    "open_ui": "tracking.store.ui",
     "read_pte": "probes.pte.contents",
     "record": "probes.replay.cuda.record",
     "replay_capture": "flows.one_off",

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from bitwatch.tracking.alerts import AlertEvent
+from bitwatch.tracking.alerts.events import AlertEvent
 
 Figure = dict[str, Any]
 """Plotly's own JSON. Its Python classes would take longer to check a year's points than all the rest of a refresh."""

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
 from bitwatch.dashboards.looks import MISSING, state_of
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.result import Result
-from bitwatch.tracking.alerts import AlertEvent, Standing
-from bitwatch.tracking.decisions import still_open
-from bitwatch.tracking.memory_store import load_memory
-from bitwatch.tracking.records import RunRecord, series_page
-from bitwatch.tracking.runs import read_result
-from bitwatch.tracking.store import Store, StoreError
+from bitwatch.tracking.alerts.decisions import still_open
+from bitwatch.tracking.alerts.events import AlertEvent, Standing
+from bitwatch.tracking.alerts.memory_store import load_memory
+from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.records import RunRecord, series_page
+from bitwatch.tracking.store.runs import read_result
 
 
 def cell_name(record: RunRecord) -> str:

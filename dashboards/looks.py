@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from bitwatch.probes.result import Result
-from bitwatch.tracking.records import RunRecord
+from bitwatch.tracking.store.records import RunRecord
 
 
 @dataclass(frozen=True)

@@ -9,9 +9,9 @@ from bitwatch.dashboards.render import render
 from bitwatch.dashboards.runs import speed_of, versions_of
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import Result, Summary
-from bitwatch.tracking.alerts import AlertEvent
-from bitwatch.tracking.records import Night
-from bitwatch.tracking.ui import run_link
+from bitwatch.tracking.alerts.events import AlertEvent
+from bitwatch.tracking.store.records import Night
+from bitwatch.tracking.store.ui import run_link
 
 
 def night_page(

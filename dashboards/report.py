@@ -11,12 +11,12 @@ from bitwatch.dashboards.pages import captures, exports, front, grids, ort, stag
 from bitwatch.dashboards.pages.series import series_page
 from bitwatch.dashboards.render import PLOTLY, plotly_source, render
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.progress import progress
-from bitwatch.probes.settings import home_folder
-from bitwatch.probes.user_files import write_whole
-from bitwatch.tracking.alert_log import AlertLog
-from bitwatch.tracking.history import read_history
-from bitwatch.tracking.store import Store, store_exists
+from bitwatch.probes.files.local import write_whole
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.settings import home_folder
+from bitwatch.tracking.alerts.log import AlertLog
+from bitwatch.tracking.store.client import Store, store_exists
+from bitwatch.tracking.store.history import read_history
 
 _FAMILY_PAGES: dict[str, tuple[str, str, Callable[[SuiteHistory], Iterator[Block]]]] = {
     "ort": ("ort.html", "ONNX Runtime versions", ort.blocks),

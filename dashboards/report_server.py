@@ -13,11 +13,11 @@ from typing import BinaryIO
 
 from bitwatch.dashboards.report import OWN_FILES, report_folder, write_report
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.server import LOOPBACK
-from bitwatch.probes.settings import number_setting
-from bitwatch.tracking.runs import latest_change
-from bitwatch.tracking.store import Store, StoreError, store_exists
+from bitwatch.probes.runtimes.settings import number_setting
+from bitwatch.tracking.store.client import Store, StoreError, store_exists
+from bitwatch.tracking.store.runs import latest_change
 
 AUTH_SETTING = "BITWATCH_REPORT_AUTH"
 

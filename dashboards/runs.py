@@ -8,8 +8,8 @@ from bitwatch.dashboards.figures import Square, hover_of
 from bitwatch.dashboards.history import Series
 from bitwatch.dashboards.looks import LOOKS, MISSING, state_of
 from bitwatch.probes.runtimes.speed import ratio_in_words
-from bitwatch.tracking.records import RunRecord
-from bitwatch.tracking.ui import run_link
+from bitwatch.tracking.store.records import RunRecord
+from bitwatch.tracking.store.ui import run_link
 
 
 def link_to(record: RunRecord) -> str:

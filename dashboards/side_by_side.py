@@ -9,13 +9,13 @@ from bitwatch.dashboards.history import cell_name, result_or_error, with_distinc
 from bitwatch.dashboards.looks import state_of
 from bitwatch.dashboards.runs import link_to
 from bitwatch.probes.errors import UserError, listing, one_line
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.result import FORMAT, Result, Status
-from bitwatch.probes.settings import home_folder
-from bitwatch.tracking.facts import changed_facts
-from bitwatch.tracking.records import RunRecord
-from bitwatch.tracking.runs import latest_nights, records_by_id, records_of_night
-from bitwatch.tracking.store import Store, store_exists
+from bitwatch.probes.runtimes.settings import home_folder
+from bitwatch.tracking.alerts.facts import changed_facts
+from bitwatch.tracking.store.client import Store, store_exists
+from bitwatch.tracking.store.records import RunRecord
+from bitwatch.tracking.store.runs import latest_nights, records_by_id, records_of_night
 
 _RUN = re.compile(r"(?:.*/runs/)?([0-9a-f]{6,32})(?:[/?].*)?")
 _USE = re.compile(r"(.+) \(([1-9][0-9]{0,5})\)", re.DOTALL)

@@ -25,11 +25,11 @@ from bitwatch.dashboards.figures import (
 from bitwatch.dashboards.history import Series
 from bitwatch.dashboards.looks import GREY, LINE_COLOURS, MISSING, VERMILION
 from bitwatch.dashboards.runs import device_of, link_to, square_of
-from bitwatch.probes.ordering import grouped
-from bitwatch.tracking.alerts import BAD_NEWS, AlertEvent
-from bitwatch.tracking.facts import changed_facts, hardware_of
-from bitwatch.tracking.records import RunRecord
-from bitwatch.tracking.slowdown import find_slowdown
+from bitwatch.probes.files.ordering import grouped
+from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
+from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
+from bitwatch.tracking.slowdown.detector import find_slowdown
+from bitwatch.tracking.store.records import RunRecord
 
 MOST_FLAGS = 8
 STRIP_NIGHTS = 60

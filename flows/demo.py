@@ -10,12 +10,12 @@ from bitwatch.dashboards.report import write_report
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.prefect_server import prefect_server
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.progress import progress
-from bitwatch.probes.remote import download_from_hub
+from bitwatch.probes.files.location import download_from_hub
 from bitwatch.probes.result import Status
-from bitwatch.probes.settings import home_folder
-from bitwatch.tracking.store import Store
-from bitwatch.tracking.ui import runs_link
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.settings import home_folder
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.ui import runs_link
 
 HUB_MODEL = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 # From 1.20.0 to 1.31.1 the optimiser folds a zero Pad into MaxPool, so the border no longer wins the maximum.

@@ -30,7 +30,7 @@ def deploy_suite(suite: str | Path, *, now: bool = False) -> Deployed:
     require_fleet_servers()
     with prefect_server():
         from bitwatch.flows.fleet import bundle, deployments, night_flows, pools, secrets
-        from bitwatch.tracking.store import Store
+        from bitwatch.tracking.store.client import Store
 
         source = bundle.pack(loaded, Store())
         secrets.save_alert_urls(loaded)

@@ -15,10 +15,10 @@ from bitwatch.flows.prefect_server import prefect_server
 from bitwatch.flows.suite import Suite, load_suite
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Check, Job, family_named
-from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.machine import hardware_pools, machine_facts
 from bitwatch.probes.runtimes.packages import latest_release
-from bitwatch.probes.settings import cache_folder, home_folder, without_password
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.settings import cache_folder, home_folder, without_password
 
 LEAST_FREE_BYTES = 2 << 30
 
@@ -75,9 +75,9 @@ def _package_index() -> Iterator[Check]:
 
 
 def _mlflow() -> Iterator[Check]:
-    from bitwatch.tracking.decisions import list_alerts
-    from bitwatch.tracking.outbox import waiting_results
-    from bitwatch.tracking.store import StoreError, store_exists, tracking_uri
+    from bitwatch.tracking.alerts.decisions import list_alerts
+    from bitwatch.tracking.store.client import StoreError, store_exists, tracking_uri
+    from bitwatch.tracking.store.outbox import waiting_results
 
     if waiting := waiting_results():
         yield Check("outbox", False, f"{waiting} results wait for MLflow. The next run that reaches it uploads them.")

@@ -4,7 +4,7 @@ import time
 from urllib.parse import urlsplit
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.settings import expand_variables
+from bitwatch.probes.runtimes.settings import expand_variables
 
 _PAUSES = (0, 1, 3)  # seconds before each try
 _SECONDS = 10

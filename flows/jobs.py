@@ -29,6 +29,8 @@ def explain_here(job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, J
 
 
 def _fetch_artifact(uri: str, folder: Path) -> Path:
-    from bitwatch.tracking.store import fetch_artifact  # MLflow takes seconds to import, and most jobs do without
+    from bitwatch.tracking.store.client import (
+        fetch_artifact,  # MLflow takes seconds to import, and most jobs do without
+    )
 
     return fetch_artifact(uri, folder)

@@ -13,13 +13,13 @@ from bitwatch.flows.suite import Suite
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Inquiry, Job, JobOutcome
 from bitwatch.probes.result import Result
-from bitwatch.tracking.notify import Target
-from bitwatch.tracking.records import Night
+from bitwatch.tracking.alerts.notify import Target
+from bitwatch.tracking.store.records import Night
 
 if TYPE_CHECKING:
-    from bitwatch.tracking.alerting import Raised, Tonight
-    from bitwatch.tracking.recorder import Recorder
-    from bitwatch.tracking.store import Store
+    from bitwatch.tracking.alerts.writer import Raised, Tonight
+    from bitwatch.tracking.store.client import Store
+    from bitwatch.tracking.store.recorder import Recorder
 
 
 class Crew(Protocol):
@@ -56,9 +56,9 @@ def check_alert_settings(suite: Suite, advice: str = " To run without alerts, pa
 def run_night(suite: Suite, night: Night, only: Sequence[str], crew: Crew) -> Outcome:
     jobs = suite.jobs(only)
     # Imported only now, so that a mistake in the suite is reported without the wait for MLflow.
-    from bitwatch.tracking.alerting import Tonight, waive
-    from bitwatch.tracking.recorder import recording
-    from bitwatch.tracking.store import StoreError
+    from bitwatch.tracking.alerts.writer import Tonight, waive
+    from bitwatch.tracking.store.client import StoreError
+    from bitwatch.tracking.store.recorder import recording
 
     outcome = Outcome(night=night.label, results=[])
     unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
@@ -95,8 +95,8 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], crew: Crew) -> Ou
 
 def _store_summary(store: "Store", night: Night, outcome: Outcome) -> list[str]:
     from bitwatch.dashboards.night import night_page
-    from bitwatch.tracking.night_pages import log_night_page
-    from bitwatch.tracking.store import StoreError
+    from bitwatch.tracking.store.client import StoreError
+    from bitwatch.tracking.store.night_pages import log_night_page
 
     try:
         page = night_page(night, store.experiment(night.suite), outcome.results, outcome.summaries, outcome.alerts)
@@ -111,9 +111,9 @@ def deadline_of(suite: Suite, night: Night) -> float:
 
 
 def judge_alerts(suite: Suite, store: "Store", crew: Crew, tonight: "Tonight | None") -> "Raised":
-    from bitwatch.tracking.alerting import Alerting, raise_alerts
-    from bitwatch.tracking.runs import log_cause
-    from bitwatch.tracking.store import StoreError
+    from bitwatch.tracking.alerts.writer import Alerting, raise_alerts
+    from bitwatch.tracking.store.client import StoreError
+    from bitwatch.tracking.store.runs import log_cause
 
     warnings = []
 

@@ -10,12 +10,12 @@ from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Inquiry, explain_result, family_named, run_job
+from bitwatch.probes.keys import parse
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.diff import diff_result
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
-from bitwatch.probes.strict import parse
-from bitwatch.tracking.records import Night
+from bitwatch.tracking.store.records import Night
 
 EXPERIMENT = "bitwatch-one-off"
 
@@ -121,7 +121,7 @@ def _tracking(outcome: Outcome, track: bool) -> Iterator[Callable[[Result], None
     if not track:
         yield lambda _: None
         return
-    from bitwatch.tracking.recorder import recording
+    from bitwatch.tracking.store.recorder import recording
 
     with recording(Night(suite=EXPERIMENT, in_series=False)) as recorder:
         yield recorder.keep

@@ -3,7 +3,7 @@
 from pydantic import BaseModel, Field, computed_field
 
 from bitwatch.probes.result import FORMAT, Result, Summary, exit_code
-from bitwatch.tracking.alerts import AlertEvent
+from bitwatch.tracking.alerts.events import AlertEvent
 
 
 class Outcome(BaseModel):

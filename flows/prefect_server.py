@@ -10,10 +10,10 @@ from pathlib import Path
 from filelock import FileLock
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
-from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.child import Child
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.server import LOOPBACK, free_port, serving
-from bitwatch.probes.settings import home_folder, turn_telemetry_off, without_password
+from bitwatch.probes.runtimes.settings import home_folder, turn_telemetry_off, without_password
 
 
 @contextlib.contextmanager

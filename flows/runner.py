@@ -16,13 +16,13 @@ from bitwatch.flows.pull_requests import check_writable, write_junit, write_mark
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Archive, Inquiry, Job, JobOutcome, check_name
-from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import time_limit
-from bitwatch.tracking.records import Night
+from bitwatch.tracking.store.records import Night
 
 if TYPE_CHECKING:
-    from bitwatch.tracking.recorder import Recorder
+    from bitwatch.tracking.store.recorder import Recorder
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from bitwatch.flows.prefect_server import embedded_prefect, prefect_server
 from bitwatch.flows.suite import Suite, load_suite, read_toml
 from bitwatch.flows.worker import Workers
 from bitwatch.probes.errors import Unavailable, UserError, one_line
-from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.child import Child
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.server import LOOPBACK, free_port
-from bitwatch.probes.settings import DEFAULT_PREFECT_PORT, DEFAULT_UI_PORT, home_folder
-from bitwatch.tracking.records import digest
+from bitwatch.probes.runtimes.settings import DEFAULT_PREFECT_PORT, DEFAULT_UI_PORT, home_folder
+from bitwatch.tracking.store.records import digest
 
 _DEPLOYMENT = "served"
 
@@ -40,8 +40,8 @@ def serve_suite(
         stack.enter_context(_only_one(folder, path))
         prefect_port = free_port(prefect_port, "--prefect-port")
         from bitwatch.dashboards.report import write_report
-        from bitwatch.tracking.store import Store
-        from bitwatch.tracking.ui import LINKS_SETTING, mlflow_server, ui_address
+        from bitwatch.tracking.store.client import Store
+        from bitwatch.tracking.store.ui import LINKS_SETTING, mlflow_server, ui_address
 
         # Workers write to the store itself, as `run` does. The server would put artifacts where only it writes.
         store, servers = Store(), dict[str, Child]()

@@ -16,9 +16,9 @@ from pydantic import Field, field_validator
 
 from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Job, Name, ProbeSpec, family_named
-from bitwatch.probes.strict import Strict, parse
-from bitwatch.probes.user_files import read_text
-from bitwatch.tracking.records import ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT
+from bitwatch.probes.files.local import read_text
+from bitwatch.probes.keys import Strict, parse
+from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT
 
 DEFAULT_SUITE = "bitwatch.toml"
 _OWN_EXPERIMENTS = (ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, "Default")

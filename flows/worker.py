@@ -11,11 +11,11 @@ from typing import Self
 from bitwatch.flows.prefect_server import prefect_server, require_fleet_servers
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import check_name
-from bitwatch.probes.progress import progress
-from bitwatch.probes.retries import TRIES_SETTING
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.machine import hardware_pools
-from bitwatch.probes.settings import home_folder
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.retries import TRIES_SETTING
+from bitwatch.probes.runtimes.settings import home_folder
 
 DEVICE_SETTING = "BITWATCH_DEVICE"
 PYTHON_SETTING = "BITWATCH_WORKER_PYTHON"

@@ -14,12 +14,12 @@ from typing import Annotated, Any, Generic, Protocol, TypeVar
 from pydantic import AfterValidator, JsonValue
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line, suggestion
-from bitwatch.probes.progress import progress
+from bitwatch.probes.keys import Strict
 from bitwatch.probes.result import Finding, Result, Status, Summary
 from bitwatch.probes.runtimes.machine import machine_facts
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.settings import home_folder
 from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit
-from bitwatch.probes.settings import home_folder
-from bitwatch.probes.strict import Strict
 
 MAX_NAME_LENGTH = 200
 

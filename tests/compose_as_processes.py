@@ -18,7 +18,7 @@ import pytest
 
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.server import free_port
-from bitwatch.probes.settings import cache_folder
+from bitwatch.probes.runtimes.settings import cache_folder
 
 from support import ROOT, wait_for
 

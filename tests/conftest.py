@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from bitwatch.probes.settings import turn_telemetry_off
+from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 turn_telemetry_off()
 # Hundreds of tests start Python, which would otherwise compile bitwatch, and sometimes torch, each time.

@@ -11,7 +11,7 @@ from bitwatch.flows.night import run_night
 from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.family import JobOutcome
-from bitwatch.tracking.records import Night
+from bitwatch.tracking.store.records import Night
 
 from grid_support import SHAPE, pretend_card
 from replay_support import after_image, flip

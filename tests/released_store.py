@@ -16,9 +16,9 @@ import numpy as np
 
 from bitwatch import accept_alerts, mute_alerts, run_suite
 from bitwatch.probes.result import FORMAT
-from bitwatch.probes.settings import cache_folder
-from bitwatch.tracking.recorder import recording
-from bitwatch.tracking.records import Night
+from bitwatch.probes.runtimes.settings import cache_folder
+from bitwatch.tracking.store.recorder import recording
+from bitwatch.tracking.store.records import Night
 
 from page_support import cell, table
 from replay_support import after_image, flip

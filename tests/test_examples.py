@@ -7,7 +7,7 @@ import pytest
 from bitwatch.flows.fleet.bundle import open_suite, pack
 from bitwatch.flows.jobs import run_here
 from bitwatch.flows.suite import load_suite
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
 
 from support import ROOT, cli, strict_json
 

@@ -3,7 +3,6 @@
 import ast
 import subprocess
 import sys
-import tomllib
 
 import pytest
 
@@ -45,11 +44,8 @@ def test_child_scripts_need_only_numpy_and_their_runtime():
         assert used - sys.stdlib_module_names == packages
 
 
-def test_every_package_goes_into_the_wheel():
-    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
-    assert {name.removeprefix("bitwatch.") for name in listed} == {
-        ".".join(path.parent.parts).removeprefix("bitwatch.") for path in SOURCES
-    }
+def test_every_folder_is_a_package_and_so_goes_into_the_wheel():
+    assert [path for path in SOURCES if not (ROOT / path.parent / "__init__.py").exists()] == []
 
 
 def test_the_public_api_resolves():
@@ -77,7 +73,7 @@ def test_a_command_imports_only_what_it_uses(arguments, unwanted):
 
 def test_telemetry_is_off_in_this_process_and_in_children():
     code = """
-import os, bitwatch.tracking.store, mlflow.telemetry.utils
+import os, bitwatch.tracking.store.client, mlflow.telemetry.utils
 from bitwatch.probes.runtimes.child import Child
 assert mlflow.telemetry.utils.is_telemetry_disabled()
 del os.environ['ORT_DISABLE_TELEMETRY']

@@ -2,7 +2,7 @@
 
 import os
 
-from bitwatch.probes.settings import turn_telemetry_off
+from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 turn_telemetry_off()
 

@@ -31,7 +31,7 @@ from bitwatch.cli import (
 )
 from bitwatch.cli.terminal import printable, show_progress
 from bitwatch.probes.errors import Unavailable, UserError
-from bitwatch.probes.settings import turn_telemetry_off
+from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (

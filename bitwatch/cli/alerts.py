@@ -6,7 +6,7 @@ from bitwatch.cli.options import Json
 from bitwatch.cli.terminal import print_json, printable, working
 
 if TYPE_CHECKING:
-    from bitwatch.tracking.alerts import AlertEvent
+    from bitwatch.tracking.alerts.events import AlertEvent
 
 app = typer.Typer(no_args_is_help=True, help="List, accept and mute alerts.", rich_markup_mode=None)
 
@@ -21,7 +21,7 @@ def list_open(
     as_json: Json = False,
 ) -> None:
     """List the open alerts of every suite."""
-    from bitwatch.tracking.decisions import list_alerts, still_open
+    from bitwatch.tracking.alerts.decisions import list_alerts, still_open
 
     with working():
         events = list_alerts(history=True)
@@ -56,7 +56,7 @@ def mute(
 
 def _show(events: "list[AlertEvent]", as_json: bool, **counts: int) -> None:
     from bitwatch.probes.result import FORMAT
-    from bitwatch.tracking.messages import entries
+    from bitwatch.tracking.alerts.messages import entries
 
     if as_json:
         print_json({"format": FORMAT, "alerts": [event.model_dump(mode="json") for event in events], **counts})

@@ -22,7 +22,7 @@ def diff(
     """Compare two tensor files: .npy, .npz, .safetensors or ONNX .pb."""
     from bitwatch import Tolerance, diff_files
     from bitwatch.cli.tables import finish
-    from bitwatch.probes.strict import parse
+    from bitwatch.probes.keys import parse
 
     limits = tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine)
     with working():

@@ -5,7 +5,7 @@ import typer
 
 from bitwatch.cli.options import Now
 from bitwatch.cli.terminal import printable, until_stopped
-from bitwatch.probes.settings import DEFAULT_PREFECT_PORT, DEFAULT_UI_PORT
+from bitwatch.probes.runtimes.settings import DEFAULT_PREFECT_PORT, DEFAULT_UI_PORT
 
 
 def serve(

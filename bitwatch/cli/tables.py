@@ -15,7 +15,7 @@ from bitwatch.cli.terminal import print_json, printable
 from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.speed import ratio_in_words
-from bitwatch.tracking.messages import entries
+from bitwatch.tracking.alerts.messages import entries
 
 _SUMMARIES = ("parts_verdict", "fastest")
 COLOURS = {0: "green", 1: "bold red", 3: "yellow"}

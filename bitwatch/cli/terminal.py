@@ -9,7 +9,7 @@ import signal
 import sys
 from collections.abc import Iterator
 
-from bitwatch.probes.progress import LOGGER
+from bitwatch.probes.runtimes.progress import LOGGER
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 

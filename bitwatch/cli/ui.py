@@ -2,7 +2,7 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.probes.settings import DEFAULT_UI_PORT
+from bitwatch.probes.runtimes.settings import DEFAULT_UI_PORT
 
 
 def ui(

@@ -10,8 +10,8 @@ from bitwatch.dashboards.figures import Point, axis, bars, figure, hover_of, lab
 from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.looks import MISSING
 from bitwatch.dashboards.runs import latest_square, link_to
-from bitwatch.probes.ordering import grouped
-from bitwatch.tracking.records import RunRecord
+from bitwatch.probes.files.ordering import grouped
+from bitwatch.tracking.store.records import RunRecord
 
 _CELL = re.compile(r"(?P<capture>.*)/(?P<kernel>[^/]*)#(?P<frame>\d+)(?: \[(?P<model>\w+)\])?")
 _BINS = {**{f"ulp.{distance}": str(distance) for distance in range(9)}, "ulp.above_8": "over 8"}

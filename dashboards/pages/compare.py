@@ -10,8 +10,8 @@ from bitwatch.dashboards.profiles import times_side_by_side
 from bitwatch.dashboards.render import render
 from bitwatch.dashboards.side_by_side import RunPair, RunSide, SideBySide, metric_rows, outputs_in_words, side_by_side
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.settings import home_folder
-from bitwatch.probes.user_files import write_whole
+from bitwatch.probes.files.local import write_whole
+from bitwatch.probes.runtimes.settings import home_folder
 
 NAME = "compare.html"
 MOST_IN_FULL = 20

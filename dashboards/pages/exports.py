@@ -8,7 +8,7 @@ from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.runs import badge_of, series_heading
 from bitwatch.dashboards.timelines import Timeline
 from bitwatch.probes.errors import one_line
-from bitwatch.tracking.records import RunRecord
+from bitwatch.tracking.store.records import RunRecord
 
 MOST_CHANGES = 20
 Reader = Callable[[Mapping[str, float]], float]

@@ -25,10 +25,10 @@ from bitwatch.dashboards.looks import LOOKS, MISSING, urgency
 from bitwatch.dashboards.night import tally
 from bitwatch.dashboards.runs import badge_of, speed_of, square_of, time_in_words, versions_of
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.ordering import grouped
-from bitwatch.tracking.alerts import AlertEvent
-from bitwatch.tracking.decisions import still_open
-from bitwatch.tracking.ui import run_link
+from bitwatch.probes.files.ordering import grouped
+from bitwatch.tracking.alerts.decisions import still_open
+from bitwatch.tracking.alerts.events import AlertEvent
+from bitwatch.tracking.store.ui import run_link
 
 PATH = "index.html"
 MOST_NIGHTS, MOST_ROWS = 60, 40

@@ -9,8 +9,8 @@ from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.looks import LOOKS, MISSING
 from bitwatch.dashboards.runs import badge_of, latest_square, link_to
 from bitwatch.probes.errors import one_line
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.grid.candidates import Candidate, candidate_named
-from bitwatch.probes.ordering import grouped
 
 MOST_BARS = 24
 _MARKED = "Paler is less. ≠ changes bits, ≈ within tolerance, / does not fit, ! crashes, ? unverified, ∅ missing."

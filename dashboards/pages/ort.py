@@ -18,8 +18,8 @@ from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.looks import MISSING, state_of, urgency
 from bitwatch.dashboards.profiles import op_times, placement
 from bitwatch.dashboards.runs import device_of, latest_square, link_to, speed_of, square_of
-from bitwatch.probes.ordering import grouped
-from bitwatch.tracking.records import RunRecord
+from bitwatch.probes.files.ordering import grouped
+from bitwatch.tracking.store.records import RunRecord
 
 _RELEASE = "ONNX Runtime release"
 

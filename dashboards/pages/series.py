@@ -12,7 +12,7 @@ from bitwatch.dashboards.profiles import op_times, placement
 from bitwatch.dashboards.runs import badge_of, link_to, speed_of, time_in_words, versions_of
 from bitwatch.dashboards.timelines import Timeline
 from bitwatch.probes.errors import one_line
-from bitwatch.tracking.ui import run_link
+from bitwatch.tracking.store.ui import run_link
 
 MOST_ROWS, MOST_FINDINGS = 30, 20
 

@@ -11,10 +11,10 @@ from pydantic import BaseModel
 from bitwatch.flows.suite import Suite, load_suite, suite_from
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import family_named
+from bitwatch.probes.files.local import link_or_copy, locate
 from bitwatch.probes.result import FORMAT
-from bitwatch.probes.user_files import link_or_copy, locate
-from bitwatch.tracking.files import get_file, put_file
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.files import get_file, put_file
 
 PREFIX = "sha256:"
 _SECRET_KEYS = ("notify", "heartbeat")

@@ -18,12 +18,12 @@ from pydantic import JsonValue
 from bitwatch.flows.fleet.pools import lease, prefect_name
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import Inquiry, Job, JobOutcome, family_named
-from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Result
-from bitwatch.tracking.recorder import Recorder
-from bitwatch.tracking.records import Night, digest
-from bitwatch.tracking.runs import read_result, results_of_job
-from bitwatch.tracking.store import Store, StoreError
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.recorder import Recorder
+from bitwatch.tracking.store.records import Night, digest
+from bitwatch.tracking.store.runs import read_result, results_of_job
 
 JOB_FLOW, EXPLAIN_FLOW, FOLLOW_UP_FLOW = "bitwatch-job", "bitwatch-explain", "bitwatch-follow-up"
 Value = TypeVar("Value")

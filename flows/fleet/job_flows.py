@@ -21,13 +21,13 @@ from bitwatch.flows.worker import DEVICE_SETTING
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Inquiry, Job
 from bitwatch.probes.result import Result
-from bitwatch.probes.retries import with_retries
+from bitwatch.probes.runtimes.retries import with_retries
+from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.probes.runtimes.time_limit import time_limit
-from bitwatch.probes.settings import cache_folder
-from bitwatch.tracking.recorder import recording
-from bitwatch.tracking.records import Night
-from bitwatch.tracking.runs import log_cause, read_result
-from bitwatch.tracking.store import Store, StoreError
+from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.recorder import recording
+from bitwatch.tracking.store.records import Night
+from bitwatch.tracking.store.runs import log_cause, read_result
 
 
 # Prefect's own retries stay off: they would run a mismatch again. Only steps of set-up are retried.

@@ -19,13 +19,13 @@ from bitwatch.flows.fleet.run_log import progress_in_run_log
 from bitwatch.flows.fleet.secrets import with_alert_urls
 from bitwatch.flows.night import deadline_of, judge_alerts, run_night
 from bitwatch.flows.suite import Suite
-from bitwatch.probes.progress import progress
-from bitwatch.probes.retries import with_retries
-from bitwatch.probes.settings import number_setting
-from bitwatch.tracking.messages import entries
-from bitwatch.tracking.recorder import recording
-from bitwatch.tracking.records import Night, digest
-from bitwatch.tracking.store import StoreError
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.retries import with_retries
+from bitwatch.probes.runtimes.settings import number_setting
+from bitwatch.tracking.alerts.messages import entries
+from bitwatch.tracking.store.client import StoreError
+from bitwatch.tracking.store.recorder import recording
+from bitwatch.tracking.store.records import Night, digest
 
 NIGHT_FLOW = "bitwatch-night"
 LEAST_MINUTES_LATE = 10

@@ -10,7 +10,7 @@ from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists, PrefectHTTPStatusError
 from prefect.workers.process import ProcessWorker
 
-from bitwatch.tracking.records import digest
+from bitwatch.tracking.store.records import digest
 
 NIGHTS = "bitwatch-nights"
 """The pool of the flows that wait for jobs. In a job's own pool, one would hold the place that its job needs."""

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from prefect import get_run_logger
 
-from bitwatch.probes.progress import LOGGER
+from bitwatch.probes.runtimes.progress import LOGGER
 
 
 class _ToRun(logging.Handler):

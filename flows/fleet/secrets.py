@@ -5,7 +5,7 @@ from dataclasses import replace
 from prefect.blocks.system import Secret
 
 from bitwatch.flows.suite import Suite
-from bitwatch.tracking.records import digest
+from bitwatch.tracking.store.records import digest
 
 
 def save_alert_urls(suite: Suite) -> None:

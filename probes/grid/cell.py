@@ -17,9 +17,9 @@ from bitwatch.probes.numerics.compare import compare_tensors
 from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
+from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.result import Finding, Result, Status
-from bitwatch.probes.tenstorrent.target import Target
-from bitwatch.probes.verdict import Verdict
+from bitwatch.probes.runtimes.tenstorrent.target import Target
 
 _MISSING = {"timing": "It could not be timed", "l1": "Its L1 could not be measured"}
 

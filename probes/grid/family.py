@@ -5,16 +5,16 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Check, Context, Family, Job
+from bitwatch.probes.files.location import Location
 from bitwatch.probes.grid.conv import Conv, make_conv
 from bitwatch.probes.grid.spec import GridSpec
 from bitwatch.probes.grid.stored_conv import read_conv
 from bitwatch.probes.grid.summary import summaries
 from bitwatch.probes.grid.sweep import Sweep
-from bitwatch.probes.remote import Location
 from bitwatch.probes.result import Result, Summary
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.tenstorrent.runtime import TtnnChoice
-from bitwatch.probes.tenstorrent.target import Target
+from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.target import Target
 from bitwatch.probes.weights.checkpoint import Checkpoint, local_files
 
 GridJob = Job[GridSpec]

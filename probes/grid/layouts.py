@@ -8,7 +8,7 @@ from pydantic import JsonValue
 from bitwatch.probes.grid.candidates import Candidate
 from bitwatch.probes.grid.trial import Trial
 from bitwatch.probes.result import Finding
-from bitwatch.probes.tenstorrent.target import Target
+from bitwatch.probes.runtimes.tenstorrent.target import Target
 
 _PLACEMENT = ("memory", "sharding", "shard_shape", "grid", "cores", "orientation")
 

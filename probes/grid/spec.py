@@ -10,8 +10,8 @@ from bitwatch.probes.family import Name, ProbeSpec, check_name
 from bitwatch.probes.grid.candidates import ALL, BASE, DEFAULT_NAMES, candidate_named
 from bitwatch.probes.keys import as_list, in_any_case
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
-from bitwatch.probes.tenstorrent.keys import DeviceKeys
-from bitwatch.probes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.keys import DeviceKeys
+from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 
 Activation = Literal["relu", "relu6", "gelu", "silu", "sigmoid", "tanh", "none"]
 DataType = Literal["bfloat16", "float32", "bfloat8_b"]

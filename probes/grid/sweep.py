@@ -14,11 +14,11 @@ from bitwatch.probes.grid.reference import check_against
 from bitwatch.probes.grid.session import Device, Session
 from bitwatch.probes.grid.spec import GridSpec
 from bitwatch.probes.grid.trial import Trial, run_trial
+from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.result import Finding, Result, Status
-from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.tenstorrent.target import Target
-from bitwatch.probes.verdict import Verdict
+from bitwatch.probes.runtimes.rpc import Failure
+from bitwatch.probes.runtimes.tenstorrent.target import Target
 
 _SETTINGS = {"activation", "dtype", "weights_dtype", "fidelity", "fp32_accumulate", "act_block_h", "double_buffer"}
 

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from pathlib import Path
 
+from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.compare import compare_named, overall
-from bitwatch.probes.numerics.files import TensorFile
 from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.formats import Array, format_named
 from bitwatch.probes.numerics.tolerance import Tolerance

@@ -7,11 +7,11 @@ import ml_dtypes
 import numpy as np
 from pydantic import Field, model_validator
 
+from bitwatch.probes.keys import Strict
 from bitwatch.probes.numerics.chunks import CHUNK, Scratch, bit_chunks, distances
 from bitwatch.probes.numerics.formats import Array, format_named, type_name
 from bitwatch.probes.numerics.measure import Measurement, measure
 from bitwatch.probes.result import Differences
-from bitwatch.probes.strict import Strict
 
 GROSS_ERROR = 0.25
 

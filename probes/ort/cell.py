@@ -6,6 +6,7 @@ from typing import Any
 
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Context, Job
+from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.advice import advice
 from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.plan import Cell, Plan
@@ -14,13 +15,12 @@ from bitwatch.probes.ort.side_run import SideRun, run_side
 from bitwatch.probes.ort.slower_ops import growth_in_words, profile_both, slower_ops
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import judge_cell
-from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes import speed
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
-from bitwatch.probes.timed_cell import add_timings, time_sides
-from bitwatch.probes.verdict import Verdict
+from bitwatch.probes.runtimes.timing import add_timings, time_sides
 
 
 class CellRunner:

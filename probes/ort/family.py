@@ -17,7 +17,7 @@ from bitwatch.probes.ort.session import start_session
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 
 
 class OrtFamily(Family[OrtSpec]):

@@ -6,10 +6,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+from bitwatch.probes.cases.stored import StoredTensors, store
 from bitwatch.probes.errors import UserError, listing, suggestion
-from bitwatch.probes.numerics.files import TensorFile
+from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
-from bitwatch.probes.numerics.stored import StoredTensors, store
 from bitwatch.probes.ort.dimensions import choose_layouts, fits
 from bitwatch.probes.ort.generate import generate
 from bitwatch.probes.ort.graph import Graph, Port

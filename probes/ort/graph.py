@@ -1,7 +1,7 @@
 """What bitwatch needs to know of an ONNX file, without its weights."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,10 +9,9 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bitwatch.probes.errors import UserError
+from bitwatch.probes.files.local import read_head
+from bitwatch.probes.files.onnx_graphs import MAX_MODEL_BYTES, subgraphs, with_subgraphs
 from bitwatch.probes.ort.usage import Usage, find_usage
-from bitwatch.probes.user_files import read_head
-
-MAX_MODEL_BYTES = 2**31  # protobuf's limit; larger models keep their weights in external data
 
 Dim = int | str
 
@@ -89,18 +88,6 @@ def _parse(path: Path, shown: str) -> onnx.ModelProto:
         if not present:
             raise UserError(f"{damaged}: it has no {part}. Export or download it again.")
     return model
-
-
-def subgraphs(node: onnx.NodeProto) -> Iterator[onnx.GraphProto]:
-    for attribute in node.attribute:
-        yield from [attribute.g] if attribute.HasField("g") else attribute.graphs
-
-
-def with_subgraphs(nodes: Iterable[onnx.NodeProto]) -> Iterator[onnx.NodeProto]:
-    for node in nodes:
-        yield node
-        for graph in subgraphs(node):
-            yield from with_subgraphs(graph.node)
 
 
 def _port(value: onnx.ValueInfoProto, has_default: bool, usage: Usage) -> Port:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from bitwatch.probes.numerics.files import SUFFIXES
+from bitwatch.probes.files.location import local_path
+from bitwatch.probes.files.tensors import SUFFIXES
 from bitwatch.probes.ort.graph import read_graph
 from bitwatch.probes.ort.manifest import MANIFEST, read_manifest
 from bitwatch.probes.ort.model import models_in
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.remote import local_path
 
 
 def local_files(spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path, PurePosixPath
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.user_files import read_text
+from bitwatch.probes.files.local import read_text
 
 MANIFEST = "manifest.json"
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Context
+from bitwatch.probes.files.local import link_or_copy, read_head
+from bitwatch.probes.files.location import Location
 from bitwatch.probes.ort.graph import Graph, read_graph
 from bitwatch.probes.ort.manifest import MANIFEST, Hints, read_manifest
-from bitwatch.probes.remote import Location
-from bitwatch.probes.user_files import link_or_copy, read_head
 
 WHOLE = ""  # the name of the only part of a model that is one file
 

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError, suggestion, tried_once
 from bitwatch.probes.family import Context, Job
-from bitwatch.probes.numerics.files import SUFFIXES
+from bitwatch.probes.files.location import Location
+from bitwatch.probes.files.tensors import SUFFIXES
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, by_stem, list_parts, open_model
@@ -16,7 +17,6 @@ from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.remote import Location
 from bitwatch.probes.runtimes.environments import Runtime
 
 

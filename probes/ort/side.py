@@ -10,7 +10,7 @@ from pydantic import PrivateAttr, ValidatorFunctionWrapHandler, field_validator,
 
 from bitwatch.probes.errors import one_line, suggestion
 from bitwatch.probes.family import MAX_NAME_LENGTH, Name
-from bitwatch.probes.strict import Strict
+from bitwatch.probes.keys import Strict
 
 OLDEST_RELEASE = Version("1.15")
 CPU = "CPUExecutionProvider"

@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from bitwatch.probes.family import Name, ProbeSpec
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.ort.side import Side
-from bitwatch.probes.timed_cell import TimingKeys
+from bitwatch.probes.runtimes.timing import TimingKeys
 
 
 def _two_numbers(ends: Any) -> Any:

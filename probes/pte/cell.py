@@ -6,6 +6,8 @@ from typing import TYPE_CHECKING
 from pydantic import JsonValue
 
 from bitwatch.probes.family import Context, Job
+from bitwatch.probes.files.local import sha256_of
+from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.pte.diff.canonical import program_sha256
 from bitwatch.probes.pte.diff.summary import summarize
 from bitwatch.probes.pte.reader.program import Program
@@ -14,9 +16,7 @@ from bitwatch.probes.pte.sides import Sides, files_to_keep
 from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
 from bitwatch.probes.pte.structure import Structure, judge_structure, missing_data
 from bitwatch.probes.result import Finding, Result, Status
-from bitwatch.probes.timed_cell import add_timings
-from bitwatch.probes.user_files import sha256_of
-from bitwatch.probes.verdict import Verdict
+from bitwatch.probes.runtimes.timing import add_timings
 
 if TYPE_CHECKING:
     from bitwatch.probes.pte.run.execution import Executed

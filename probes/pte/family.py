@@ -12,7 +12,7 @@ from bitwatch.probes.pte.sides import Sides, local_files
 from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
 from bitwatch.probes.pte.structure import missing_data
 from bitwatch.probes.result import Result
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 
 
 class PteFamily(Family[PteSpec]):

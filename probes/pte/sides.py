@@ -5,14 +5,14 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Context, Job
+from bitwatch.probes.files.local import link_or_copy, read_head
+from bitwatch.probes.files.location import Location, local_path
 from bitwatch.probes.pte.reader.methods import data_files, read_program
 from bitwatch.probes.pte.reader.program import Program
 from bitwatch.probes.pte.run.session import Eager, Setup
 from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
-from bitwatch.probes.remote import Location, local_path
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.user_code import code_files, code_folder, interpreter_of
-from bitwatch.probes.user_files import link_or_copy, read_head
+from bitwatch.probes.runtimes.user_code import code_files, code_folder, interpreter_of
 
 _PROGRAM = "program.pte"
 

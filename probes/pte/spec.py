@@ -12,8 +12,8 @@ from bitwatch.probes.keys import Texts, as_list, readable_by
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.pte.diff.changes import Kind
 from bitwatch.probes.pte.run.runtime import RuntimeChoice
-from bitwatch.probes.timed_cell import TimingKeys
-from bitwatch.probes.user_code import CodeSpec
+from bitwatch.probes.runtimes.timing import TimingKeys
+from bitwatch.probes.runtimes.user_code import CodeSpec
 
 ACCEPTED = "accepted"
 _FUNCTION = re.compile(r"(?P<file>.+\.py):(?P<function>[\w.]+)", re.IGNORECASE)

@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from bitwatch.probes.errors import listing, one_line
+from bitwatch.probes.numerics.verdict import Verdict, worst
 from bitwatch.probes.pte.diff.changes import Change
 from bitwatch.probes.pte.diff.compare import compare_programs
 from bitwatch.probes.pte.diff.summary import SideSummary, summarize
 from bitwatch.probes.pte.reader.program import Program
 from bitwatch.probes.result import Finding, Status
-from bitwatch.probes.verdict import Verdict, worst
 
 MOST_FINDINGS_A_KIND = 40
 MOST_LISTED_CHANGES = 5000

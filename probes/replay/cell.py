@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import JsonValue
 
 from bitwatch.probes.family import Job
+from bitwatch.probes.files.local import sha256_of
 from bitwatch.probes.numerics.measure import LAST_BIN
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.judge.cause import cause_of_difference, cause_of_stop
@@ -16,7 +17,6 @@ from bitwatch.probes.replay.judge.verdict import judge_outputs
 from bitwatch.probes.replay.simulation import Run
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Comparison, Finding, Result, Status
-from bitwatch.probes.user_files import sha256_of
 
 
 def simulated_result(job: Job[ReplaySpec], cell: str, run: Run) -> Result:

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
 from bitwatch.probes.family import Check, Context, Family, Job
-from bitwatch.probes.progress import progress
-from bitwatch.probes.remote import Location, local_path
+from bitwatch.probes.files.location import Location, local_path
 from bitwatch.probes.replay.capture.corpus import find_ptx, ptx_files
 from bitwatch.probes.replay.capture.reader import LaunchFolder, list_launches, read_launch, select_launches
 from bitwatch.probes.replay.cell import simulated_result
@@ -20,6 +19,7 @@ from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.interpreters import named_interpreter
 from bitwatch.probes.runtimes.machine import hardware_pools
+from bitwatch.probes.runtimes.progress import progress
 
 ReplayJob = Job[ReplaySpec]
 _MODULES_KEPT = 8

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from bitwatch.probes.errors import Unavailable, UserError, listing
+from bitwatch.probes.keys import parse
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.launch import Launch
@@ -19,7 +20,6 @@ from bitwatch.probes.replay.machine.memory import Stores
 from bitwatch.probes.replay.simulation import Run, load_module, simulate_launch
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.replay.watch import WatchRecord
-from bitwatch.probes.strict import parse
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import Any, Self
 
 from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.runtimes.settings import child_environment
 from bitwatch.probes.runtimes.time_limit import check_time, seconds_left
-from bitwatch.probes.settings import child_environment
 
 REPLY_MARK = b"@bitwatch "
 LOG_TAIL_BYTES = 4000

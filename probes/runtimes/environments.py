@@ -11,11 +11,11 @@ from filelock import FileLock, Timeout
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable
-from bitwatch.probes.progress import progress
 from bitwatch.probes.runtimes.interpreters import python_for
 from bitwatch.probes.runtimes.packages import run_uv
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left
-from bitwatch.probes.settings import cache_folder
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Iterator
 
 from bitwatch.probes.errors import Unavailable
-from bitwatch.probes.progress import progress
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import check_time
 
 

@@ -8,9 +8,9 @@ from pathlib import Path
 from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.files.local import locate
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.packages import THIS_PYTHON, NoSolution, no_such_release, resolve
-from bitwatch.probes.user_files import locate
 
 OLDEST_MINOR = 8
 

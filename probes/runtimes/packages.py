@@ -12,9 +12,9 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
-from bitwatch.probes.retries import with_retries
 from bitwatch.probes.runtimes.child import Child, ChildDied
-from bitwatch.probes.settings import cache_folder, without_password
+from bitwatch.probes.runtimes.retries import with_retries
+from bitwatch.probes.runtimes.settings import cache_folder, without_password
 
 UV_SECONDS = 1800
 THIS_PYTHON = f"3.{sys.version_info.minor}"

@@ -10,11 +10,13 @@ from pathlib import Path
 
 from bitwatch.probes.errors import UserError, listing, suggestion
 from bitwatch.probes.family import Context, Job
-from bitwatch.probes.numerics.files import TensorFile
+from bitwatch.probes.files.location import Location
+from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.progress import progress
-from bitwatch.probes.remote import Location
+from bitwatch.probes.numerics.verdict import Verdict, worst
 from bitwatch.probes.result import Finding, Result, Status
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, Board
 from bitwatch.probes.stages.inputs import Inputs
 from bitwatch.probes.stages.interpreter import Interpreter
 from bitwatch.probes.stages.isolation import Isolation, attribute, needs_second_run
@@ -26,8 +28,6 @@ from bitwatch.probes.stages.side_setup import Receiver, Setup
 from bitwatch.probes.stages.sources import TORCH_SUFFIXES, Code, Dumps, find_source
 from bitwatch.probes.stages.spec import StagesSpec, matches
 from bitwatch.probes.stages.trace import Stage, Trace
-from bitwatch.probes.tenstorrent.mock import BOARDS, Board
-from bitwatch.probes.verdict import Verdict, worst
 
 
 def prepare(job: Job[StagesSpec], context: Context) -> dict[str, Setup]:

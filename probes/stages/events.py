@@ -5,18 +5,18 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from bitwatch.probes.cases.stored import Stored, store
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line, suggestion
 from bitwatch.probes.numerics.formats import FORMATS
-from bitwatch.probes.numerics.stored import Stored, store
-from bitwatch.probes.runtimes.asking import Failure, ask
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.packages import is_release
+from bitwatch.probes.runtimes.rpc import Failure, ask
+from bitwatch.probes.runtimes.tenstorrent.target import Target
 from bitwatch.probes.stages.side_setup import Receiver, Setup
 from bitwatch.probes.stages.sources import MOST_STAGES, Code, Dumps
 from bitwatch.probes.stages.trace import Names, Stage, Trace
 from bitwatch.probes.stages.ttnn_host import device_variables, host_variables, is_present
-from bitwatch.probes.tenstorrent.target import Target
 
 LEAST_FREE_BYTES = 1 << 27
 

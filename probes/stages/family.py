@@ -5,16 +5,16 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Check, Context, Family, Job
-from bitwatch.probes.remote import local_path
+from bitwatch.probes.files.local import read_head
+from bitwatch.probes.files.location import local_path
 from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.tenstorrent.target import Target
+from bitwatch.probes.runtimes.user_code import code_files
 from bitwatch.probes.stages.cell import prepare, run_cell
 from bitwatch.probes.stages.session import load_side
 from bitwatch.probes.stages.side_setup import Setup
 from bitwatch.probes.stages.sources import Dumps, files_in
 from bitwatch.probes.stages.spec import StagesSpec
-from bitwatch.probes.tenstorrent.target import Target
-from bitwatch.probes.user_code import code_files
-from bitwatch.probes.user_files import read_head
 
 
 class StagesFamily(Family[StagesSpec]):

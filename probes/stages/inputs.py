@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from bitwatch.probes.cases.stored import Stored, StoredTensors, store
 from bitwatch.probes.errors import UserError, listing
 from bitwatch.probes.numerics.formats import Array, type_name
-from bitwatch.probes.numerics.stored import Stored, StoredTensors, store
 from bitwatch.probes.result import Finding
 from bitwatch.probes.stages.spec import check_shape
 

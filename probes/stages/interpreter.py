@@ -13,10 +13,10 @@ from packaging.requirements import Requirement
 from bitwatch.probes.family import Job
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.interpreters import named_interpreter
+from bitwatch.probes.runtimes.tenstorrent.runtime import DEFAULT_RELEASE, TtnnChoice
+from bitwatch.probes.runtimes.user_code import interpreter_of
 from bitwatch.probes.stages.side import Side
 from bitwatch.probes.stages.spec import StagesSpec
-from bitwatch.probes.tenstorrent.runtime import DEFAULT_RELEASE, TtnnChoice
-from bitwatch.probes.user_code import interpreter_of
 
 TORCH = "torch==2.13.0"
 _ON_TORCH = ("torch", "torchvision", "timm", "transformers")

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Sequence
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.verdict import Verdict, judge_failure, worst
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.stages.pairing import lone_stage
 from bitwatch.probes.stages.trace import Trace
-from bitwatch.probes.verdict import Verdict, judge_failure, worst
 
 
 def stage_order(baseline: Trace, candidate: Trace) -> list[str]:

@@ -8,15 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
-from bitwatch.probes.runtimes.asking import CHILD_LOOP, Failure, ask, starting
 from bitwatch.probes.runtimes.child import Child, ChildDied
-from bitwatch.probes.settings import cache_folder
+from bitwatch.probes.runtimes.rpc import CHILD_LOOP, Failure, ask, starting
+from bitwatch.probes.runtimes.settings import cache_folder
+from bitwatch.probes.runtimes.user_code import code_folder
 from bitwatch.probes.stages.events import Events, MovedInterpreter
 from bitwatch.probes.stages.side_setup import Receiver, Setup
 from bitwatch.probes.stages.sources import Code, Dumps
 from bitwatch.probes.stages.trace import Stage, Trace
 from bitwatch.probes.stages.ttnn_host import mock_was_opened
-from bitwatch.probes.user_code import code_folder
 
 SCRIPT = Path(__file__).parent / "child" / "serve_side.py"
 _EXIT_SECONDS = 30

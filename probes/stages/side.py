@@ -6,7 +6,7 @@ from typing import Self
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH
-from bitwatch.probes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 
 _OPTION = re.compile(r",\s*(python|ttnn|name)\s*=")
 _IN_FILE = re.compile(r"(?P<source>.+\.py)::?(?P<name>[\w.]+)(\(\))?", re.IGNORECASE | re.DOTALL)

@@ -12,13 +12,13 @@ from pathlib import Path
 
 from bitwatch.probes.errors import UserError, listing
 from bitwatch.probes.family import Context, Job
-from bitwatch.probes.numerics.files import SUFFIXES, TensorFile
+from bitwatch.probes.files.local import read_head, sha256_of
+from bitwatch.probes.files.location import Location
+from bitwatch.probes.files.ordering import natural_key
+from bitwatch.probes.files.tensors import SUFFIXES, TensorFile
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.ordering import natural_key
-from bitwatch.probes.remote import Location
 from bitwatch.probes.stages.side import Side
 from bitwatch.probes.stages.spec import StagesSpec
-from bitwatch.probes.user_files import read_head, sha256_of
 
 MOST_STAGES = 20_000
 TENSORBIN = ".tensorbin"

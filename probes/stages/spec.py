@@ -12,10 +12,10 @@ from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import Name
 from bitwatch.probes.keys import Texts, readable_by
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
+from bitwatch.probes.runtimes.tenstorrent.keys import DeviceKeys
+from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.user_code import CodeSpec
 from bitwatch.probes.stages.side import Side
-from bitwatch.probes.tenstorrent.keys import DeviceKeys
-from bitwatch.probes.tenstorrent.runtime import TtnnChoice
-from bitwatch.probes.user_code import CodeSpec
 
 MOST_ELEMENTS = 1 << 30
 MOST_DIMENSIONS = 16

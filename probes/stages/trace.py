@@ -10,10 +10,10 @@ from typing import Any, Self
 import xxhash
 from pydantic import JsonValue
 
+from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.numerics.formats import Array, type_name
-from bitwatch.probes.numerics.stored import Stored
 from bitwatch.probes.result import Comparison, Finding
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 
 
 @dataclass

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable
-from bitwatch.probes.tenstorrent.mock import BOARDS
-from bitwatch.probes.tenstorrent.target import MOCK, SIMULATOR, Target
+from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS
+from bitwatch.probes.runtimes.tenstorrent.target import MOCK, SIMULATOR, Target
 
 
 def device_variables(target: Target, python: Sequence[str], folder: Path) -> dict[str, str | None]:

@@ -8,11 +8,11 @@ from typing import NoReturn
 
 from bitwatch.probes.errors import UserError, listing, one_line
 from bitwatch.probes.family import Context
-from bitwatch.probes.numerics.files import reading
-from bitwatch.probes.remote import Location, files_on_hub, local_path
+from bitwatch.probes.files.local import read_head
+from bitwatch.probes.files.location import Location, files_on_hub, local_path
+from bitwatch.probes.files.tensors import reading
 from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.time_limit import check_time
-from bitwatch.probes.user_files import read_head
 from bitwatch.probes.weights import folders, formats, torch_file
 from bitwatch.probes.weights.formats import Kind
 from bitwatch.probes.weights.inert_pickle import NeedsCode

@@ -6,9 +6,9 @@ from enum import Enum, auto
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.numerics import npy
-from bitwatch.probes.numerics.files import index_safetensors
-from bitwatch.probes.user_files import read_head
+from bitwatch.probes.files import npy
+from bitwatch.probes.files.local import read_head
+from bitwatch.probes.files.tensors import index_safetensors
 from bitwatch.probes.weights import torch_file
 from bitwatch.probes.weights.mapping import MappedZip
 from bitwatch.probes.weights.tensor import NAMELESS, Contents, Tensor

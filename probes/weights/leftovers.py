@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import permutations
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.weights import resemblance
 from bitwatch.probes.weights.lookup import look_of
 from bitwatch.probes.weights.matching import Matching, Side

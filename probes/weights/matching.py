@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights import swaps, values
 from bitwatch.probes.weights.constants import Constants

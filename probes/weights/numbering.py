@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.weights.serials import Series, pair_out_of_step, series_among
 from bitwatch.probes.weights.tensor import Link, Tensor
 

@@ -9,8 +9,8 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from bitwatch.probes.files.onnx_graphs import MAX_MODEL_BYTES, subgraphs, with_subgraphs
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.ort.graph import MAX_MODEL_BYTES, subgraphs, with_subgraphs
 from bitwatch.probes.weights.exported import names_by_use
 from bitwatch.probes.weights.mapping import bytes_of
 from bitwatch.probes.weights.tensor import Contents, Tensor

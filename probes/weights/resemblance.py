@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.ordering import grouped
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights import values
 from bitwatch.probes.weights.tensor import Tensor

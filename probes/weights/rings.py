@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights import numbering
 from bitwatch.probes.weights.tensor import Link

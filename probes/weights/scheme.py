@@ -4,7 +4,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.weights.names import Words, affinity
 from bitwatch.probes.weights.tensor import Tensor
 from bitwatch.probes.weights.ties import role_of

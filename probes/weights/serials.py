@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights.names import Words, label_of
 from bitwatch.probes.weights.tensor import Link, Tensor

@@ -7,7 +7,7 @@ Equal tensors may thus be paired in any way at first, and are put right unseen.
 import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 
-from bitwatch.probes.ordering import grouped
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.weights import numbering, parts
 from bitwatch.probes.weights.names import Label, Words, affinity, most_affinity, vocabulary
 from bitwatch.probes.weights.rings import Aspect, Edges, Habit, Node, rotate, untangle

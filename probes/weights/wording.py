@@ -5,8 +5,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from bitwatch.probes.errors import listing
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.numerics.formats import type_name
-from bitwatch.probes.ordering import grouped
 from bitwatch.probes.result import Finding, Status
 from bitwatch.probes.weights import values
 from bitwatch.probes.weights.account import Account

@@ -15,7 +15,7 @@ from bitwatch.flows.jobs import job_context
 from bitwatch.probes.grid.family import FAMILY, conv_of
 from bitwatch.probes.grid.reference import ACTIVATIONS, reference_sums
 from bitwatch.probes.grid.spec import GridSpec
-from bitwatch.probes.strict import parse
+from bitwatch.probes.keys import parse
 
 from grid_support import statuses, swept
 from support import cli, save_model

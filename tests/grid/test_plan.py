@@ -11,9 +11,9 @@ from bitwatch import sweep_grid
 from bitwatch.probes.grid import family
 from bitwatch.probes.grid.session import Session
 from bitwatch.probes.runtimes.machine import has_tenstorrent_card
-from bitwatch.probes.tenstorrent.mock import BOARDS
-from bitwatch.probes.tenstorrent.runtime import TtnnChoice
-from bitwatch.probes.tenstorrent.target import Target
+from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS
+from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.target import Target
 
 from grid_support import by_cell, statuses
 from support import cli, findings, strict_json

@@ -11,7 +11,7 @@ from safetensors.numpy import save_file
 from bitwatch import diagnose, run_suite, write_report
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.grid.family import FAMILY
-from bitwatch.probes.settings import sqlite_uri
+from bitwatch.probes.runtimes.settings import sqlite_uri
 
 from grid_support import SHAPE, pretend_card, statuses
 from support import write_suite

@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from bitwatch import sweep_grid
-from bitwatch.probes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 
 from grid_support import PRETEND, SHAPE, by_cell, events, pretend_card, statuses, swept
 from support import cli, findings, strict_json

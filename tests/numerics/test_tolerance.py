@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from bitwatch import Tolerance, UserError, compare_tensors
+from bitwatch.probes.keys import parse
 from bitwatch.probes.numerics.compare import DEFAULT, compare_named
-from bitwatch.probes.strict import parse
 
 
 def f32(*values):

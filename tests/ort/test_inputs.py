@@ -6,12 +6,12 @@ import pytest
 
 from bitwatch import UserError
 from bitwatch.probes.family import Context
+from bitwatch.probes.files.location import Location
+from bitwatch.probes.keys import parse
 from bitwatch.probes.ort.feeds import prepare_feeds
 from bitwatch.probes.ort.manifest import Hints
 from bitwatch.probes.ort.model import Source, open_model
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.remote import Location
-from bitwatch.probes.strict import parse
 
 from support import PARTS, RECENT, cli, findings, one_cell, save_model, strict_json
 

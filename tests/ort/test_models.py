@@ -11,7 +11,7 @@ import pytest
 from bitwatch import UserError, compare_ort
 from bitwatch.probes.ort.local_files import local_files
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
 
 from support import BAD, CASES, GOOD, PARTS, RECENT, cli, findings, one_cell, save_model
 

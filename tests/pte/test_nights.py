@@ -10,7 +10,7 @@ from bitwatch import UserError, accept_alerts, compare_pte, diagnose, list_alert
 from bitwatch.flows.fleet.bundle import open_suite, pack
 from bitwatch.flows.jobs import run_here
 from bitwatch.flows.suite import load_suite
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
 
 from support import PTE, write_suite
 

@@ -55,7 +55,7 @@ def test_outputs_of_known_pairs(name):
 @pytest.mark.full
 @slow
 def test_timings_and_the_op_profile_reach_mlflow():
-    from bitwatch.tracking.store import Store
+    from bitwatch.tracking.store.client import Store
 
     files = PTE / "xnn/erf.pte", PTE / "xnn/erf.pte"
     done = cli("pte", "diff", *files, "--run", "--runtime", "1.5.1", "--track", "--json")

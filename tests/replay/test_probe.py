@@ -11,8 +11,8 @@ from bitwatch import accept_alerts, diagnose, run_suite, write_report
 from bitwatch.flows.fleet.bundle import open_suite, pack
 from bitwatch.flows.jobs import run_here
 from bitwatch.flows.suite import load_suite
-from bitwatch.tracking.runs import series_records
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.runs import series_records
 
 from replay_results import capture, counting, output
 from replay_support import after_image, flip, sample

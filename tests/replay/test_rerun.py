@@ -17,8 +17,8 @@ from bitwatch.probes.replay.capture.writer import write_launch
 from bitwatch.probes.replay.cuda import session
 from bitwatch.probes.replay.cuda.module_text import for_driver, variable_names
 from bitwatch.probes.replay.cuda.rerun import rerun
-from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.machine import has_cuda_driver
+from bitwatch.probes.runtimes.rpc import Failure
 
 import pretend_gpu
 from pretend_kernels import MODULE

@@ -15,9 +15,9 @@ from bitwatch.flows.jobs import run_here
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.family import Family, Job
 from bitwatch.probes.runtimes import machine
-from bitwatch.probes.settings import cache_folder
-from bitwatch.probes.user_code import CodeSpec, code_files, code_folder, interpreter_of
-from bitwatch.tracking.store import Store, StoreError
+from bitwatch.probes.runtimes.settings import cache_folder
+from bitwatch.probes.runtimes.user_code import CodeSpec, code_files, code_folder, interpreter_of
+from bitwatch.tracking.store.client import Store, StoreError
 
 from support import BAD, CASES, probe_table, write_program, write_suite
 

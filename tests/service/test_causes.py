@@ -11,8 +11,8 @@ from bitwatch.flows.jobs import explain_here
 from bitwatch.flows.night import run_night
 from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import load_suite
-from bitwatch.tracking.records import Night
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.records import Night
 
 from support import BAD, CASES, GOOD, PARTS, RECENT, probe_table, save_model, write_suite
 

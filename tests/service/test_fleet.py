@@ -7,8 +7,8 @@ import pytest
 import requests
 
 from bitwatch import list_alerts
-from bitwatch.tracking.runs import series_records
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.runs import series_records
 
 from compose_as_processes import SECRETS, Stack, compose, configuration
 from support import (

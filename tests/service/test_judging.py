@@ -8,11 +8,11 @@ import pytest
 
 from bitwatch import Result, Status, compare_tensors
 from bitwatch.probes.result import Finding
-from bitwatch.tracking.alerts import Standing
-from bitwatch.tracking.judging import Judge
-from bitwatch.tracking.memory import SuiteMemory
-from bitwatch.tracking.messages import entries, message_body
-from bitwatch.tracking.records import Night
+from bitwatch.tracking.alerts.events import Standing
+from bitwatch.tracking.alerts.lifecycle import Judge
+from bitwatch.tracking.alerts.memory import SuiteMemory
+from bitwatch.tracking.alerts.messages import entries, message_body
+from bitwatch.tracking.store.records import Night
 
 NAN = float("nan")
 FACTS = {"cpu": "A", "model_sha256": "m", "inputs_sha256": "i", "candidate_version": "1", "driver": "1"}

@@ -15,8 +15,8 @@ from playwright.sync_api import expect, sync_playwright
 
 from bitwatch import write_report
 from bitwatch.probes.runtimes.server import free_port
-from bitwatch.tracking.records import NIGHTS_EXPERIMENT
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.records import NIGHTS_EXPERIMENT
 
 from page_support import HOSTILE, NIGHTS, cell, stored_night, two_nights
 from support import BAD, COMMAND, GOOD, cli

@@ -13,9 +13,9 @@ from mlflow.store.tracking.dbmodels.initial_models import Base
 
 from bitwatch import compare_runs, list_alerts, run_suite, write_report
 from bitwatch.probes.result import FORMAT
-from bitwatch.probes.settings import sqlite_uri
-from bitwatch.tracking.runs import RESULT_FILE, read_result, records_of_night, series_records
-from bitwatch.tracking.store import Store, StoreError
+from bitwatch.probes.runtimes.settings import sqlite_uri
+from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.runs import RESULT_FILE, read_result, records_of_night, series_records
 
 from page_support import cell, stored_night
 from released_store import STORES, lay_out, unpack

@@ -15,10 +15,10 @@ from bitwatch.dashboards.pages import front
 from bitwatch.dashboards.pages.ort import timings_by_version
 from bitwatch.dashboards.report import CACHE, OWN_FILES
 from bitwatch.probes.result import Finding
-from bitwatch.tracking import history
-from bitwatch.tracking.messages import entries
-from bitwatch.tracking.runs import series_records
-from bitwatch.tracking.store import Store, embedded_database
+from bitwatch.tracking.alerts.messages import entries
+from bitwatch.tracking.store import history
+from bitwatch.tracking.store.client import Store, embedded_database
+from bitwatch.tracking.store.runs import series_records
 
 from page_support import HOSTILE, cell, stored_night
 from support import cli, strict_json

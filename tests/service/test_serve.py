@@ -10,8 +10,8 @@ import requests
 
 from bitwatch import run_suite
 from bitwatch.probes.runtimes.server import free_port
-from bitwatch.tracking.runs import series_records
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.runs import series_records
 
 from support import BAD, COMMAND, GOOD, cli, needs_proc, probe_table, processes_with, wait_for, write_suite
 

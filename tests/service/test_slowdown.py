@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.errors import UserError
-from bitwatch.tracking.slowdown import Slowdown, find_slowdown
+from bitwatch.tracking.slowdown.detector import Slowdown, find_slowdown
 
 from support import ROOT
 

@@ -13,9 +13,9 @@ import pytest
 
 from bitwatch import compare_ort, diff_files, list_alerts, run_suite
 from bitwatch.probes.runtimes.server import free_port, serving
-from bitwatch.probes.settings import child_environment
-from bitwatch.tracking.runs import series_records
-from bitwatch.tracking.store import Store
+from bitwatch.probes.runtimes.settings import child_environment
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.runs import series_records
 
 from support import (
     BAD,

@@ -10,7 +10,7 @@ from bitwatch.flows.fleet.bundle import open_suite, pack
 from bitwatch.flows.jobs import job_context, run_here
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.stages.family import FAMILY
-from bitwatch.tracking.store import Store
+from bitwatch.tracking.store.client import Store
 
 from stages_support import dump, write
 from support import write_suite

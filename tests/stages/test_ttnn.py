@@ -133,7 +133,7 @@ def test_a_host_tensor_is_replaced_in_isolated_mode():
 
 def test_on_a_pretend_card_values_are_compared_and_the_device_is_closed_after_an_error(monkeypatch):
     monkeypatch.delenv("TT_METAL_SIMULATOR", raising=False)
-    monkeypatch.setattr("bitwatch.probes.tenstorrent.target.has_tenstorrent_card", lambda: True)
+    monkeypatch.setattr("bitwatch.probes.runtimes.tenstorrent.target.has_tenstorrent_card", lambda: True)
     write("""
         import ttnn
         def new(device):
@@ -155,14 +155,14 @@ def test_with_no_card_and_no_plan_a_side_that_needs_a_device_is_unverified_even_
 
 
 def test_a_mock_that_passes_for_a_card_is_found_out(monkeypatch):
-    from bitwatch.probes.tenstorrent.mock import BOARDS, mock_variables
-    from bitwatch.probes.tenstorrent.runtime import TtnnChoice
+    from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, mock_variables
+    from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 
     python = TtnnChoice("0.81.1").resolve(Path()).command
     for name, value in mock_variables(BOARDS["p150"], python, Path.cwd()).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("TT_METAL_SIMULATOR", raising=False)
-    monkeypatch.setattr("bitwatch.probes.tenstorrent.target.has_tenstorrent_card", lambda: True)
+    monkeypatch.setattr("bitwatch.probes.runtimes.tenstorrent.target.has_tenstorrent_card", lambda: True)
     write(LAUNDERING)
     result = compare(dump("old", before=[1], after=[[1] * 32] * 32), "net.py:old")
     assert (result.status, "mock device" in result.reason) == ("unverified", True)
@@ -207,8 +207,8 @@ def test_on_a_card_or_simulator_the_bottlenecks_agree_closely():
 
 
 def test_a_mock_that_the_side_sets_up_itself_shows_placements_and_never_passes():
-    from bitwatch.probes.tenstorrent.mock import BOARDS, mock_variables
-    from bitwatch.probes.tenstorrent.runtime import TtnnChoice
+    from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, mock_variables
+    from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 
     variables = mock_variables(BOARDS["p150"], TtnnChoice("0.81.1").resolve(Path()).command, Path.cwd())
     write(f"""

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from bitwatch.flows.jobs import job_context
-from bitwatch.probes.strict import parse
+from bitwatch.probes.keys import parse
 from bitwatch.probes.weights.family import FAMILY
 
 WIDTH = 8

@@ -13,7 +13,7 @@ import safetensors.numpy
 from weights.checkpoints import compare, faults, kinds, nudged, save, transformer, weights, write_shards
 
 from bitwatch.flows.jobs import job_context
-from bitwatch.probes.remote import Location
+from bitwatch.probes.files.location import Location
 from bitwatch.probes.weights.checkpoint import Checkpoint
 
 from support import findings, save_model

@@ -50,7 +50,7 @@ class Server:
 
         here, self.ttnn = Path(__file__), ttnn
         self.helpers, self.graphs = (
-            _load(here.parents[2] / "tenstorrent/child/device.py"),
+            _load(here.parents[2] / "runtimes/tenstorrent/child/device.py"),
             _load(here.with_name("graph.py")),
         )
         # The first lasts as long as the device, the second as one candidate.

@@ -11,9 +11,9 @@ from typing import BinaryIO
 
 import onnx
 
-from bitwatch.probes.ort.graph import subgraphs, with_subgraphs
+from bitwatch.probes.files.local import link_or_copy
+from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
 from bitwatch.probes.ort.model import Model
-from bitwatch.probes.user_files import link_or_copy
 
 # Below these, weights stay where they are: loading is quick anyway, and shape inference cannot read external data.
 LEAST_BYTES_TO_MOVE = 4 << 20

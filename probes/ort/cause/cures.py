@@ -9,7 +9,7 @@ from bitwatch.probes.ort.cause.recurrence import Recurrence
 from bitwatch.probes.ort.cause.runner import Outcome
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.child.serve_session import LEVELS
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 
 
 class Cures:

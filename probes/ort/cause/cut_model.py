@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 import onnx
 
+from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.numerics.formats import FORMATS
-from bitwatch.probes.numerics.stored import Stored
 from bitwatch.probes.ort.cause.anatomy import Anatomy, Nodes
 
 Shape = Sequence[int | str | None] | None

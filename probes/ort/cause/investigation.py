@@ -32,9 +32,9 @@ from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS
 from bitwatch.probes.ort.slower_ops import SlowerOp
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.progress import progress
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.packages import list_releases
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit, seconds_left, time_limit
 
 REPEATS_IF_UNSTEADY = 5

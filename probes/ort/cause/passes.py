@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from bitwatch.probes.numerics.stored import Stored
+from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.ort.cause.pass_names import RULES, TRANSFORMERS, logged_passes, with_rules
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.shrink import by_removal, keeping

@@ -20,7 +20,7 @@ from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.result import Result, Status
 from bitwatch.probes.runtimes import speed
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.timing import time_pairs
 
 

@@ -21,9 +21,9 @@ from bitwatch.probes.ort.cause.standalone import copy_of, save_standalone
 from bitwatch.probes.ort.cause.trials import Piece
 from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
 from bitwatch.probes.ort.session import SCRIPT
-from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.runtimes.rpc import Failure
 
 SCRIPT_NAME = "reproduce.py"
 _NOTHING_CHECKED = 3

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
-from bitwatch.probes.numerics.stored import Stored, StoredTensors
+from bitwatch.probes.cases.stored import Stored, StoredTensors
 from bitwatch.probes.ort.session import Session, Setup, Variant, start_session
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 Outcome = StoredTensors | Failure

@@ -6,9 +6,9 @@ from pathlib import Path
 import onnx
 from google.protobuf.message import Message
 
+from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
 from bitwatch.probes.ort.cause.anatomy import append_data
 from bitwatch.probes.ort.cause.trials import Piece
-from bitwatch.probes.ort.graph import subgraphs, with_subgraphs
 
 MOST_INLINE_BYTES = 64 << 20
 

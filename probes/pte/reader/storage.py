@@ -9,10 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError, one_line
+from bitwatch.probes.files.local import read_head
 from bitwatch.probes.pte.reader.flatbuffer import Damaged, Decoded, Table, decode, item, part
 from bitwatch.probes.pte.reader.program import Blob, Opaque
 from bitwatch.probes.pte.reader.schemas import FLAT_TENSOR, PROGRAM
-from bitwatch.probes.user_files import read_head
 
 _OTHER_KINDS = {
     rb"....ET\d\d": "an ExecuTorch program",

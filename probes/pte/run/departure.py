@@ -4,9 +4,9 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.numerics.compare import compare_tensors
-from bitwatch.probes.numerics.stored import StoredTensors
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.pte.reader.program import Method, byte_count
 from bitwatch.probes.pte.run.session import Session

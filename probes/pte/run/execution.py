@@ -10,11 +10,11 @@ from typing import Any
 
 from pydantic import JsonValue
 
+from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import UserError, listing, one_line, suggestion
 from bitwatch.probes.numerics.compare import overall
 from bitwatch.probes.numerics.findings import tensor_findings
-from bitwatch.probes.numerics.stored import StoredTensors
-from bitwatch.probes.progress import progress
+from bitwatch.probes.numerics.verdict import Verdict, judge_failure, worst
 from bitwatch.probes.pte.reader.flatbuffer import Damaged
 from bitwatch.probes.pte.reader.program import Method, Program
 from bitwatch.probes.pte.run import feeds
@@ -24,11 +24,11 @@ from bitwatch.probes.pte.run.outputs import compare_outputs
 from bitwatch.probes.pte.run.session import Entries, Session, Setup, start_session, timed_session
 from bitwatch.probes.pte.spec import PteSpec
 from bitwatch.probes.result import Comparison, Finding, Status
-from bitwatch.probes.runtimes.asking import Failure
 from bitwatch.probes.runtimes.interpreters import comes_from_pythonpath
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.speed import Pair
-from bitwatch.probes.timed_cell import time_sides
-from bitwatch.probes.verdict import Verdict, judge_failure, worst
+from bitwatch.probes.runtimes.timing import time_sides
 
 # What a call writes to its state shows only in the next.
 CALLS = 2

@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from bitwatch.probes.cases.stored import Stored, store
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.numerics.files import TensorFile
+from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
-from bitwatch.probes.numerics.stored import Stored, store
 from bitwatch.probes.pte.diff.op_names import family
 from bitwatch.probes.pte.reader.program import Method, Value
 from bitwatch.probes.result import Finding

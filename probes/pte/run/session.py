@@ -8,13 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Unavailable, one_line
-from bitwatch.probes.numerics.stored import StoredTensors
 from bitwatch.probes.pte.reader.program import PORTABLE, Method, Program
-from bitwatch.probes.runtimes.asking import Failure, ask, start_child, starting
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.packages import is_release
+from bitwatch.probes.runtimes.rpc import Failure, ask, start_child, starting
 
 SCRIPT = Path(__file__).parent.parent / "child" / "serve_program.py"
 # Threads that spin would take the cores from the other side, whose turn it then is.

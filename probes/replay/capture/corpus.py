@@ -6,8 +6,8 @@ import re
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError, listing, one_line
+from bitwatch.probes.files.local import read_text
 from bitwatch.probes.replay.capture.launch import Launch
-from bitwatch.probes.user_files import read_text
 
 MAX_PTX_BYTES = 64 << 20
 

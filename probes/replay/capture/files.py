@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 from bitwatch.probes.errors import UserError
+from bitwatch.probes.files.local import read_head
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.layout import DUMP_FILE, LAUNCH_FOLDER, LONGEST_NAME, names_kernel
 from bitwatch.probes.replay.capture.manifest import REMEDY, Line
 from bitwatch.probes.replay.capture.samplers import Samplers
-from bitwatch.probes.user_files import read_head
 
 _CHUNK_BYTES = 1 << 20
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError, one_line
-from bitwatch.probes.user_files import read_text
+from bitwatch.probes.files.local import read_text
 
 MAX_MANIFEST_BYTES = 4 << 20
 REMEDY = "Copy or record the capture again."

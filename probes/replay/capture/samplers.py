@@ -6,7 +6,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.user_files import encoding_of
+from bitwatch.probes.files.local import encoding_of
 
 _FILTER = re.compile(r"\sfilter=(-?[0-9]{1,18})")
 _OBJECT = re.compile(r"\sobject=0x([0-9a-f]{1,16})", re.IGNORECASE)

@@ -26,7 +26,7 @@ from bitwatch.probes.replay.matrix.units import model_for
 from bitwatch.probes.replay.simulation import Run, Settings, load_module, simulate_launch
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Finding, Result, Status
-from bitwatch.probes.runtimes.asking import Failure
+from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 

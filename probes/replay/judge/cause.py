@@ -9,7 +9,6 @@ from pydantic import JsonValue
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.numerics.tolerance import Tolerance
-from bitwatch.probes.progress import progress
 from bitwatch.probes.replay.judge.caveats import sources_of
 from bitwatch.probes.replay.judge.comparison import Judged
 from bitwatch.probes.replay.judge.culprit import Culprit, first_wrong_store
@@ -21,6 +20,7 @@ from bitwatch.probes.replay.machine.faults import Site, Stop
 from bitwatch.probes.replay.machine.regions import DOUBT_BITS
 from bitwatch.probes.replay.simulation import Run
 from bitwatch.probes.result import Status
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 Cause = dict[str, JsonValue]

@@ -8,12 +8,12 @@ from bitwatch.probes.numerics.compare import overall
 from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.numerics.verdict import Verdict, worst
 from bitwatch.probes.replay.judge.comparison import Judged, judge_elements
 from bitwatch.probes.replay.judge.elements import Elements, changed_without_a_store, stored_elements
 from bitwatch.probes.replay.judge.outputs import Output
 from bitwatch.probes.replay.machine.doubt import Doubt
 from bitwatch.probes.result import Finding, Status
-from bitwatch.probes.verdict import Verdict, worst
 
 
 @dataclass

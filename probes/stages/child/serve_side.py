@@ -93,7 +93,7 @@ class Server:
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115 - the side must not read our requests
         random.seed(seed)
         np.random.seed(seed)
-        helpers = functools.partial(_load, HERE.parent.parent / "tenstorrent" / "child" / "device.py")
+        helpers = functools.partial(_load, HERE.parent.parent / "runtimes/tenstorrent/child/device.py")
         self.devices = _load(HERE / "devices.py").Devices(self.tell, helpers, device)
         self.files = self.tensors.Files(scratch, self.devices.helpers)
 

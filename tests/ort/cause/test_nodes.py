@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from bitwatch.probes.remote import download_from_hub
+from bitwatch.probes.files.location import download_from_hub
 
 from support import BAD, GOOD, RECENT, cause_of, cli, daily, python_with, save_model, strict_json, write_program
 

@@ -1,0 +1,1 @@
+"""Where a probe's files are, and the readers that several families need."""

@@ -1,0 +1,131 @@
+"""Files that a probe names: on disk, on the Hugging Face Hub, or among MLflow's artifacts."""
+
+import posixpath
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from bitwatch.probes.errors import UserError, one_line
+from bitwatch.probes.family import Context, Job
+from bitwatch.probes.files.local import locate
+from bitwatch.probes.result import Finding
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.retries import with_retries
+from bitwatch.probes.runtimes.settings import expand_variables, turn_telemetry_off
+
+MLFLOW_SCHEMES = ("runs:/", "models:/", "mlflow-artifacts:/")
+_HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?")
+_COMMIT = "[0-9a-f]{40}"
+
+
+@dataclass(frozen=True)
+class Location:
+    """An absolute path or a URI. Files beside it are fetched only when asked for."""
+
+    address: str
+
+    @classmethod
+    def of(cls, written: str, folder: Path) -> "Location":
+        text = expand_variables(written)
+        if text.startswith(("hf://", *MLFLOW_SCHEMES)):
+            return cls(text.rstrip("/"))
+        if scheme := re.match(r"\w+://", text):
+            raise UserError(f"{scheme[0]} cannot be read. Use a path, hf://OWNER/REPO/PATH, runs:/ or models:/.")
+        return cls(str(locate(written, folder)))
+
+    @classmethod
+    def in_job(cls, job: Job[Any], written: str) -> "Location":
+        """On a worker, a local path stands for the place where its files arrived."""
+        return cls.of(job.path_of(written), job.folder)
+
+    @property
+    def on_hub(self) -> bool:
+        return self.address.startswith("hf://")
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether it names a commit on the hub. A branch or a tag can move."""
+        parts = _HUB.fullmatch(self.address)
+        return bool(parts and re.fullmatch(_COMMIT, parts["revision"] or ""))
+
+    def pinned_as(self, fetched: Path) -> "Location":
+        """The same file on the hub, at the commit that the cache's copy of it came from."""
+        parts, commits = _HUB.fullmatch(self.address), re.findall(f"/snapshots/({_COMMIT})/", fetched.as_posix())
+        return Location(f"hf://{parts['repo']}@{commits[-1]}/{parts['path']}") if parts and commits else self
+
+    @property
+    def is_local(self) -> bool:
+        return self.address.startswith("/")
+
+    @property
+    def parent(self) -> "Location":
+        return Location(posixpath.dirname(self.address))
+
+    def __truediv__(self, relative: str) -> "Location":
+        return Location(posixpath.join(self.address, relative))
+
+    def fetch(self, context: Context) -> Path:
+        if self.is_local:
+            return Path(self.address)
+        if self.on_hub:
+            return with_retries(lambda: download_from_hub(self.address, context.findings), UserError)
+        progress(f"fetching {self.address}")
+        folder = Path(tempfile.mkdtemp(dir=context.scratch))
+        return with_retries(lambda: context.fetch_artifact(self.address, folder), UserError)
+
+
+def local_path(written: str, folder: Path) -> Path | None:
+    """None for what each machine fetches for itself, or finds by its own ${VARIABLES}."""
+    if "${" in written or not (location := Location.of(written, folder)).is_local:
+        return None
+    return Path(location.address)
+
+
+def files_on_hub(address: str) -> list[str] | None:
+    """The names of the files in a folder on the hub. None if the address is that of a file."""
+    if not (parts := _HUB.fullmatch(address)) or posixpath.splitext(parts["path"] or "")[1]:
+        return None
+    turn_telemetry_off()
+    from huggingface_hub import list_repo_files
+
+    try:
+        paths = list_repo_files(parts["repo"], revision=parts["revision"])
+    except Exception as error:  # the hub's own errors and its HTTP client's share no base class
+        raise UserError(f"{address} cannot be listed: {one_line(error, 240)} Check it, or name a file in it.") from None
+    folder = parts["path"] or ""
+    return (
+        None if folder in paths else [posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder]
+    )
+
+
+def download_from_hub(address: str, findings: list[Finding]) -> Path:
+    turn_telemetry_off()
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
+    from huggingface_hub.errors import HfHubHTTPError
+
+    parts = _HUB.fullmatch(address)
+    if not parts or not parts["path"]:
+        raise UserError(f"{address} names no file. Write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH.")
+    repo, path, revision = parts["repo"], parts["path"], parts["revision"]
+    progress(f"fetching {address}")
+    try:
+        # Asked only to download, the client answers any failure with its cached copy, and says nothing. An expired
+        # token would then have an old model checked for ever.
+        try:
+            get_hf_file_metadata(hf_hub_url(repo, path, revision=revision))
+            reached = True
+        except Exception as error:
+            if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+                raise
+            reached = False
+        file = Path(hf_hub_download(repo, path, revision=revision))
+    except Exception as error:  # the hub's own errors and its HTTP client's share no base class
+        raise UserError(
+            f"{address} cannot be fetched from the Hugging Face Hub: {one_line(error, 240)} "
+            "Check the name and the network, and HF_TOKEN for a private model."
+        ) from None
+    if not reached:
+        findings.append(Finding(kind="hub", message=f"The hub did not answer, so {address} may be an old cached copy."))
+    return file

@@ -1,0 +1,97 @@
+"""The keys of a probe that runs the user's own code, and what they come to on whichever machine runs it."""
+
+import os
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self, TypeVar
+
+from packaging.requirements import InvalidRequirement, Requirement
+from pydantic import field_validator, model_validator
+
+from bitwatch.probes.errors import UserError, one_line
+from bitwatch.probes.family import Job, ProbeSpec
+from bitwatch.probes.files.local import locate
+from bitwatch.probes.files.location import local_path
+from bitwatch.probes.runtimes.environments import CachedEnvironment
+from bitwatch.probes.runtimes.interpreters import named_interpreter
+
+MOST_FILES = 2000
+
+
+class CodeSpec(ProbeSpec):
+    python: str | None = None
+    requirements: list[str] = []
+    send: str | None = None
+    """The folder that holds the code."""
+
+    @field_validator("requirements")
+    @classmethod
+    def _each_is_a_requirement(cls, requirements: list[str]) -> list[str]:
+        for text in requirements:
+            try:
+                Requirement(text)
+            except InvalidRequirement:
+                raise ValueError(
+                    f'"{one_line(text, 80)}" is not a requirement. Write one such as "torch==2.13.0".'
+                ) from None
+        return requirements
+
+    @model_validator(mode="after")
+    def _one_environment(self) -> Self:
+        if self.python and self.requirements:
+            raise ValueError("python names an environment and requirements builds one. Keep one of them.")
+        return self
+
+
+Code = TypeVar("Code", bound=CodeSpec)
+
+
+@dataclass(frozen=True)
+class _Required(CachedEnvironment):
+    listed: tuple[str, ...]
+
+    @property
+    def requirements(self) -> list[str]:
+        return sorted(self.listed)
+
+    @property
+    def label(self) -> str:
+        return "requirements"
+
+    def base_python(self) -> str:
+        return sys.executable
+
+
+def interpreter_of(job: Job[Code]) -> str:
+    """The one that the probe names, or one built from its requirements, or else bitwatch's own."""
+    if job.spec.python:
+        return named_interpreter(job.spec.python, job.folder)
+    if not job.spec.requirements:
+        return sys.executable
+    environment = _Required(tuple(job.spec.requirements))
+    environment.ensure()
+    return str(environment.python)
+
+
+def code_folder(job: Job[Code]) -> Path:
+    return locate(job.path_of(job.spec.send), job.folder) if job.spec.send else job.folder
+
+
+def code_files(spec: CodeSpec, folder: Path) -> dict[str, list[Path]]:
+    """For `Family.files`. Hidden files stay behind, since that is where secrets and histories are kept."""
+    if spec.send is None or (root := local_path(spec.send, folder)) is None:
+        return {}
+    if not root.is_dir():
+        raise UserError(f"send: {root} is not a folder. Name the folder that holds the probe's code.")
+    files: list[Path] = []
+    for parent, folders, names in os.walk(root):
+        folders[:] = sorted(name for name in folders if not _stays_behind(Path(parent, name)))
+        files += [Path(parent, name) for name in sorted(names) if not name.startswith(".")]
+        if len(files) > MOST_FILES:
+            raise UserError(f"send: {root} holds over {MOST_FILES:,} files. Name a folder with only the probe's code.")
+    return {spec.send: files}
+
+
+def _stays_behind(folder: Path) -> bool:
+    return folder.name.startswith(".") or folder.name == "__pycache__" or (folder / "pyvenv.cfg").exists()

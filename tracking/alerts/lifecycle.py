@@ -1,0 +1,242 @@
+"""When an alert opens, worsens and closes. Nothing here reads or writes the store."""
+
+import time
+from collections.abc import Collection, Iterator, Sequence
+
+from bitwatch.probes.errors import one_line
+from bitwatch.probes.result import Result, Status, Waiver
+from bitwatch.tracking.alerts import rules, speed_rules
+from bitwatch.tracking.alerts.events import Alert, AlertEvent, Happening, Standing
+from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
+from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory, SuiteMemory, TopicMemory
+from bitwatch.tracking.alerts.rules import FAILURE, OUTPUTS_CHANGED, SLOWDOWN, UNVERIFIED, Answer, Clear
+from bitwatch.tracking.store.records import Night, digest
+
+CALM_NIGHTS = 5
+"""A series that fails again sooner is flapping, and must then pass this many nights in a row to be resolved."""
+NIGHTS_TO_FORGET_HARDWARE = 60
+_IDS_KEPT = 20
+
+
+class Judge:
+    """Each event that it yields is already applied to `standing`."""
+
+    def __init__(self, standing: Standing, memory: SuiteMemory, ignored: Collection[str] = ()) -> None:
+        self._standing, self._memory, self._ignored = standing, memory, ignored
+        self.may_have_new_cause: list[tuple[Alert, Night, Result]] = []
+        """Failures no worse than before, whose outputs and facts have both changed since their cause was sought."""
+
+    def judge(self, night: Night, result: Result, late: bool = False) -> Iterator[AlertEvent]:
+        """Once a later night has verified its series, a result clears nothing, and a `late` one says nothing at all."""
+        series = night.series_of(result)
+        memory = self._memory.series.setdefault(series, SeriesMemory(probe=result.probe, pool=result.pool))
+        # A time in the future is a clock's mistake, and must not silence the nights until then.
+        overtaken = night.started_at < (memory.verified_at or 0) <= time.time()
+        if result.id in memory.judged or (late and overtaken):
+            return
+        memory.judged, memory.nights = [*memory.judged, result.id][-_IDS_KEPT:], memory.nights + 1
+        self._apply_acceptances(series, memory)
+        for topic, answer in self._answers(night, result, memory).items():
+            if topic.partition(":")[0] in self._ignored:
+                answer = Clear("This kind of alert is turned off.", moot=True)
+            state = memory.topics.setdefault(topic, TopicMemory())
+            if isinstance(answer, Problem):
+                yield from self._on_problem(night, result, topic, state, answer)
+            elif answer and not overtaken:
+                yield from self._on_clear(night, result, topic, state, answer)
+        if result.status is not Status.UNVERIFIED and not overtaken:
+            memory.verified_at = night.started_at
+
+    def close_night(
+        self, night: Night, results: Sequence[Result], unlisted_probes: Collection[str]
+    ) -> Iterator[AlertEvent]:
+        """`unlisted_probes` are in the suite but did not run in full, so their other series may still exist."""
+        present = {night.series_of(result) for result in results}
+        jobs = {(result.probe, result.pool) for result in results}
+        for alert in self._standing.standing:
+            news, memory = alert.news, self._memory.series.get(alert.news.series)
+            if news.series not in present and news.probe not in unlisted_probes:
+                # It stood for a job that could not list its cells, and now has.
+                back = (
+                    news.topic == UNVERIFIED and memory and memory.stands_for_job and (news.probe, memory.pool) in jobs
+                )
+                event: Happening = "resolved" if back and alert.is_open else "retired"
+                reason = "Its job runs again." if back else "It is no longer in the suite."
+                yield self._applied(news.followed_by(event, night=night.label, reason=reason))
+            elif memory and ":" in news.topic and news.topic.partition(":")[2] not in memory.hardware:
+                yield self._applied(
+                    news.followed_by("retired", night=night.label, reason="Its hardware is no longer used.")
+                )
+            elif alert.is_open and alert.mute and not alert.is_muted:
+                yield self._applied(
+                    news.followed_by("unmuted", night=night.label, cause=news.cause, run_id=news.run_id)
+                )
+        self._memory.series = {
+            series: memory
+            for series, memory in self._memory.series.items()
+            if series in present or memory.probe in unlisted_probes
+        }
+
+    def on_new_cause(self, alert: Alert, night: Night, result: Result) -> AlertEvent | None:
+        keys = alert.news.cause_key, result.cause_key
+        if alert.closed or not all(keys) or keys[0] == keys[1]:
+            return None
+        reason = f"It has a new cause. {result.reason}"
+        state = self._memory.series[alert.news.series].topics[FAILURE]
+        return self._event(
+            "worsened", alert.news.id, result.status.value, night, result, FAILURE, reason, state.announced
+        )
+
+    def waivers(self, night: Night, result: Result) -> list[Waiver]:
+        """The acceptances and mutes that keep a result from failing the exit code."""
+        series, waivers = night.series_of(result), []
+        memory = self._memory.series.get(series)
+        if memory:
+            self._apply_acceptances(series, memory)
+        problems = {
+            FAILURE: rules.failure(result),
+            UNVERIFIED: rules.not_verified(result) if result.status is Status.UNVERIFIED else None,
+            f"{SLOWDOWN}:{hardware_of(result.facts)}": speed_rules.over_limit(result),
+        }
+        for topic, problem in problems.items():
+            if not isinstance(problem, Problem) or (alert := self._alert_on(series, topic)) is None:
+                continue
+            known = memory.topics[topic].known if memory and topic in memory.topics else None
+            accepted = alert.acceptance if known and not problem.is_worse_than(known) else None
+            if decision := accepted or (alert.mute if alert.is_muted else None):
+                waivers.append(
+                    Waiver(alert=decision.id, kind=problem.kind, how=decision.event, by=decision.by, why=decision.why)
+                )
+        return waivers
+
+    def _answers(self, night: Night, result: Result, memory: SeriesMemory) -> dict[str, Answer]:
+        memory.stands_for_job = result.job_stopped and memory.verified_at is None
+        siblings = [
+            each for each in self._memory.series.values() if (each.probe, each.pool) == (result.probe, result.pool)
+        ]
+        was_verified = any(each.verified_at for each in (siblings if result.job_stopped else [memory]))
+        answers = {
+            FAILURE: rules.failure(result, memory.topics.get(FAILURE, TopicMemory()).known),
+            UNVERIFIED: rules.unverified(result, memory, was_verified),
+            rules.NOW_CLOSE: rules.now_close(result, memory),
+            rules.FALLBACK: rules.fallback(result, memory),
+        }
+        if result.fits is not None:
+            answers[rules.INFEASIBLE] = rules.infeasible(result, memory)
+        if result.status is not Status.UNVERIFIED:
+            name = hardware_of(result.facts)
+            hardware = memory.hardware.setdefault(name, HardwareMemory())
+            hardware.last_night = memory.nights
+            memory.hardware = {
+                key: each
+                for key, each in memory.hardware.items()
+                if memory.nights - each.last_night < NIGHTS_TO_FORGET_HARDWARE
+            }
+            known = memory.topics.get(f"{SLOWDOWN}:{name}", TopicMemory()).known
+            answers[f"{OUTPUTS_CHANGED}:{name}"] = rules.outputs_changed(result, hardware, night.label)
+            answers[f"{SLOWDOWN}:{name}"] = speed_rules.slowdown(result, hardware, night.label, known)
+        return answers
+
+    def _apply_acceptances(self, series: str, memory: SeriesMemory) -> None:
+        """People only append their event. What it means for the memory is worked out here, by the one writer."""
+        for topic, state in memory.topics.items():
+            alert = self._alert_on(series, topic)
+            if alert is None or alert.acceptance is None or state.accepted_at == alert.news.result_id:
+                continue
+            state.accepted_at, state.known = alert.news.result_id, state.latest or state.known
+            kind, _, name = topic.partition(":")
+            if kind == OUTPUTS_CHANGED and name in memory.hardware:
+                memory.hardware[name].outputs = memory.hardware[name].latest_outputs
+            elif kind == SLOWDOWN and name in memory.hardware:
+                speed_rules.accept_speed(memory.hardware[name])
+
+    def _on_problem(
+        self, night: Night, result: Result, topic: str, state: TopicMemory, problem: Problem
+    ) -> Iterator[AlertEvent]:
+        series = night.series_of(result)
+        earlier, alert = self._standing.on(series, topic), self._alert_on(series, topic)
+        explained = result.fingerprints.get("candidate", result.reason), digest(*result.facts.values())
+        event = None
+        if alert is None and earlier and earlier[-1].news.result_id == result.id:
+            return  # its alert has come and gone, and only the memory of judging it was lost
+        if alert is None:
+            state.flapping = bool(earlier) and earlier[-1].recovered and state.good_nights < CALM_NIGHTS
+            # Two writers that do not share a lock still come to the same id.
+            alert_id = earlier[-1].news.id if state.flapping else digest(series, topic, str(len(earlier)))[:12]
+            event = self._event("opened", alert_id, problem.kind, night, result, topic, problem.reason, state.last_good)
+        # If what was accepted has been forgotten, the acceptance cannot be known to cover this.
+        elif (
+            problem.is_worse_than(state.known) if state.known else alert.acceptance
+        ) and alert.news.result_id != result.id:
+            event = self._event(
+                "worsened", alert.news.id, problem.kind, night, result, topic, problem.reason, state.announced
+            )
+        elif (
+            topic == FAILURE
+            and state.explained
+            and all(a != b for a, b in zip(state.explained, explained, strict=True))
+        ):
+            self.may_have_new_cause.append((alert, night, result))
+            state.explained = explained
+        if event or state.known is None:
+            state.known = problem.on_top_of(state.known) if alert and state.known else problem
+            state.announced, state.explained = Seen(night=night.label, facts=result.facts), explained
+        state.latest, state.good_nights = problem, 0
+        if event:
+            event.flapping = state.flapping
+            if problem.since:
+                event.since, event.changes = problem.since, problem.changes
+            yield event
+
+    def _on_clear(
+        self, night: Night, result: Result, topic: str, state: TopicMemory, clear: Clear
+    ) -> Iterator[AlertEvent]:
+        state.good_nights, state.last_good = state.good_nights + 1, Seen(night=night.label, facts=result.facts)
+        alert = self._alert_on(night.series_of(result), topic)
+        if alert and (clear.moot or not state.flapping or state.good_nights >= CALM_NIGHTS):
+            happening: Happening = "retired" if clear.moot or not alert.is_open else "resolved"
+            yield self._event(
+                happening, alert.news.id, alert.news.kind, night, result, topic, clear.reason, state.announced
+            )
+            state.known = state.latest = state.announced = None
+            state.flapping = False
+
+    def _alert_on(self, series: str, topic: str) -> Alert | None:
+        return next((alert for alert in self._standing.on(series, topic) if not alert.closed), None)
+
+    def _event(
+        self,
+        happening: Happening,
+        alert_id: str,
+        kind: str,
+        night: Night,
+        result: Result,
+        topic: str,
+        reason: str,
+        since: Seen | None,
+    ) -> AlertEvent:
+        # A result that stands in for one that never came has no facts, which is no change in them.
+        before = since.facts if since and not result.job_stopped else result.facts
+        if result.status is Status.UNVERIFIED:  # what it never got to learn has not changed
+            before = {key: value for key, value in before.items() if key in result.facts}
+        event = AlertEvent(
+            id=alert_id,
+            kind=kind,
+            event=happening,
+            suite=night.suite,
+            series=night.series_of(result),
+            topic=topic,
+            probe=result.probe,
+            cell=result.cell,
+            night=night.label,
+            reason=one_line(reason, 1200),
+            since=since and since.night,
+            changes=changed_facts(before, result.facts),
+            run_id=result.run_id,
+            result_id=result.id,
+        )
+        return self._applied(event)
+
+    def _applied(self, event: AlertEvent) -> AlertEvent:
+        self._standing.apply(event)
+        return event

@@ -1,0 +1,75 @@
+"""Sending a message with Apprise."""
+
+import functools
+import hashlib
+import logging
+import time
+from collections.abc import Callable, Sequence
+
+import apprise
+
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.runtimes.settings import expand_variables
+from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
+from bitwatch.tracking.alerts.messages import message_body, title
+
+_MARGIN = 100  # characters kept free for the closing line
+_PAUSES = (0, 1, 3)  # seconds before each try
+
+# Apprise's log lines carry URLs, and its masking leaves the tokens in their paths. urllib3's do too.
+logging.getLogger("apprise").disabled = True
+logging.getLogger("urllib3.connectionpool").disabled = True
+logging.getLogger("urllib3.connection").disabled = True
+
+
+class Target:
+    """One entry of a suite's `notify` list. Its URL is a secret, so messages call it by its place in the list."""
+
+    def __init__(self, written: str, place: int, suite: str) -> None:
+        self._written, self._suite = written, suite
+        self.name = f"notify item {place + 1}"
+
+    @functools.cached_property
+    def key(self) -> str:
+        """What is stored to say that this target got an event. A slow hash, since the URL may hold a password."""
+        return hashlib.scrypt(self._written.encode(), salt=self._suite.encode(), n=2**14, r=8, p=1, dklen=6).hex()
+
+    def check(self) -> apprise.Apprise:
+        """Raises UserError unless the URL can be used on this machine."""
+        services = apprise.Apprise()
+        if not services.add(expand_variables(self._written).strip()):
+            raise UserError("it is not an Apprise URL. Write one such as slack://TOKEN or json://HOST/PATH.")
+        if len(services) > 1:  # when one failed, the others would get the message again at each try
+            raise UserError("it holds several URLs. Give each its own place in the list.")
+        for service in services:
+            # A service refuses a message over its limit, every night anew.
+            if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
+                service.overflow_mode = apprise.OverflowMode.TRUNCATE
+        return services
+
+    def send(self, events: Sequence[AlertEvent]) -> str | None:
+        """Returns why it failed, if it did."""
+        heading, bad = title(events), any(event.event in BAD_NEWS for event in events)
+        return self._send(heading, lambda room: message_body(events, room - len(heading) - _MARGIN), bad)
+
+    def send_test(self) -> str | None:
+        return self._send(
+            "bitwatch: a test", lambda _: "`bitwatch doctor` sent this to check that alerts arrive.", False
+        )
+
+    def _send(self, heading: str, body: Callable[[int], str], bad: bool) -> str | None:
+        try:
+            services = self.check()
+        except UserError as error:
+            return str(error).rstrip(".")
+        for pause in _PAUSES:
+            time.sleep(pause)
+            outcome = services.notify(
+                title=heading,
+                body=body(min(service.body_maxlen for service in services)),
+                body_format=apprise.NotifyFormat.TEXT,
+                notify_type=apprise.NotifyType.FAILURE if bad else apprise.NotifyType.SUCCESS,
+            )
+            if outcome.status == apprise.AppriseResultStatus.SUCCESS:
+                return None
+        return f"the service did not take it in {len(_PAUSES)} tries"

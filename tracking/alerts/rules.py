@@ -1,0 +1,143 @@
+"""What a result says on each topic, given what is remembered of its series. A topic left out is unknown tonight."""
+
+import math
+import re
+import sys
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from bitwatch.probes.errors import listing
+from bitwatch.probes.result import Comparison, Result, Status
+from bitwatch.tracking.alerts.facts import changed_facts
+from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory
+from bitwatch.tracking.store.records import digest
+
+FAILURE, UNVERIFIED, SLOWDOWN = "failure", "unverified", "slowdown"
+NOW_CLOSE, OUTPUTS_CHANGED, FALLBACK, INFEASIBLE = "now_close", "outputs_changed", "fallback", "infeasible"
+# A series that has never been verified may be waiting for its hardware, but must not wait for ever unseen.
+NIGHTS_NEVER_VERIFIED = 3
+WORSE_BY = 2
+LEAST_OVERALL_ERROR = 1e-4
+_FINDINGS_THAT_EXPLAIN = ("parts_verdict", "all_zero", "all_nan", "nonfinite")
+
+
+@dataclass(frozen=True)
+class Clear:
+    reason: str
+    moot: bool = False
+    """The question no longer applies, which is no recovery."""
+
+
+Answer = Problem | Clear | None
+
+
+def said(result: Result, kinds: Collection[str]) -> str:
+    return " ".join(finding.message for finding in result.findings if finding.kind in kinds)
+
+
+def failure(result: Result, known: Problem | None = None) -> Answer:
+    """Only a check that ran and passed clears it: an unverified night leaves it open."""
+    reason = f"{result.reason} {said(result, _FINDINGS_THAT_EXPLAIN)}".strip()
+    # A cell that computes nothing can still show that it no longer crashes.
+    if result.status in (Status.PLANNED, Status.INFEASIBLE) and known and known.kind == Status.CRASH:
+        only_crashed = all(mark.startswith("crash") for mark in known.marks)
+        return Clear(reason, moot=result.status is Status.INFEASIBLE) if only_crashed else None
+    if not result.status.fails:
+        return Clear(reason) if result.status.agrees else None
+    wrong = [each for each in result.comparisons if each.status is Status.MISMATCH]
+    marks = {*result.marks, *(f"{each.name} differs" for each in wrong)}
+    marks |= {
+        f"{each.name} is reshaped"
+        for each in wrong
+        if (each.shape, each.dtype) != (each.candidate_shape, each.candidate_dtype)
+    }
+    if result.status is Status.CRASH:
+        how = result.details.get("failure")
+        marks.add(f"crash: {how.get('how') if isinstance(how, dict) else None}")
+    sizes = {f"{each.label}: {name}": size for each in wrong for name, size in _sizes(each).items()}
+    limits = {name: min(WORSE_BY * size, sys.float_info.max) for name, size in sizes.items()}
+    return Problem(kind=result.status.value, reason=reason, marks=marks, sizes=sizes, limits=limits)
+
+
+def _sizes(comparison: Comparison) -> dict[str, float]:
+    """The count of differing elements is no measure, since harmless rounding raises it too."""
+    means = comparison.baseline_mean_abs or 0, comparison.candidate_mean_abs or 0
+    turned = math.sqrt(2 * max(0, 1 - (1 if comparison.cosine is None else comparison.cosine)))
+    return {
+        "largest error": comparison.max_abs_error or 0,
+        "not finite": comparison.nonfinite_mismatches,
+        "overall error": max(LEAST_OVERALL_ERROR, turned + abs(means[0] - means[1]) / (max(means) or 1)),
+    }
+
+
+def not_verified(result: Result) -> Problem:
+    """Its mark is the gist of its reason, so that accepting one obstacle does not excuse another."""
+    gist = re.sub(r'\S*/\S*|"[^"]*"|\S*\d\S*', "", result.reason)[:80]
+    return Problem(kind=UNVERIFIED, reason=result.reason, marks={gist})
+
+
+def unverified(result: Result, memory: SeriesMemory, was_verified: bool) -> Answer:
+    memory.unverified_nights = memory.unverified_nights + 1 if result.status is Status.UNVERIFIED else 0
+    if not memory.unverified_nights:
+        return Clear(f"It is verified again, as {result.status}.")
+    if was_verified or memory.unverified_nights >= NIGHTS_NEVER_VERIFIED:
+        return not_verified(result)
+    return None
+
+
+def now_close(result: Result, memory: SeriesMemory) -> Answer:
+    if result.status is Status.IDENTICAL:
+        memory.last_agreement = result.status
+        return Clear(result.reason)
+    if result.only_allowed_changes:
+        return None
+    if result.status is Status.CLOSE and memory.last_agreement is Status.IDENTICAL:
+        return Problem(kind=NOW_CLOSE, reason=f"It was identical, and is now only close. {result.reason}")
+    return None
+
+
+def fallback(result: Result, memory: SeriesMemory) -> Answer:
+    """What fell back on its first night is the normal, and so is whatever has since stopped doing so."""
+    if result.fallbacks is None:
+        return None
+    tonight = set(result.fallbacks)
+    memory.fallbacks = tonight if memory.fallbacks is None else memory.fallbacks & tonight
+    if new := tonight - memory.fallbacks:
+        reason = f"Newly fell back: {listing(sorted(new))}. {said(result, [FALLBACK])}"
+        return Problem(kind=FALLBACK, reason=reason, marks=new)
+    return Clear("No op falls back that did not before.")
+
+
+def infeasible(result: Result, memory: SeriesMemory) -> Answer:
+    """Most candidates of a wide sweep never fit, and that is no news."""
+    if result.fits:
+        memory.has_fitted = True
+        return Clear("It fits again.")
+    if result.status is Status.INFEASIBLE and memory.has_fitted:
+        return Problem(kind=INFEASIBLE, reason=f"It used to fit. {result.reason}")
+    return None
+
+
+def outputs_changed(result: Result, memory: HardwareMemory, night: str) -> Answer:
+    """Two sides that change together still agree, so only the night before can tell."""
+    if not result.status.agrees or not result.fingerprints:
+        return None
+    facts, reference = result.facts, memory.reference
+    inputs = digest(*(f"{key}={facts[key]}" for key in sorted(facts) if key.endswith("_sha256") or key == "seed"))
+    memory.latest_outputs = result.fingerprints
+    changed = [role for role, value in result.fingerprints.items() if memory.outputs.get(role, value) != value]
+    # A candidate that was changed on purpose has just been checked against a baseline that stayed put.
+    if (
+        reference
+        and changed == ["candidate"]
+        and any(change.startswith("candidate") for change in changed_facts(reference.facts, facts))
+    ):
+        changed = []
+    if reference and inputs == memory.inputs and changed:
+        whose = "Both sides' outputs" if len(changed) > 1 else f"The {changed[0]}'s outputs"
+        reason = f"{whose} changed, for the same model and inputs, although the sides still agree."
+        # Acceptance replaces the outputs that are expected, and so makes any later change news.
+        return Problem(kind=OUTPUTS_CHANGED, reason=reason, marks={digest(*memory.outputs.values())})
+    moot = inputs != memory.inputs
+    memory.inputs, memory.outputs, memory.reference = inputs, result.fingerprints, Seen(night=night, facts=facts)
+    return Clear("The model or its inputs changed." if moot else "The outputs are as they were.", moot)

@@ -1,0 +1,116 @@
+"""Whether a series is slower: than its limit, or than its own history on this hardware."""
+
+import itertools
+import statistics
+
+from bitwatch.probes.result import Result
+from bitwatch.tracking.alerts.facts import changed_facts
+from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Step, Timing
+from bitwatch.tracking.alerts.rules import SLOWDOWN, Answer, Clear, said
+from bitwatch.tracking.slowdown.detector import find_slowdown
+
+# The ratio cancels a noisy machine, and the absolute time sees a driver that slows both sides.
+FIGURES = {"latency_ratio": "The candidate's time against the baseline's", "latency_ms": "The candidate's time in ms"}
+# A window that slid each night would give the search a new first level, and a new chance of a false alarm, each time.
+MOST_TIMINGS, KEPT_TIMINGS = 240, 120
+RECENT_NIGHTS = 3
+LEAST_SECOND_STEP = 1.04
+WORSE_RATIO = 1.25
+GROSS_RATIO = 1.5
+OVER_LIMIT = "over its limit"
+
+
+def over_limit(result: Result) -> Problem | None:
+    if not result.too_slow:
+        return None
+    size, reason = result.timings.get("latency_ratio", 0), said(result, [SLOWDOWN])
+    limits = {OVER_LIMIT: WORSE_RATIO * size}
+    return Problem(kind=SLOWDOWN, reason=reason, marks={OVER_LIMIT}, sizes={OVER_LIMIT: size}, limits=limits)
+
+
+def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem | None) -> Answer:
+    has_limit = "max_slowdown" in result.facts
+    # A kernel that is rerun from a capture has a time, but no baseline to make a ratio with.
+    if timed := result.timings.get("latency_ms", 0) > 0 and result.timings.get("latency_ratio", 1) > 0:
+        _remember(result, memory, night)
+    problem = over_limit(result)
+    if timed and (problem or memory.steps):
+        return _measured(problem or Problem(kind=SLOWDOWN, reason=""), memory)
+    if problem:
+        return problem
+    if not timed and said(result, ["timing"]):  # it was tried and failed, which says nothing of its speed
+        return None
+    was_over_limit = bool(known and OVER_LIMIT in known.marks)
+    if not has_limit and result.status.agrees and (not timed or was_over_limit):
+        return Clear("It no longer has a max_slowdown." if timed else "It is no longer timed.", moot=True)
+    if result.too_slow is False or (timed and not (has_limit and was_over_limit)):
+        return Clear("It is back at its earlier speed." if not has_limit else "It is within max_slowdown again.")
+    return None
+
+
+def accept_speed(memory: HardwareMemory) -> None:
+    """Only the nights at the present level stay, as the history that later ones are judged by."""
+    over = len(list(itertools.takewhile(lambda timing: timing.over_limit, reversed(memory.timings))))
+    first_over = memory.dropped + len(memory.timings) - over if over else memory.dropped
+    _drop_before(memory, max((step.start for step in memory.steps.values()), default=first_over))
+    memory.steps = {}
+
+
+def _remember(result: Result, memory: HardwareMemory, night: str) -> None:
+    changes = changed_facts(memory.timed_facts, result.facts) if memory.timed_facts else []
+    figures = {figure: result.timings[figure] for figure in FIGURES if figure in result.timings}
+    if memory.timings and memory.timings[-1].figures.keys() != figures.keys():  # the probe is of another family now
+        _drop_before(memory, memory.dropped + len(memory.timings))
+        memory.steps = {}
+    memory.timings.append(Timing(night=night, figures=figures, over_limit=bool(result.too_slow), changes=changes))
+    memory.timed_facts = result.facts
+    if len(memory.timings) > MOST_TIMINGS:
+        _drop_before(memory, memory.dropped + len(memory.timings) - KEPT_TIMINGS)
+    for figure in figures:
+        _follow(figure, memory)
+
+
+def _follow(figure: str, memory: HardwareMemory) -> None:
+    values = [timing.figures[figure] for timing in memory.timings]
+    found, step = find_slowdown(values), memory.steps.get(figure)
+    # An open step is held against the level that it left, which in time leaves the history.
+    if step and statistics.median(values[-RECENT_NIGHTS:]) < step.before * (step.first_after / step.before) ** (1 / 3):
+        del memory.steps[figure]
+    elif found and step is None:
+        start = memory.dropped + found.index
+        if statistics.median(values[-RECENT_NIGHTS:]) >= found.before * found.ratio ** (1 / 3):
+            memory.steps[figure] = Step(start=start, before=found.before, first_after=found.after, after=found.after)
+    elif found and step:
+        start = memory.dropped + found.index
+        if start >= step.start + RECENT_NIGHTS and found.after >= LEAST_SECOND_STEP * step.after:
+            step.start, step.after = start, found.after
+
+
+def _measured(problem: Problem, memory: HardwareMemory) -> Problem:
+    """With both figures' present levels, so that whichever finds a step later can tell if it is this one or another."""
+    for figure in memory.timings[-1].figures:
+        recent, step = [timing.figures[figure] for timing in memory.timings[-RECENT_NIGHTS:]], memory.steps.get(figure)
+        problem.sizes[figure] = step.after if step else 0
+        problem.limits[figure] = LEAST_SECOND_STEP * (step.after if step else max(recent))
+        # A gross change needs no history, of which there is little just after an acceptance.
+        problem.sizes[f"recent {figure}"] = min(recent)
+        problem.limits[f"recent {figure}"] = GROSS_RATIO * max(recent)
+    if memory.steps:
+        start = max(0, max(step.start for step in memory.steps.values()) - memory.dropped)
+        sentences = [
+            f"{FIGURES[figure]} rose from {step.before:.3g} to {step.after:.3g} (+{step.after / step.before - 1:.0%})."
+            for figure, step in memory.steps.items()
+        ]
+        problem.reason = " ".join(
+            [problem.reason, f"Slower since night {memory.timings[start].night}.", *sentences]
+        ).strip()
+        problem.since = memory.timings[start - 1].night if start else None
+        problem.changes = [
+            change for timing in memory.timings[start : start + RECENT_NIGHTS] for change in timing.changes
+        ]
+    return problem
+
+
+def _drop_before(memory: HardwareMemory, first: int) -> None:
+    count = max(0, first - memory.dropped)
+    memory.timings, memory.dropped = memory.timings[count:], memory.dropped + count

@@ -1,0 +1,1 @@
+"""Finding a step in a history of timings."""

@@ -1,0 +1,1 @@
+"""Results in MLflow, and the outbox in which they wait for it."""

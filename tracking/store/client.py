@@ -1,0 +1,191 @@
+"""The connection to MLflow: the embedded SQLite store, or the server that MLFLOW_TRACKING_URI names."""
+
+import contextlib
+import logging
+import os
+import socket
+import tempfile
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from urllib.parse import urlsplit
+
+import requests
+from filelock import FileLock
+from mlflow import MlflowClient
+from mlflow.artifacts import download_artifacts
+from mlflow.entities import Run, ViewType
+from mlflow.exceptions import MlflowException
+from mlflow.utils.search_utils import SearchUtils
+
+from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.runtimes.settings import home_folder, named_store, sqlite_uri, without_password
+from bitwatch.tracking.store.records import digest
+from bitwatch.tracking.store.schema import upgrade_schema
+
+MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
+WHOLE = "attributes.status = 'FINISHED'"
+HEALTH_SECONDS = 3
+_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+
+# It prints a traceback, or the whole URI, for errors that it also raises.
+logging.getLogger("mlflow.store.db.utils").disabled = True
+
+
+class StoreError(Unavailable):
+    """MLflow is down, damaged or refuses a write."""
+
+
+def embedded_database() -> Path:
+    return home_folder() / "mlflow.db"
+
+
+def tracking_uri() -> str:
+    return named_store() or sqlite_uri(embedded_database())
+
+
+def store_key() -> str:
+    return digest(without_password(tracking_uri()).rstrip("/"))
+
+
+def is_server(uri: str) -> bool:
+    return uri.startswith(("http://", "https://", "databricks"))
+
+
+def store_exists() -> bool:
+    return bool(os.environ.get("MLFLOW_TRACKING_URI")) or embedded_database().exists()
+
+
+def storable(text: str, most: int = MAX_VALUE_LENGTH) -> str:
+    """PostgreSQL refuses NUL and overlong values that SQLite takes."""
+    return text.replace("\0", "").encode(errors="replace").decode()[:most]
+
+
+def _check_it_answers(uri: str) -> None:
+    """MLflow would wait for minutes on a server that says nothing, or a database that is down. Any answer will do."""
+    parts = urlsplit(uri)
+    if parts.scheme in ("http", "https"):
+        with contextlib.suppress(requests.exceptions.SSLError):  # MLflow has settings of its own for certificates
+            requests.get(f"{uri.rstrip('/')}/health", timeout=HEALTH_SECONDS, allow_redirects=False)
+    elif (usual := _DATABASE_PORTS.get(parts.scheme.partition("+")[0])) and parts.hostname:
+        socket.create_connection((parts.hostname, parts.port or usual), HEALTH_SECONDS).close()
+
+
+class Store:
+    def __init__(self) -> None:
+        self.uri = tracking_uri()
+        self._experiments: dict[str, str] = {}
+        with self.failing_clearly(), contextlib.ExitStack() as stack:
+            _check_it_answers(self.uri)
+            if not is_server(self.uri):
+                # Processes that create one SQLite store at the same time crash in its migrations.
+                home_folder().mkdir(parents=True, exist_ok=True)
+                stack.enter_context(FileLock(home_folder() / "mlflow.lock"))
+            try:
+                self.client = MlflowClient(self.uri, self.uri)
+            except MlflowException as error:
+                if named_store() or "out-of-date database schema" not in str(error):
+                    raise
+                upgrade_schema(embedded_database())
+                self.client = MlflowClient(self.uri, self.uri)
+
+    @contextlib.contextmanager
+    def failing_clearly(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError:
+            raise
+        except Exception as error:  # MLflow lets through the errors of SQLAlchemy, requests and each artifact store
+            raise StoreError(without_password(f"MLflow at {self.uri} failed: {one_line(error, 300)}")) from None
+
+    def has_experiment(self, name: str) -> bool:
+        """Whether the name is taken, if only by a deleted experiment."""
+        with self.failing_clearly():
+            return self.client.get_experiment_by_name(name) is not None
+
+    def find_experiment(self, name: str) -> str | None:
+        if name not in self._experiments:
+            with self.failing_clearly():
+                found = self.client.get_experiment_by_name(name)
+            if found is None:
+                return None
+            if found.lifecycle_stage != "active":
+                raise StoreError(
+                    f'the MLflow experiment "{name}" is deleted, and keeps its name. '
+                    f"Restore it with `mlflow experiments restore -x {found.experiment_id}`, or rename the suite."
+                )
+            self._experiments[name] = found.experiment_id
+        return self._experiments[name]
+
+    def experiment(self, name: str) -> str:
+        """The id of the experiment, which is created if need be."""
+        if found := self.find_experiment(name):
+            return found
+        # Left to itself, a direct store writes artifacts to ./mlruns of whichever process logs.
+        artifacts = None if is_server(self.uri) else (home_folder() / "artifacts" / digest(name)).as_uri()
+        tags = {"mlflow.experimentKind": "custom_model_development"}  # so that the UI shows runs, not traces
+        with self.failing_clearly():
+            try:
+                return self.client.create_experiment(name, artifacts, tags)
+            except MlflowException:
+                if found := self.find_experiment(name):  # another run was first
+                    return found
+                raise
+
+    def read_file(self, run_id: str, name: str, artifacts: str | None = None) -> bytes:
+        """`artifacts` is the run's artifact URI, which MLflow otherwise takes three queries to find."""
+        with self.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+            if artifacts:
+                return Path(
+                    download_artifacts(f"{artifacts}/{name}", dst_path=folder, tracking_uri=self.uri)
+                ).read_bytes()
+            return Path(self.client.download_artifacts(run_id, name, folder)).read_bytes()
+
+    def all_experiments(self) -> list[str]:
+        ids: list[str] = []
+        token = None
+        with self.failing_clearly():
+            while True:
+                page = self.client.search_experiments(page_token=token)
+                ids += [experiment.experiment_id for experiment in page]
+                if not (token := page.token):
+                    return ids
+
+    def search_named(self, names: Sequence[str], condition: str, most: int | None = None) -> list[Run]:
+        """In those of the named experiments that exist. It creates none."""
+        return self.search([found for name in names if (found := self.find_experiment(name))], condition, most)
+
+    def has_exactly(self, count: int, experiments: Sequence[str], condition: str) -> bool:
+        """MLflow cannot count, but it can start a page anywhere. A server with page tokens of its own gives False."""
+        skipped = max(0, count - 1)
+        token = SearchUtils.create_page_token(skipped).decode()
+        with self.failing_clearly(), contextlib.suppress(MlflowException):
+            page = self.client.search_runs(list(experiments), condition, max_results=2, page_token=token)
+            return skipped + len(page) == count
+        return False
+
+    def search(
+        self, experiments: Sequence[str], condition: str, most: int | None = None, deleted: bool = False
+    ) -> list[Run]:
+        """Runs, newest first."""
+        runs: dict[str, Run] = {}  # a page can repeat a run
+        token, view = None, ViewType.DELETED_ONLY if deleted else ViewType.ACTIVE_ONLY
+        with self.failing_clearly():
+            while experiments:
+                page = self.client.search_runs(list(experiments), condition, view, most or 1000, page_token=token)
+                runs |= {run.info.run_id: run for run in page}
+                if most or not (token := page.token):
+                    break
+        return list(runs.values())
+
+
+def fetch_artifact(uri: str, folder: Path) -> Path:
+    try:
+        store = Store()
+        with store.failing_clearly(), contextlib.ExitStack() as stack:
+            # For models:/ URIs, MLflow ignores the store that it is passed and reads this variable.
+            if not os.environ.get("MLFLOW_TRACKING_URI"):
+                os.environ["MLFLOW_TRACKING_URI"] = store.uri
+                stack.callback(os.environ.pop, "MLFLOW_TRACKING_URI")
+            return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=store.uri))
+    except StoreError as error:
+        raise UserError(f"{uri} cannot be fetched. {error} Check the URI and MLFLOW_TRACKING_URI.") from None
