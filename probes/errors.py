@@ -1,10 +1,11 @@
-"""The two failures that bitwatch expects, and helpers for wording and remembering them."""
+"""The failures that bitwatch expects, and helpers for wording and remembering them."""
 
 import difflib
 import functools
 import re
 from collections.abc import Callable, Hashable, Iterable
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, TypeVar
 
 Key = TypeVar("Key", bound=Hashable)
 Value = TypeVar("Value")
@@ -16,6 +17,34 @@ class UserError(Exception):
 
 class Unavailable(Exception):
     """A check cannot run here and now: no such hardware, or a runtime that cannot be installed."""
+
+
+@dataclass
+class Failure(Exception):
+    """Why a side has no outputs. Only `raised` and `died` say anything about the runtime itself."""
+
+    role: str
+    kind: Literal["unavailable", "raised", "died"]
+    message: str
+    """Continues a sentence that starts with the side, as in "The candidate"."""
+    signal: str | None = None
+    stderr_tail: str = ""
+    reply: dict[str, Any] = field(default_factory=dict, kw_only=True)
+    """What the side's process said of an error that it raised."""
+
+    @property
+    def how(self) -> str:
+        """Such as "hung, while loading the model": what tells one crash from another, in any release."""
+        stage = re.search(r"while [a-z ]+", self.message)
+        return f"{self.signal or self.message.split()[0].rstrip(':')}, {stage[0] if stage else 'at its start'}"
+
+    @property
+    def sentence(self) -> str:
+        return f"The {self.role} {self.message.rstrip('.')}."
+
+    @property
+    def details(self) -> dict[str, Any]:
+        return {"side": self.role, "signal": self.signal, "stderr_tail": self.stderr_tail, "how": self.how}
 
 
 def tried_once(function: Callable[[Key], Value]) -> Callable[[Key], Value]:

@@ -15,11 +15,13 @@ from pydantic import AfterValidator, JsonValue
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line, suggestion
 from bitwatch.probes.keys import Strict
-from bitwatch.probes.result import Finding, Result, Status, Summary
+from bitwatch.probes.numerics.verdict import Verdict, proves_nothing
+from bitwatch.probes.result import Cause, Details, Finding, Result, Status, Summary, as_json
 from bitwatch.probes.runtimes.machine import machine_facts
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.settings import home_folder
 from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit
+from bitwatch.probes.runtimes.timing import TimingKeys
 
 MAX_NAME_LENGTH = 200
 
@@ -75,6 +77,14 @@ class Job(Generic[Spec]):
             probe=spec.name, family=spec.family, cell=cell, pool=self.pool, status=status, reason=reason, **fields
         )
 
+    def judged(self, cell: str, verdict: Verdict, **fields: Any) -> Result:
+        """The result that a verdict comes to. `fields` are its others."""
+        found = {"comparisons": verdict.comparisons, "findings": verdict.findings}
+        result = self.result(cell, verdict.status, verdict.reason, **found | fields)
+        if verdict.failure:
+            result.details["failure"] = verdict.failure.details
+        return result
+
 
 class Archive(Protocol):
     """Files that outlast a night, for a probe whose baseline is its last accepted candidate."""
@@ -125,6 +135,8 @@ class Family(abc.ABC, Generic[Spec]):
     """Registered under the entry point group `bitwatch.probes`."""
 
     spec: type[Spec]
+    details_type: type[Details] = Details
+    cause_type: type[Cause] = Cause
 
     @abc.abstractmethod
     def jobs(self, spec: Spec, folder: Path) -> list[Job[Spec]]:
@@ -134,10 +146,16 @@ class Family(abc.ABC, Generic[Spec]):
     def run(self, job: Job[Spec], context: Context) -> Iterator[Result]:
         """Yield each cell's result as soon as it is known."""
 
+    def parts_of_stored(self, cell: str, facts: Mapping[str, str]) -> dict[str, str]:
+        """`Result.cell_parts` for a run that was stored without them, or that only stands for a cell."""
+        return {}
+
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return []
 
-    def explain(self, job: Job[Spec], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
+    def explain(
+        self, job: Job[Spec], result: Result, context: Context, inquiry: Inquiry
+    ) -> Cause | dict[str, JsonValue]:
         """The cause of a result of this job that failed or is slower. When time runs out, what is known by then.
 
         A family whose check already names the cause has nothing to add.
@@ -183,6 +201,7 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
     def add(result: Result) -> None:
         result.facts, result.job = result.facts | facts, job.key
         result.findings += context.findings
+        _withhold_unchecked_pass(job.spec, result)
         results.append(result)
         keep(result)
         progress(f"{result.probe} / {result.cell}: {result.status}")
@@ -205,10 +224,23 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
     return JobOutcome(results, summaries, complete)
 
 
+def _withhold_unchecked_pass(spec: ProbeSpec, result: Result) -> None:
+    """Every result comes by here, so these rules hold for a family that has forgotten them too."""
+    if result.status.agrees and (reason := proves_nothing(result.comparisons, "tensor")):
+        result.status, result.reason = Status.UNVERIFIED, reason
+    was_compared = result.status.agrees or result.status is Status.MISMATCH
+    if isinstance(spec, TimingKeys) and spec.max_slowdown and was_compared and result.too_slow is None:
+        result.speed_unverified = True
+        if not any(finding.kind == "timing" for finding in result.findings):
+            message = f"Nothing was timed, so max_slowdown = {spec.max_slowdown:g} was not checked."
+            result.findings.append(Finding(kind="timing", message=message))
+
+
 def explain_result(job: Job[Any], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
     """A search that fails says so in the cause. It never costs the verdict, or the alert that waits for it."""
     try:
-        return family_named(job.spec.family).explain(job, result, context, inquiry)
+        cause: dict[str, JsonValue] = as_json(family_named(job.spec.family).explain(job, result, context, inquiry))
+        return cause
     except Exception as error:
         reason, details = _in_words(error)
         return {"summary": [f"The search for the cause stopped: {reason}"], **details}

@@ -1,10 +1,12 @@
 """Reading a probe's keys: strict records, errors that name the place and the remedy, and the shared readers."""
 
+import contextlib
+import re
 import typing
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, ValidationError
+from pydantic import AfterValidator, AliasChoices, BaseModel, BeforeValidator, ConfigDict, ValidationError
 
 from bitwatch.probes.errors import UserError, one_line, suggestion
 
@@ -46,6 +48,9 @@ def _describe(kind: type[BaseModel], problem: Mapping[str, Any]) -> str:
         where = f" in {_spell(path[:-1])}" if path[:-1] else ""
         if problem["type"] == "missing":
             return f'the key "{path[-1]}" is missing{where}. Add it.'
+        for key, field in kind.model_fields.items() if len(path) == 1 else ():
+            if isinstance(field.validation_alias, AliasChoices) and path[0] in field.validation_alias.choices:
+                return f'"{path[0]}" is an older spelling of "{key}", which is there too. Keep one of them.'
         return f'unknown key "{one_line(path[-1], 80)}"{where}. {suggestion(str(path[-1]), _keys_at(kind, path[:-1]))}'
     if problem["type"] == "value_error":
         return f"{_spell(path)}: {problem['ctx']['error']}" if path else str(problem["ctx"]["error"])
@@ -76,6 +81,23 @@ def _record_in(annotation: object) -> type[BaseModel] | None:
 def as_list(value: Any) -> Any:
     """One text may stand for a list of it. Anything else is left for the key's type to accept or refuse."""
     return [value] if isinstance(value, str) else value
+
+
+def numbers_in(text: str) -> list[int | float]:
+    """As people write a shape or a range: 1,3,224,224 or 3x3 or [0, 0.5]. Raises ValueError."""
+    inner = text.strip("[]() ").removesuffix(",")
+    pieces = [piece.strip() for piece in re.split("[,x:]", inner)] if inner else []
+    return [int(piece) if piece.lstrip("-").isdecimal() else float(piece) for piece in pieces]
+
+
+def as_sizes(value: Any) -> Any:
+    """Text or a tuple may stand for a list of whole numbers."""
+    if not isinstance(value, str):
+        return list(value) if isinstance(value, tuple) else value
+    with contextlib.suppress(ValueError):
+        if (sizes := numbers_in(value)) and all(isinstance(size, int) for size in sizes):
+            return sizes
+    raise ValueError(f'"{one_line(value, 80)}" is not a shape. Write whole numbers, such as 1,3,224,224.')
 
 
 def readable_by(read: Callable[[str], object]) -> AfterValidator:

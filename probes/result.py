@@ -2,11 +2,20 @@
 
 import time
 import uuid
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from enum import StrEnum
 from pathlib import Path
+from typing import Annotated, Any, Self
 
-from pydantic import BaseModel, Field, JsonValue
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    JsonValue,
+    SerializerFunctionWrapHandler,
+    ValidationError,
+    model_serializer,
+)
 
 from bitwatch.probes.errors import one_line
 
@@ -102,6 +111,70 @@ class Waiver(BaseModel):
     why: str | None
 
 
+class Record(BaseModel):
+    """The type of a family's `details` or `cause`, or of a part of them. A field that was never set is not written."""
+
+    @model_serializer(mode="wrap")
+    def _without_unset(self, write: SerializerFunctionWrapHandler) -> Any:
+        defaults = {name: field.default for name, field in type(self).model_fields.items()}
+        unset = {name for name in defaults.keys() - self.model_fields_set if getattr(self, name) == defaults[name]}
+        return {name: value for name, value in write(self).items() if name not in unset}
+
+    @classmethod
+    def read(cls, fields: Mapping[str, Any]) -> Self:
+        """A field of another form is left out: another release may have stored it, or a family with plain dicts."""
+        try:
+            return cls.model_validate(fields)
+        except ValidationError as error:
+            unread = {problem["loc"][0] for problem in error.errors()}
+            return cls.model_validate({name: value for name, value in fields.items() if name not in unread})
+
+
+class FailureDetails(BaseModel):
+    side: str
+    signal: str | None = None
+    stderr_tail: str = ""
+    how: str
+    """What tells one crash from another, in any release."""
+
+
+class TimingDetails(BaseModel):
+    verdict: str
+    pairs: list[dict[str, JsonValue]] = []
+    """Every sample of each pair of processes."""
+
+
+class Details(Record):
+    """What any family may give. A family's subclass adds its own fields, each with a default."""
+
+    failure: FailureDetails | None = None
+    timing: TimingDetails | None = None
+    traceback: str | None = None
+    """Of a failure of bitwatch itself."""
+    op_time_ms: dict[str, dict[str, float]] = {}
+    """By side, then by op type."""
+    placement: dict[str, dict[str, dict[str, int]]] = {}
+    """The count of nodes by side, then by what ran them, then by op type."""
+
+
+class Cause(Record):
+    summary: list[str] = []
+    """In sentences."""
+    key: str | None = None
+    """The same for results with one cause."""
+    reproducer: str | None = None
+    """A folder."""
+    traceback: str | None = None
+
+
+def as_json(fields: Any) -> Any:
+    return fields.model_dump(mode="json") if isinstance(fields, BaseModel) else fields
+
+
+# Users index these as the JSON that they are, so a typed record is turned into that as it goes in.
+Fields = Annotated[dict[str, JsonValue], BeforeValidator(as_json)]
+
+
 class Result(BaseModel):
     """One cell: one baseline against one candidate."""
 
@@ -109,20 +182,23 @@ class Result(BaseModel):
     probe: str
     family: str
     cell: str
+    cell_parts: dict[str, str] = {}
+    """What the cell's name is made of, such as its `kernel` and `frame`, so that nothing has to parse the name."""
     pool: str = "cpu"
     status: Status
     reason: str
     too_slow: bool | None = None
     """Against the probe's `max_slowdown`. None: it has no limit, or the timing could not tell."""
+    speed_unverified: bool = False
+    """The probe has a `max_slowdown`, and the timing failed or could not tell. A `timing` finding says which."""
     comparisons: list[Comparison] = []
     findings: list[Finding] = []
     marks: list[str] = []
     """The ways in which it fails that `comparisons` do not tell apart. A new one reopens an accepted alert."""
     only_allowed_changes: bool = False
     """What changed, outputs aside, is of kinds that the probe allows."""
-    cause: dict[str, JsonValue] = {}
-    """Each family has its own keys. In all of them, `summary` is a list of sentences, `reproducer` is a folder,
-    and `key` is the same for results with one cause."""
+    cause: Fields = {}
+    """The family's `Cause`."""
     timings: dict[str, float] = {}
     measures: dict[str, float] = {}
     """Further figures of the candidate, such as its size, which become metrics."""
@@ -130,7 +206,8 @@ class Result(BaseModel):
     """The SHA-256 of each stored file that becomes the baseline if this result is accepted."""
     facts: dict[str, str] = {}
     """What the result depends on: versions, hashes, the machine. An alert shows which of them changed."""
-    details: dict[str, JsonValue] = {}
+    details: Fields = {}
+    """The family's `Details`."""
     fingerprints: dict[str, str] = {}
     """A hash of each side's outputs, to set against other nights'."""
     fallbacks: list[str] | None = None
@@ -149,7 +226,8 @@ class Result(BaseModel):
 
     @property
     def status_in_words(self) -> str:
-        return ", ".join([self.status, *["too slow"] * bool(self.too_slow), *(waiver.how for waiver in self.waived)])
+        speed = ["too slow"] if self.too_slow else ["speed unverified"] if self.speed_unverified else []
+        return ", ".join([self.status, *speed, *(waiver.how for waiver in self.waived)])
 
     @property
     def slower(self) -> bool:
@@ -171,7 +249,8 @@ class Result(BaseModel):
         waived = {waiver.kind for waiver in self.waived}
         if (self.status.fails and self.status not in waived) or (self.too_slow and "slowdown" not in waived):
             return 1
-        return 3 if self.status is Status.UNVERIFIED and self.status not in waived else 0
+        unverified = self.status is Status.UNVERIFIED or self.speed_unverified
+        return 3 if unverified and Status.UNVERIFIED not in waived else 0
 
 
 class Summary(BaseModel):

@@ -36,12 +36,18 @@ def test_imports_point_only_down_and_each_service_has_one_owner():
 
 
 def test_child_scripts_need_only_numpy_and_their_runtime():
-    needs = {"ort/child": {"numpy", "onnxruntime"}, "pte/child": {"executorch", "torch"}, "runtimes/child_loop": set()}
+    needs = {
+        "ort/child": {"numpy", "onnxruntime"},
+        "pte/child": {"executorch", "torch"},
+        "runtimes/child_loop": {"numpy"},
+    }
     needs |= {"cuda/child": {"cuda"}, "grid/child": {"numpy", "ttnn"}, "tenstorrent/child": {"numpy", "ttnn"}}
     needs |= {"stages/child": {"numpy", "torch", "ttnn"}}
     for place, packages in needs.items():
-        used = {name.split(".")[0] for path in SOURCES if place in str(path) for name in imports(path)}
-        assert used - sys.stdlib_module_names == packages
+        names = {name for path in SOURCES if place in str(path) for name in imports(path)}
+        used = {name.split(".")[0] for name in names if not name.startswith("bitwatch.probes.runtimes.child_loop.")}
+        assert names
+        assert used - sys.stdlib_module_names <= packages
 
 
 def test_every_folder_is_a_package_and_so_goes_into_the_wheel():

@@ -44,6 +44,9 @@ class StoredTensors(Mapping[str, Array]):
             {each["name"]: Stored(each["dtype"], tuple(each["shape"]), folder / each["file"]) for each in entries}
         )
 
+    def entries(self, folder: Path | None = None) -> list[dict[str, object]]:
+        return [stored.entry(name, folder) for name, stored in self.files.items()]
+
     def sha256(self) -> str:
         digest = hashlib.sha256()
         for name, stored in self.files.items():
@@ -72,7 +75,7 @@ def store(array: Array, folder: Path) -> Stored:
         items = [item.decode(errors="replace") if isinstance(item, bytes) else str(item) for item in array.flat]
         data = json.dumps(items).encode()
     else:
-        data = array.tobytes()
+        data = array.astype(array.dtype.newbyteorder("="), copy=False).tobytes()
     file = folder / hashlib.sha256(data).hexdigest()
     if not file.exists():
         file.write_bytes(data)

@@ -3,6 +3,7 @@
 import posixpath
 import re
 import tempfile
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,11 @@ class Location:
         progress(f"fetching {self.address}")
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
         return with_retries(lambda: context.fetch_artifact(self.address, folder), UserError)
+
+
+def fetcher(job: Job[Any], context: Context) -> Callable[[str], Path]:
+    """From a path or URI as the probe writes it to the file on this machine."""
+    return lambda written: Location.in_job(job, written).fetch(context)
 
 
 def local_path(written: str, folder: Path) -> Path | None:

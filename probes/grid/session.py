@@ -8,13 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from bitwatch.probes.errors import Unavailable, one_line
+from bitwatch.probes.errors import Failure, Unavailable, one_line
 from bitwatch.probes.grid.conv import Conv
 from bitwatch.probes.grid.spec import GridSpec
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.packages import is_release
-from bitwatch.probes.runtimes.rpc import CHILD_LOOP, Failure, ask, starting
+from bitwatch.probes.runtimes.rpc import CHILD_LOOP, ask, starting
+from bitwatch.probes.runtimes.session import is_release
 from bitwatch.probes.runtimes.tenstorrent.target import NO_CARD, Target
 from bitwatch.probes.runtimes.time_limit import no_time_limit
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
 
-from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.errors import Failure, Unavailable, UserError
 from bitwatch.probes.family import Job
 from bitwatch.probes.grid.candidates import BASE, Candidate, expanded
 from bitwatch.probes.grid.cell import Baseline, Measured, add_reference, judge_base, judge_candidate, make_result
@@ -17,7 +17,6 @@ from bitwatch.probes.grid.trial import Trial, run_trial
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.tenstorrent.target import Target
 
 _SETTINGS = {"activation", "dtype", "weights_dtype", "fidelity", "fp32_accumulate", "act_block_h", "double_buffer"}

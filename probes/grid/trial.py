@@ -8,12 +8,12 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.grid.candidates import Candidate
 from bitwatch.probes.grid.config import config_source
 from bitwatch.probes.grid.session import Refusal, Session
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.runtimes.host_lock import host_lock
-from bitwatch.probes.runtimes.rpc import Failure
 
 # A layout does not suit the device if ttnn says one of these, nor the conv if an op or a tensor's layout refuses its
 # arguments. Any other error, such as one from the compiler or from dispatch, is a fault.

@@ -1,10 +1,40 @@
-"""A cell's status while it is being worked out, and what a side's failure does to it."""
+"""The one judge: comparisons and failures in, a verdict out."""
 
-from collections.abc import Sequence
+import fnmatch
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
+from bitwatch.probes.errors import Failure, listing
+from bitwatch.probes.keys import Strict
+from bitwatch.probes.numerics.compare import compare_named, overall
+from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Comparison, Finding, Status
-from bitwatch.probes.runtimes.rpc import Failure
+
+Outcome = Mapping[str, Array] | Failure
+"""What one side made of one case."""
+_BOOKKEEPING = ("[length]", ".keys")  # what a sequence or a map sends beside its values
+
+
+def matches(name: str, pattern: str) -> bool:
+    """A name with brackets in it, such as blocks[0], matches itself."""
+    return name == pattern or fnmatch.fnmatchcase(name, pattern.replace("[", "[[]"))
+
+
+class ToleranceKeys(Strict):
+    tolerance: Tolerance = Tolerance()
+    output_tolerance: dict[str, Tolerance] = {}
+
+    def tolerance_for(self, name: str) -> Tolerance:
+        """By its name, or a pattern. An element of a sequence, such as `scores[0]`, may take that of the whole."""
+        own = self.output_tolerance
+        keys = [name, *(pattern for pattern in own if matches(name, pattern)), name.rpartition("[")[0]]
+        return next((own[key] for key in keys if key in own), self.tolerance)
+
+    @property
+    def tolerances_in_words(self) -> str:
+        return "; ".join([str(self.tolerance), *(f"{name}: {own}" for name, own in self.output_tolerance.items())])
 
 
 @dataclass
@@ -21,6 +51,11 @@ class Verdict:
             self.findings.append(Finding(kind=self.status, message=self.reason))
         self.status, self.reason, self.failure = status, reason, failure or self.failure
 
+    def withhold_pass(self, reason: str | None) -> None:
+        """Given a reason why agreement would prove nothing, a pass becomes unverified. A failure stands."""
+        if reason and self.status.agrees:
+            self.overrule(Status.UNVERIFIED, reason)
+
 
 def worst(verdicts: Sequence[Verdict]) -> Verdict:
     """The first of the worst, with the others as its findings unless they pass."""
@@ -28,6 +63,77 @@ def worst(verdicts: Sequence[Verdict]) -> Verdict:
     others = {each.reason: each.status for each in verdicts if each.reason != verdict.reason and not each.status.agrees}
     verdict.findings += [Finding(kind=status, message=reason) for reason, status in others.items()]
     return verdict
+
+
+def judge(
+    comparisons: Sequence[Comparison], noun: str, main: Collection[Comparison] = (), obstacles: Sequence[Verdict] = ()
+) -> Verdict:
+    """`noun` is what the tensors are to the user. `obstacles` say why something else was not compared."""
+    verdicts = list(obstacles)
+    if comparisons or not obstacles:
+        verdicts.append(values := Verdict(*overall(comparisons, noun)))
+        values.withhold_pass(proves_nothing(comparisons, noun, main))
+    verdict = worst(verdicts)
+    verdict.comparisons = list(comparisons)
+    verdict.findings += tensor_findings(comparisons)
+    return verdict
+
+
+def proves_nothing(
+    comparisons: Sequence[Comparison], noun: str, main: Collection[Comparison] = (), on_device: bool = False
+) -> str | None:
+    """Why these tensors' agreement is no evidence, if it is none.
+
+    That is so when none of them holds a number, or when one of the `main` ones, which the others only lead up to, is
+    NaN or infinite throughout. A device that computes nothing gives zeros, so `on_device` those count as no number,
+    and it is enough that most tensors have none.
+    """
+    values = [each for each in comparisons if not each.name.endswith(_BOOKKEEPING)]
+    blank = [
+        each.label
+        for each in values
+        if _holds_no_number(each) or (on_device and each.baseline_all_zero and each.candidate_all_zero)
+    ]
+    remedy = "Agreement on that proves nothing: check the model and its inputs."
+    if lost := [each.label for each in main if each.elements and _holds_no_number(each)]:
+        return f"{listing(lost, 6)}: all NaN or infinite on both sides. {remedy}"
+    if on_device and 2 * len(blank) > len(values):
+        return (
+            f"{len(blank)} of {len(values)} {noun}s are empty, all zeros or not finite on both sides, as they are from "
+            f"a device that computes nothing, so their agreement proves nothing: {listing(blank, 6)}."
+        )
+    if comparisons and len(blank) == len(values):
+        names = listing(blank or [each.label for each in comparisons], 6)
+        return f"Every {noun} is empty, or all NaN or infinite, on both sides: {names}. {remedy}"
+    return None
+
+
+def _holds_no_number(each: Comparison) -> bool:
+    return min(each.baseline_nonfinite, each.candidate_nonfinite) >= each.elements
+
+
+def judge_cases(
+    names: Sequence[str | None],
+    baseline: Sequence[Outcome],
+    candidate: Sequence[Outcome],
+    tolerance_for: Callable[[str], Tolerance],
+    remedy: str = "check the inputs.",
+    tf32: bool = False,
+) -> Verdict:
+    """Each side has an outcome for each named case. A side's first output is taken for its main one."""
+    comparisons, main, obstacles = list[Comparison](), list[Comparison](), list[Verdict]()
+    # Naming a case says something only if the cases fared differently.
+    varies = any(len({getattr(each, "message", None) for each in side}) > 1 for side in (baseline, candidate))
+    for name, left, right in zip(names, baseline, candidate, strict=True):
+        if isinstance(left, Failure) or isinstance(right, Failure):
+            obstacles.append(verdict := judge_failure(left, right, remedy))
+            if name and varies:
+                verdict.reason = f"With the {name}: {verdict.reason}"
+            continue
+        found = [each.model_copy(update={"feed": name}) for each in compare_named(left, right, tolerance_for, tf32)]
+        comparisons += found
+        main += [each for each in found if not each.name.endswith(_BOOKKEEPING)][:1]
+    return judge(comparisons, "output", main, obstacles)
 
 
 def judge_failure(baseline: object, candidate: object, remedy: str) -> Verdict:

@@ -4,7 +4,7 @@ import functools
 import shutil
 from typing import Any
 
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.advice import advice
@@ -18,7 +18,6 @@ from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes import speed
 from bitwatch.probes.runtimes.progress import progress
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 from bitwatch.probes.runtimes.timing import add_timings, time_sides
 

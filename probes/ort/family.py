@@ -6,6 +6,7 @@ from pathlib import Path
 
 from pydantic import JsonValue
 
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
 from bitwatch.probes.ort.cell import CellRunner
 from bitwatch.probes.ort.local_files import local_files
@@ -17,7 +18,6 @@ from bitwatch.probes.ort.session import start_session
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
-from bitwatch.probes.runtimes.rpc import Failure
 
 
 class OrtFamily(Family[OrtSpec]):

@@ -12,15 +12,15 @@ import onnx
 from packaging.version import Version
 
 from bitwatch.probes.cases.stored import StoredTensors
-from bitwatch.probes.errors import Unavailable, listing, one_line
+from bitwatch.probes.errors import Failure, Unavailable, listing, one_line
 from bitwatch.probes.ort.feeds import FeedFiles
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import Model
 from bitwatch.probes.ort.side import CPU, Side
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.packages import is_release
-from bitwatch.probes.runtimes.rpc import Failure, ask, start_child, starting
+from bitwatch.probes.runtimes.rpc import ask, start_child, starting
+from bitwatch.probes.runtimes.session import is_release
 
 SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
 NO_SPINNING = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}

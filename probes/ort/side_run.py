@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from bitwatch.probes.cases.stored import StoredTensors
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.ort.placement import Placement
 from bitwatch.probes.ort.profile import Profile, read_profile
 from bitwatch.probes.ort.session import Session, Setup, start_session
 from bitwatch.probes.ort.side import CPU
-from bitwatch.probes.runtimes.rpc import Failure
 
 Outputs = StoredTensors
 

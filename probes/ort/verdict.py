@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.compare import compare_named, overall
 from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.verdict import Verdict, judge_failure, worst
@@ -10,7 +11,6 @@ from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.tf32 import uses_tf32
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.runtimes.interpreters import comes_from_pythonpath
-from bitwatch.probes.runtimes.rpc import Failure
 
 
 def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str | None], spec: OrtSpec) -> Verdict:

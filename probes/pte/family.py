@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bitwatch.probes.errors import one_line
+from bitwatch.probes.errors import Failure, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Check, Context, Family, Job
 from bitwatch.probes.pte.cell import run_cell
 from bitwatch.probes.pte.reader.program import Program
@@ -12,7 +12,6 @@ from bitwatch.probes.pte.sides import Sides, local_files
 from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
 from bitwatch.probes.pte.structure import missing_data
 from bitwatch.probes.result import Result
-from bitwatch.probes.runtimes.rpc import Failure
 
 
 class PteFamily(Family[PteSpec]):

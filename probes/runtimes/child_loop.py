@@ -1,6 +1,8 @@
-"""Runs in a runtime's own interpreter, and never imports bitwatch: a line of JSON in, a marked line of JSON out.
+"""A side's end of the wire. It runs in the runtime's own interpreter, from Python 3.8 on, where bitwatch is absent.
 
-Its argument is a script that defines `Server`, whose methods are the requests, and the exception `Unsupported`.
+Its argument is a script that defines `Server`, whose methods are the requests. A request is a line of JSON, and so is
+its reply. A tensor crosses as a file of its bytes in row-major order (strings as a JSON list), beside an entry with its
+`name`, `dtype`, `shape` and `file`.
 """
 
 from __future__ import annotations
@@ -13,29 +15,88 @@ import os
 import resource
 import runpy
 import sys
+import tempfile
 import time
 from pathlib import Path
-from typing import Any, Callable
+from types import SimpleNamespace
+from typing import Any, Callable, Mapping
 
 REPLY_MARK = "@bitwatch "
 
 
-def time_calls(call: Callable[[], object], count: int) -> dict[str, Any]:
-    times = []
-    for _ in range(count):
+class Unsupported(Exception):
+    """This installation cannot do it. That is no fault of the model or the runtime, so it is never a crash."""
+
+
+class BaseServer:
+    """A script's `Server` adds `hello` and `call`, and overrides what its runtime does in another way."""
+
+    call: Callable[[], Any]
+    """One run on `inputs`. For `run` as it is here, it returns numpy arrays by name."""
+    exchange: Callable[[dict[str, Any]], Any]
+    """Sends an `event` in the middle of a request, and returns the answer."""
+
+    def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self.inputs: Any = {entry["name"]: read_tensor(entry) for entry in inputs}
+        return {}
+
+    def run(self, folder: str, **_: Any) -> dict[str, Any]:
+        return {"outputs": [write_tensor(name, array, folder) for name, array in self.call().items()]}
+
+    def time_calls(self, count: int) -> dict[str, Any]:
+        return {"ms": [self.clock() for _ in range(count)]}
+
+    def clock(self) -> float:
+        """The milliseconds that one call takes. A device with a clock of its own overrides it."""
         start = time.perf_counter()
-        call()
-        times.append(1000 * (time.perf_counter() - start))
-    return {"ms": times}
+        self.call()
+        return 1000 * (time.perf_counter() - start)
+
+    def peak_memory(self) -> dict[str, Any]:
+        # Linux's ru_maxrss starts from the parent's peak; VmHWM is this program's own.
+        with contextlib.suppress(OSError):
+            for line in Path("/proc/self/status").read_text().splitlines():
+                if line.startswith("VmHWM:"):
+                    return {"mb": int(line.split()[1]) * 1024 / 1e6}
+        unit = 1 if sys.platform == "darwin" else 1024
+        return {"mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6}
+
+    def describe_error(self, error: Exception) -> dict[str, Any]:
+        """The reply to a request that raised. Further fields reach bitwatch as `Failure.reply`."""
+        return {"error": str(error) or type(error).__name__}
 
 
-def peak_memory() -> dict[str, Any]:
-    # Linux's ru_maxrss starts from the parent's peak; VmHWM is this program's own.
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/self/status").read_text().splitlines():
-            if line.startswith("VmHWM:"):
-                return {"mb": int(line.split()[1]) * 1024 / 1e6}
-    return {"mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6}
+def read_tensor(entry: Mapping[str, Any]) -> Any:
+    """A type that numpy lacks comes as unsigned integers of its size."""
+    import numpy as np
+
+    file, dtype = Path(entry["file"]), entry["dtype"]
+    if dtype == "string":
+        return np.array(json.loads(file.read_text()), dtype=object).reshape(entry["shape"])
+    dtype = "u2" if dtype == "bfloat16" else "u1" if dtype.startswith("float8") else dtype
+    return np.fromfile(file, dtype).reshape(entry["shape"])
+
+
+def write_tensor(name: str, array: Any, folder: str | Path, dtype: str | None = None) -> dict[str, Any]:
+    """Returns its entry. `dtype` names a type that numpy lacks, whose bits the array holds."""
+    import numpy as np
+
+    array = np.asarray(array)
+    if array.dtype.kind in "OU":
+        return write_bytes(name, "string", array.shape, json.dumps(array.ravel().tolist()).encode(), folder)
+    data = np.ascontiguousarray(array, array.dtype.newbyteorder("=")).reshape(-1).view("u1").data
+    return write_bytes(name, dtype or array.dtype.name, array.shape, data, folder)
+
+
+def write_bytes(name: str, dtype: str, shape: Any, data: Any, folder: str | Path) -> dict[str, Any]:
+    with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+        file.write(data)
+    return {"name": name, "dtype": dtype, "shape": list(shape), "file": file.name}
+
+
+def load_script(path: Path) -> Any:
+    """Another file of a child's code, as a module. Only this one can be imported by name."""
+    return SimpleNamespace(**runpy.run_path(str(path)))
 
 
 def main() -> None:
@@ -47,9 +108,12 @@ def main() -> None:
     gc.disable()  # a collection in the middle of a timed call would be counted against it
     # This folder's modules would shadow any of the same name that a user's code imports.
     sys.path[:] = [entry for entry in sys.path if Path(entry).resolve() != Path(__file__).resolve().parent]
+    # Python looks for a full name here before it looks for the packages above it, so scripts can import this file.
+    sys.modules["bitwatch.probes.runtimes.child_loop"] = sys.modules[__name__]
     script = runpy.run_path(sys.argv.pop())
-    server = script["Server"]()
-    server.time_calls, server.peak_memory = lambda count: time_calls(server.call, count), peak_memory
+    # A script may also stand alone, with a plain class and an exception of its own.
+    server = type("Server", (script["Server"], BaseServer), {})()
+    ours = (Unsupported, script.get("Unsupported", Unsupported), OSError)
     requests = sys.stdin
 
     def send(reply: dict[str, Any]) -> None:
@@ -58,7 +122,6 @@ def main() -> None:
         replies.flush()
 
     def exchange(message: dict[str, Any]) -> Any:
-        """For a request that has things to tell, or to ask, before it ends."""
         send(message)
         return json.loads(requests.readline() or sys.exit())
 
@@ -68,8 +131,7 @@ def main() -> None:
         try:
             reply = getattr(server, request.pop("action"))(**request)
         except Exception as error:  # the runtimes' exceptions share no narrower base
-            ours = isinstance(error, (script["Unsupported"], OSError))
-            reply = {"error": str(error) or type(error).__name__, "ours": ours}
+            reply = {"ours": isinstance(error, ours), **server.describe_error(error)}
         send(reply)
 
 

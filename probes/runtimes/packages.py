@@ -9,7 +9,7 @@ from pathlib import Path
 
 import uv
 from packaging.specifiers import SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.runtimes.child import Child, ChildDied
@@ -119,10 +119,3 @@ def _try_resolve(requirement: str, python: str = THIS_PYTHON, lowest: bool = Fal
         return resolve(requirement, python, lowest)
     except NoSolution:
         return None
-
-
-def is_release(version: str, wanted: Version) -> bool:
-    try:
-        return Version(Version(version).public) == Version(wanted.public)
-    except InvalidVersion:
-        return False

@@ -1,15 +1,11 @@
 """Asking a runtime's process to do something, and the ways in which that fails."""
 
 import contextlib
-import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any
 
-from pydantic import JsonValue
-
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.runtimes.child import Child, ChildDied
 
 if TYPE_CHECKING:  # the families that build no environment start sooner without it
@@ -18,40 +14,18 @@ if TYPE_CHECKING:  # the families that build no environment start sooner without
 CHILD_LOOP = Path(__file__).parent / "child_loop.py"
 
 
-@dataclass
-class Failure(Exception):
-    """Why a side has no outputs. Only `raised` and `died` say anything about the runtime itself."""
-
-    role: str
-    kind: Literal["unavailable", "raised", "died"]
-    message: str
-    """Continues a sentence that starts with the side, as in "The candidate"."""
-    signal: str | None = None
-    stderr_tail: str = ""
-
-    @property
-    def how(self) -> str:
-        """Such as "hung, while loading the model": what tells one crash from another, in any release."""
-        stage = re.search(r"while [a-z ]+", self.message)
-        return f"{self.signal or self.message.split()[0].rstrip(':')}, {stage[0] if stage else 'at its start'}"
-
-    @property
-    def sentence(self) -> str:
-        return f"The {self.role} {self.message.rstrip('.')}."
-
-    @property
-    def details(self) -> dict[str, JsonValue]:
-        return {"side": self.role, "signal": self.signal, "stderr_tail": self.stderr_tail, "how": self.how}
-
-
 def start_child(
-    script: Path, role: str, runtime: "Runtime | Unavailable", variables: Mapping[str, str]
+    script: Path,
+    role: str,
+    runtime: "Runtime | Unavailable",
+    variables: Mapping[str, str | None],
+    folder: Path | None = None,
 ) -> tuple["Runtime", Child]:
-    """It starts where we stand, so that a relative PYTHONPATH or LD_LIBRARY_PATH means what the user meant."""
+    """By default it starts where we stand, so that a relative PYTHONPATH or LD_LIBRARY_PATH means what was meant."""
     try:
         if isinstance(runtime, Unavailable):
             raise runtime
-        return runtime, Child([*runtime.command, str(CHILD_LOOP), str(script)], Path.cwd(), variables)
+        return runtime, Child([*runtime.command, str(CHILD_LOOP), str(script)], folder or Path.cwd(), variables)
     except Unavailable as error:
         raise Failure(role, "unavailable", f"cannot run: {error}") from None
 
@@ -66,7 +40,7 @@ def ask(child: Child, role: str, doing: str, request: Mapping[str, object], time
     said = _shortened(reply["error"])
     if reply["ours"]:
         raise Failure(role, "unavailable", f"could not be checked: {said}", None, child.log_tail())
-    raise Failure(role, "raised", f"raised an error while {doing}: {said}", None, child.log_tail())
+    raise Failure(role, "raised", f"raised an error while {doing}: {said}", None, child.log_tail(), reply=reply)
 
 
 @contextlib.contextmanager

@@ -1,21 +1,24 @@
-"""Timing two sides against each other. docs/timing.md explains the method."""
+"""Timing a cell: its keys, the method, and what the timings add to its result.
+
+docs/timing.md explains the method.
+"""
 
 import contextlib
 import dataclasses
 import random
 import statistics
+import time
 from collections.abc import Callable
 from typing import Protocol, Self
 
 from pydantic import Field, model_validator
 
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.keys import Strict
 from bitwatch.probes.numerics.verdict import Verdict
-from bitwatch.probes.result import Finding, Result, Status
+from bitwatch.probes.result import Finding, Result, Status, TimingDetails, as_json
 from bitwatch.probes.runtimes import speed
 from bitwatch.probes.runtimes.host_lock import host_lock
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.speed import Pair, Samples, is_too_slow
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
@@ -25,6 +28,8 @@ PAIR_SECONDS = 0.5
 LEAST_ROUNDS = 4
 MOST_CALLS_A_ROUND = 50
 EXTRA_PAIRS = 12
+ALONE_SECONDS = 1.0
+LEAST_ROUNDS_ALONE = 3
 
 
 class Timed(Protocol):
@@ -33,7 +38,7 @@ class Timed(Protocol):
     load_ms: float
 
     def time_calls(self, count: int) -> list[float]:
-        """Milliseconds for each call, measured inside the process."""
+        """Milliseconds for each call, by the process's clock or its device's."""
 
     def peak_memory_mb(self) -> float: ...
 
@@ -53,6 +58,16 @@ def time_pairs(baseline: Starter, candidate: Starter, count: int, limit: float |
                 sides = [stack.enter_context(start()) for start in (baseline, candidate)[::step]][::step]
                 pairs.append(_time_pair(sides, order))
     return pairs
+
+
+def time_alone(side: Timed, calls: int = 1, most_rounds: int = 30) -> list[float]:
+    """For a warm side on a device that serves one process at a time, and so has no other side to take turns with."""
+    rounds: list[list[float]] = []
+    with host_lock():
+        end = time.monotonic() + ALONE_SECONDS
+        while len(rounds) < LEAST_ROUNDS_ALONE or (len(rounds) < most_rounds and time.monotonic() < end):
+            rounds.append(side.time_calls(calls))
+    return [call for each in rounds for call in each]
 
 
 def _time_pair(sides: list[Timed], order: random.Random) -> Pair:
@@ -105,16 +120,18 @@ def time_sides(baseline: Starter, candidate: Starter, keys: TimingKeys, verdict:
 
 
 def add_timings(result: Result, pairs: list[speed.Pair], limit: float | None) -> None:
+    """With no pairs, as after a timing that failed, it adds nothing."""
+    if not pairs:
+        return
     result.timings = figures = speed.timings(pairs)
-    result.details["timing"] = {
-        "verdict": speed.speed_verdict(figures["latency_ratio_low"], figures["latency_ratio_high"]),
-        "pairs": [dataclasses.asdict(pair) for pair in pairs],
-    }
+    verdict = speed.speed_verdict(figures["latency_ratio_low"], figures["latency_ratio_high"])
+    result.details["timing"] = as_json(TimingDetails(verdict=verdict, pairs=[*map(dataclasses.asdict, pairs)]))
     if limit:
         result.too_slow = speed.is_too_slow(pairs, limit)
         measured = f"The candidate's time against the baseline's is {speed.ratio_in_words(figures)}"
         if result.too_slow:
             result.findings.append(Finding(kind="slowdown", message=f"{measured}: over max_slowdown = {limit:g}."))
         elif result.too_slow is None:
+            result.speed_unverified = True
             message = f"{measured}: {len(pairs)} pairs left max_slowdown = {limit:g} inconclusive."
             result.findings.append(Finding(kind="timing", message=f"{message} Try a quieter machine."))

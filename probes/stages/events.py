@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.cases.stored import Stored, store
-from bitwatch.probes.errors import Unavailable, UserError, listing, one_line, suggestion
+from bitwatch.probes.errors import Failure, Unavailable, UserError, listing, one_line, suggestion
 from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.packages import is_release
-from bitwatch.probes.runtimes.rpc import Failure, ask
+from bitwatch.probes.runtimes.rpc import ask
+from bitwatch.probes.runtimes.session import is_release
 from bitwatch.probes.runtimes.tenstorrent.target import Target
 from bitwatch.probes.stages.side_setup import Receiver, Setup
 from bitwatch.probes.stages.sources import MOST_STAGES, Code, Dumps

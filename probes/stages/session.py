@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
+from bitwatch.probes.errors import Failure, Unavailable, UserError, listing, one_line
 from bitwatch.probes.runtimes.child import Child, ChildDied
-from bitwatch.probes.runtimes.rpc import CHILD_LOOP, Failure, ask, starting
+from bitwatch.probes.runtimes.rpc import CHILD_LOOP, ask, starting
 from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.probes.runtimes.user_code import code_folder
 from bitwatch.probes.stages.events import Events, MovedInterpreter

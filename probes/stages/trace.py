@@ -11,9 +11,9 @@ import xxhash
 from pydantic import JsonValue
 
 from bitwatch.probes.cases.stored import Stored
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import Array, type_name
 from bitwatch.probes.result import Comparison, Finding
-from bitwatch.probes.runtimes.rpc import Failure
 
 
 @dataclass

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.replay.capture.contents import Buffer, Picture
 from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
@@ -18,7 +18,6 @@ from bitwatch.probes.replay.cuda import session
 from bitwatch.probes.replay.cuda.module_text import for_driver, variable_names
 from bitwatch.probes.replay.cuda.rerun import rerun
 from bitwatch.probes.runtimes.machine import has_cuda_driver
-from bitwatch.probes.runtimes.rpc import Failure
 
 import pretend_gpu
 from pretend_kernels import MODULE

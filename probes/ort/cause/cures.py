@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.ort.cause.faults import Judge
 from bitwatch.probes.ort.cause.passes import Patient, least_cure, workaround
 from bitwatch.probes.ort.cause.record import Cause, Role
@@ -9,7 +10,6 @@ from bitwatch.probes.ort.cause.recurrence import Recurrence
 from bitwatch.probes.ort.cause.runner import Outcome
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.child.serve_session import LEVELS
-from bitwatch.probes.runtimes.rpc import Failure
 
 
 class Cures:

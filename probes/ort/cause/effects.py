@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 
 from bitwatch.probes.cases.stored import StoredTensors
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.ort.cause.faults import Fault, Judge
 from bitwatch.probes.ort.cause.recurrence import Recurrence
 from bitwatch.probes.ort.cause.runner import Outcome
 from bitwatch.probes.ort.cause.trials import Trial, Trials
-from bitwatch.probes.runtimes.rpc import Failure
 
 MOST_LEFT_OVER = 0.1
 

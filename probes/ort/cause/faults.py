@@ -8,12 +8,12 @@ from typing import Literal
 
 import numpy as np
 
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.compare import compare_named
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
 from bitwatch.probes.ort.cause.runner import Outcome
 from bitwatch.probes.result import Comparison, Status
-from bitwatch.probes.runtimes.rpc import Failure
 
 Symptom = Literal["values", "nonfinite", "shape", "error", "signal", "hang"]
 WRONG_NUMBERS = ("values", "nonfinite")

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.cases.stored import StoredTensors
-from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.errors import Failure, Unavailable, UserError, one_line
 from bitwatch.probes.ort.cause.faults import DEATHS, Judge, behaves_alike
 from bitwatch.probes.ort.cause.record import Cause, Opinion, Role
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
@@ -20,7 +20,6 @@ from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.child import Child, ChildDied
-from bitwatch.probes.runtimes.rpc import Failure
 
 REFERENCE = "onnx's reference evaluator"
 REFERENCE_SECONDS = 60

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from packaging.version import Version
 
-from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.errors import Failure, Unavailable, UserError, one_line
 from bitwatch.probes.ort.cause.cutting_down import Place
 from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Fault, Judge, error_size, worst
 from bitwatch.probes.ort.cause.record import Release
@@ -20,7 +20,6 @@ from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.result import Result, Status
 from bitwatch.probes.runtimes import speed
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.timing import time_pairs
 
 

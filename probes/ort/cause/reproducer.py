@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnx
 
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.ort.cause.cut_model import element_type
@@ -23,7 +24,6 @@ from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
 from bitwatch.probes.ort.session import SCRIPT
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.rpc import Failure
 
 SCRIPT_NAME = "reproduce.py"
 _NOTHING_CHECKED = 3

@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Self
 
 from bitwatch.probes.cases.stored import Stored, StoredTensors
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.ort.session import Session, Setup, Variant, start_session
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 Outcome = StoredTensors | Failure

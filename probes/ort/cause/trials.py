@@ -9,13 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from bitwatch.probes.cases.stored import Stored, StoredTensors, store
+from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.ort.cause.anatomy import Anatomy, Nodes
 from bitwatch.probes.ort.cause.cut_model import CutModel, Shape, cut_model
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.seams import Seams
 from bitwatch.probes.ort.session import Variant
-from bitwatch.probes.runtimes.rpc import Failure
 
 # Up to this many nodes, one run that shows every tensor is cheaper than a run for each later cut.
 FEW_NODES = 64

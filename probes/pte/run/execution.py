@@ -11,7 +11,7 @@ from typing import Any
 from pydantic import JsonValue
 
 from bitwatch.probes.cases.stored import StoredTensors
-from bitwatch.probes.errors import UserError, listing, one_line, suggestion
+from bitwatch.probes.errors import Failure, UserError, listing, one_line, suggestion
 from bitwatch.probes.numerics.compare import overall
 from bitwatch.probes.numerics.findings import tensor_findings
 from bitwatch.probes.numerics.verdict import Verdict, judge_failure, worst
@@ -26,7 +26,6 @@ from bitwatch.probes.pte.spec import PteSpec
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.runtimes.interpreters import comes_from_pythonpath
 from bitwatch.probes.runtimes.progress import progress
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.speed import Pair
 from bitwatch.probes.runtimes.timing import time_sides
 

@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.cases.stored import StoredTensors
-from bitwatch.probes.errors import Unavailable, one_line
+from bitwatch.probes.errors import Failure, Unavailable, one_line
 from bitwatch.probes.pte.reader.program import PORTABLE, Method, Program
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.packages import is_release
-from bitwatch.probes.runtimes.rpc import Failure, ask, start_child, starting
+from bitwatch.probes.runtimes.rpc import ask, start_child, starting
+from bitwatch.probes.runtimes.session import is_release
 
 SCRIPT = Path(__file__).parent.parent / "child" / "serve_program.py"
 # Threads that spin would take the cores from the other side, whose turn it then is.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitwatch.probes.errors import UserError
+from bitwatch.probes.errors import Failure, UserError
 from bitwatch.probes.family import Job
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.files import bytes_of
@@ -26,7 +26,6 @@ from bitwatch.probes.replay.matrix.units import model_for
 from bitwatch.probes.replay.simulation import Run, Settings, load_module, simulate_launch
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Finding, Result, Status
-from bitwatch.probes.runtimes.rpc import Failure
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 

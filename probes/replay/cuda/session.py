@@ -9,11 +9,11 @@ from typing import Any
 
 from packaging.version import Version
 
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Environment
 from bitwatch.probes.runtimes.interpreters import named_interpreter
-from bitwatch.probes.runtimes.rpc import CHILD_LOOP, Failure, ask
+from bitwatch.probes.runtimes.rpc import CHILD_LOOP, ask
 
 SCRIPT = Path(__file__).parent / "child" / "serve_launch.py"
 PACKAGE = "cuda-bindings"

@@ -1,0 +1,109 @@
+"""What a side is: how it is written, and which interpreter holds its runtime."""
+
+import importlib.util
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from packaging.version import InvalidVersion, Version
+
+from bitwatch.probes.errors import one_line, suggestion
+from bitwatch.probes.runtimes.environments import Environment, Runtime
+from bitwatch.probes.runtimes.interpreters import named_interpreter
+from bitwatch.probes.runtimes.packages import latest_release
+
+LATEST, INSTALLED = "latest", "installed"
+
+
+def split_side(written: str, keys: Collection[str], first: str = "version", has_paths: bool = False) -> dict[str, str]:
+    """Reads `FIRST[,key=value...]`. Only a comma that comes before a key divides, so a path may hold commas.
+
+    With `has_paths`, a word that is not one of `keys` is taken for part of a path, as in `runs/a,lr=0.1`.
+    """
+    word = "|".join(map(re.escape, keys)) if has_paths else r"[\w.-]+"
+    shown, fields = one_line(written, 120), dict[str, str]()
+    for position, piece in enumerate(re.split(rf",(?=\s*(?:{word})\s*=)", written.strip().removesuffix(","))):
+        key, equals, value = (part.strip() for part in piece.partition("="))
+        if position == 0 and not (equals and (key in keys if has_paths else key.isidentifier())):
+            key, value = first, piece.strip()
+        elif key not in keys:
+            raise ValueError(f'unknown key "{key}" in the side "{shown}". {suggestion(key, keys)}')
+        if key in fields or not value:
+            raise ValueError(f'the side "{shown}" needs exactly one value for {key}.')
+        fields[key] = value
+    return fields
+
+
+@dataclass(frozen=True)
+class Side:
+    version: str = INSTALLED
+    """A release, `latest` or `installed`."""
+    python: str | None = None
+    options: Mapping[str, str] = field(default_factory=dict, hash=False)
+
+    def __post_init__(self) -> None:
+        if self.python and self.version == LATEST:
+            raise ValueError("python=PATH runs the build in that interpreter. Write installed in place of latest.")
+
+    @property
+    def is_published(self) -> bool:
+        """Whether bitwatch installs it."""
+        return not self.python and self.version != INSTALLED
+
+
+@dataclass(frozen=True)
+class Package:
+    """A runtime as the package index has it. Subclass it where a release needs others beside it."""
+
+    name: str
+    usual: str
+    """A release that is known to work: the example in messages, and the default where none is installed."""
+    oldest: str = "0"
+    keys: tuple[str, ...] = ()
+    """What a side may set besides `python`."""
+    pythons: tuple[str, ...] = ()
+    """Those in which to look for the latest release, if it has no wheel for current ones."""
+
+    def side(self, written: str | None) -> Side:
+        """Raises ValueError, for `keys.readable_by`."""
+        if written is None:
+            return Side(INSTALLED if importlib.util.find_spec(self.name) else self.usual)
+        keys = ("python", *self.keys)
+        fields = split_side(written, keys, has_paths="python" in written)
+        if not fields.keys() & {"version", "python"}:
+            raise ValueError(f"a side needs a version (such as {self.usual}, latest or installed) or python=PATH.")
+        return Side(self.version(fields.pop("version", INSTALLED)), fields.pop("python", None), fields)
+
+    def version(self, written: str) -> str:
+        if written.lower() in (LATEST, INSTALLED):
+            return written.lower()
+        try:
+            release = Version(written)
+        except InvalidVersion:
+            raise ValueError(
+                f'"{one_line(written, 80)}" is not a version. Write a release such as {self.usual}, latest, installed '
+                "or python=PATH, then any settings as ,key=value."
+            ) from None
+        if release < Version(self.oldest):
+            raise ValueError(f"{written} is too old. Use release {self.oldest} or a later one.")
+        return str(release)
+
+    def latest(self) -> Version:
+        return latest_release(self.name, self.pythons)
+
+    def environment(self, release: Version, side: Side, also: Sequence[str]) -> Environment:
+        return Environment(self.name, release, companions=tuple(also))
+
+    def runtime(self, side: Side, folder: Path, also: Sequence[str] = ()) -> Runtime:
+        """Finds or builds it. `also` are further requirements, which a published release's environment then gets."""
+        release = (
+            None if side.version == INSTALLED else self.latest() if side.version == LATEST else Version(side.version)
+        )
+        if release and side.is_published:
+            environment = self.environment(release, side, also)
+            environment.ensure()
+            return environment.runtime
+        python = named_interpreter(side.python, folder) if side.python else sys.executable
+        return Runtime((python,), release, f"Install {self.name} there, or name a release such as {self.usual}.")
