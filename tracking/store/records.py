@@ -57,12 +57,14 @@ class RunRecord:
     family: str
     probe: str
     cell: str
+    cell_parts: dict[str, str]
     pool: str
     night: str
     finished_at: float
     status: Status
     reason: str
     too_slow: bool
+    speed_unverified: bool
     facts: dict[str, str]
     metrics: dict[str, float]
 

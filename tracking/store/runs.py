@@ -1,14 +1,17 @@
 """Results as MLflow runs: one run a cell, in the suite's experiment."""
 
+import functools
 import math
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from mlflow.entities import Metric, Param, Run, RunTag
 from pydantic import ValidationError
 
 from bitwatch.probes.errors import one_line
+from bitwatch.probes.family import Family, family_named
 from bitwatch.probes.result import FORMAT, Result, Status
 from bitwatch.probes.runtimes.settings import without_password
 from bitwatch.tracking.store.client import WHOLE, Store, StoreError, storable
@@ -18,6 +21,8 @@ RESULT_FILE = "result.json"
 MAX_RUN_NAME_LENGTH = 250
 MAX_REPRODUCER_BYTES = 256 << 20
 _SEARCHABLE_CAUSE = ("nodes", "optimizers", "first_bad_version", "fixed_in")
+_CELL_PART = "bitwatch.cell."
+_KEY = re.compile(r"\w{1,100}", re.ASCII)  # MLflow refuses a whole run over one odd key
 _FIRST_KEPT = "bitwatch.first_kept"
 _UNJUDGED = "bitwatch.unjudged"
 _WITH_A_VERDICT = f"tags.`bitwatch.status` != '' and {WHOLE}"
@@ -94,7 +99,8 @@ def _identity(night: Night, result: Result) -> dict[str, str]:
         "job": digest(night.id, result.job or ""),
         **({"series": night.series_of(result), "unjudged": repr(night.started_at)} if night.in_series else {}),
     }
-    return {f"bitwatch.{key}": storable(value) for key, value in tags.items()}
+    parts = {_CELL_PART + key: storable(value) for key, value in result.cell_parts.items() if _KEY.fullmatch(key)}
+    return {f"bitwatch.{key}": storable(value) for key, value in tags.items()} | parts
 
 
 def _verdict(result: Result) -> dict[str, str]:
@@ -103,6 +109,8 @@ def _verdict(result: Result) -> dict[str, str]:
         tags[_FIRST_KEPT] = "true"
     if result.too_slow is not None:
         tags["bitwatch.too_slow"] = str(result.too_slow).lower()
+    if result.speed_unverified:
+        tags["bitwatch.speed_unverified"] = "true"
     return tags | {"bitwatch.agrees": str(result.status.agrees).lower()}
 
 
@@ -156,6 +164,7 @@ def read_result(store: Store, run_id: str, artifacts: str | None = None) -> Resu
         raise StoreError(f"{RESULT_FILE} of the MLflow run {run_id} is damaged: {one_line(error, 200)}") from None
     if result.format > FORMAT:
         raise StoreError(f"the MLflow run {run_id} has format {result.format}, of a later release. Upgrade bitwatch.")
+    result.cell_parts = result.cell_parts or _parts_of_stored(result.family, result.cell, result.facts)
     return result
 
 
@@ -196,15 +205,31 @@ def newest_experiment(store: Store) -> str | None:
 def record_of(run: Run) -> RunRecord:
     """A status that a later release wrote, and that this one does not know, is no pass."""
     tags = {key.removeprefix("bitwatch."): value for key, value in run.data.tags.items()}
+    parts = {key.removeprefix(_CELL_PART): value for key, value in run.data.tags.items() if key.startswith(_CELL_PART)}
     return RunRecord(
         run_id=run.info.run_id,
         experiment_id=run.info.experiment_id,
         artifacts=without_password(run.info.artifact_uri),
         result_id=tags.get("result", run.info.run_id),
         **{key: tags.get(key, "") for key in ("series", "suite", "family", "probe", "cell", "pool", "night", "reason")},
+        cell_parts=parts or _parts_of_stored(tags.get("family", ""), tags.get("cell", ""), run.data.params),
         finished_at=run.info.start_time / 1000,
         status=Status(tags["status"]) if tags["status"] in set(Status) else Status.UNVERIFIED,
         too_slow=tags.get("too_slow") == "true",
+        speed_unverified=tags.get("speed_unverified") == "true",
         facts=dict(run.data.params),
         metrics={key: value for key, value in run.data.metrics.items() if math.isfinite(value)},
     )
+
+
+def _parts_of_stored(family: str, cell: str, facts: Mapping[str, str]) -> dict[str, str]:
+    installed = _installed_family(family)
+    return installed.parts_of_stored(cell, facts) if installed else {}
+
+
+@functools.cache  # finding a family takes milliseconds, and a report reads thousands of runs
+def _installed_family(name: str) -> Family[Any] | None:
+    try:
+        return family_named(name)
+    except Exception:  # its runs must open even after it has been removed, or no longer imports
+        return None

@@ -1,0 +1,37 @@
+"""What comes back from the store as fields of a run."""
+
+import json
+
+from bitwatch.probes.family import family_named
+from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.history import read_history
+from bitwatch.tracking.store.runs import read_result, series_records
+
+from page_support import cell, stored_night
+
+
+def test_a_cells_parts_are_stored_or_else_asked_of_its_family(monkeypatch, tmp_path):
+    def parts(_, name, facts):
+        return {"name": name, "seed": facts["seed"]}
+
+    monkeypatch.setattr(type(family_named("ort")), "parts_of_stored", parts)
+    results = [
+        cell("a", cell_parts={"kernel": "k / 1", "no/../key": "x"}, speed_unverified=True),
+        cell("b", facts={"seed": "7"}),
+        cell("c", family="removed"),
+    ]
+    assert stored_night("n", results).warnings == []
+    records = series_records(store := Store())
+    assert [(each.cell_parts, each.speed_unverified) for each in records] == [
+        ({"kernel": "k / 1"}, True),
+        ({"name": "b", "seed": "7"}, False),
+        ({}, False),
+    ]
+    assert read_result(store, records[1].run_id).cell_parts == records[1].cell_parts
+
+    assert read_history(store, cache := tmp_path / "history.json") == records == read_history(store, cache)
+    earlier = json.loads(cache.read_text())
+    for row in earlier["records"]:
+        del row["cell_parts"], row["speed_unverified"]
+    cache.write_text(json.dumps(earlier))
+    assert read_history(store, cache) == records
