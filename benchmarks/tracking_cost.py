@@ -15,9 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch import Result, Status
-from bitwatch.flows.jobs import run_here
+from bitwatch.flows.jobs import LocalExecutor, run_here
 from bitwatch.flows.night import run_night
-from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import Suite, load_suite
 from bitwatch.probes.family import Job, JobOutcome
 from bitwatch.tracking.alerts.events import Standing
@@ -76,7 +75,7 @@ def night(suite: Suite, result: Result) -> None:
             keep(each)
         return JobOutcome(results, [], True)
 
-    outcome = run_night(suite, Night(suite=suite.name), [], LocalCrew(job))
+    outcome = run_night(suite, Night(suite=suite.name), [], LocalExecutor(job))
     assert not outcome.warnings and all(each.run_id for each in outcome.results), outcome.warnings
 
 

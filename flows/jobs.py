@@ -1,15 +1,22 @@
-"""Running one job on this machine."""
+"""Running jobs on this machine."""
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Iterator
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from pydantic import JsonValue
 
 from bitwatch.probes.family import Archive, Context, Inquiry, Job, JobOutcome, explain_result, run_job
 from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.time_limit import time_limit
+
+if TYPE_CHECKING:
+    from bitwatch.tracking.store.recorder import Recorder
 
 
 @contextlib.contextmanager
@@ -28,9 +35,29 @@ def explain_here(job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, J
         return explain_result(job, result, context, inquiry)
 
 
+@dataclass(frozen=True)
+class LocalExecutor:
+    """Runs the jobs one after another."""
+
+    run_job: Callable[[Job[Any], Callable[[Result], None], Archive], JobOutcome] = run_here
+    run_search: Callable[[Job[Any], Result, Inquiry], dict[str, JsonValue]] = explain_here
+
+    def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
+        for number, job in enumerate(jobs, 1):
+            progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
+            with time_limit(deadline - time.time()):
+                done = self.run_job(job, recorder.keep, recorder.archive)
+            yield done
+
+    def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:
+        return self.run_search(job, result, inquiry)
+
+    def alerts_lock(self, suite: str) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+
 def _fetch_artifact(uri: str, folder: Path) -> Path:
-    from bitwatch.tracking.store.client import (
-        fetch_artifact,  # MLflow takes seconds to import, and most jobs do without
-    )
+    # MLflow takes seconds to import, and most jobs do without.
+    from bitwatch.tracking.store.client import fetch_artifact
 
     return fetch_artifact(uri, folder)

@@ -11,7 +11,7 @@ from bitwatch.flows.heartbeat import check_heartbeat, send_heartbeat
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.suite import Suite
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.family import Inquiry, Job, JobOutcome
+from bitwatch.probes.family import Inquiry, Job, JobOutcome, check_name
 from bitwatch.probes.result import Result
 from bitwatch.tracking.alerts.notify import Target
 from bitwatch.tracking.store.records import Night
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from bitwatch.tracking.store.recorder import Recorder
 
 
-class Crew(Protocol):
+class Executor(Protocol):
     """Whoever does a night's work: this process, or a fleet of workers."""
 
     def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
@@ -30,8 +30,17 @@ class Crew(Protocol):
 
     def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]: ...
 
-    def sole_judge(self, suite: str) -> contextlib.AbstractContextManager[object]:
+    def alerts_lock(self, suite: str) -> contextlib.AbstractContextManager[object]:
         """Keeps other machines from judging the suite's alerts meanwhile."""
+
+
+def new_night(suite: str, label: str | None, in_series: bool) -> Night:
+    night = Night(suite=suite, in_series=in_series)
+    try:
+        night.label = night.label if label is None else check_name(label)
+    except ValueError as error:
+        raise UserError(f"--night: {error}") from None
+    return night
 
 
 def targets_of(suite: Suite) -> list[Target]:
@@ -53,7 +62,7 @@ def check_alert_settings(suite: Suite, advice: str = " To run without alerts, pa
             raise UserError(f"{suite.path}, [alerts]: {name}: {error}{advice}") from None
 
 
-def run_night(suite: Suite, night: Night, only: Sequence[str], crew: Crew) -> Outcome:
+def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executor) -> Outcome:
     jobs = suite.jobs(only)
     # Imported only now, so that a mistake in the suite is reported without the wait for MLflow.
     from bitwatch.tracking.alerts.writer import Tonight, waive
@@ -63,7 +72,7 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], crew: Crew) -> Ou
     outcome = Outcome(night=night.label, results=[])
     unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
     with recording(night) as recorder:
-        for job, done in zip(jobs, crew.run(jobs, recorder, deadline_of(suite, night)), strict=True):
+        for job, done in zip(jobs, executor.run(jobs, recorder, deadline_of(suite, night)), strict=True):
             recorder.upload()
             outcome.results += done.results
             outcome.summaries += done.summaries
@@ -81,7 +90,7 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], crew: Crew) -> Ou
         if not night.in_series:
             waive(recorder.store, night, outcome.results)
             return outcome
-        raised = judge_alerts(suite, recorder.store, crew, Tonight(night, outcome.results, unlisted))
+        raised = judge_alerts(suite, recorder.store, executor, Tonight(night, outcome.results, unlisted))
     except (StoreError, OSError) as error:
         outcome.settled = False
         outcome.warnings.append(f"The night's alerts were not all raised, and wait for the next run: {error}")
@@ -110,7 +119,7 @@ def deadline_of(suite: Suite, night: Night) -> float:
     return night.started_at + 60 * suite.deadline_minutes
 
 
-def judge_alerts(suite: Suite, store: "Store", crew: Crew, tonight: "Tonight | None") -> "Raised":
+def judge_alerts(suite: Suite, store: "Store", executor: Executor, tonight: "Tonight | None") -> "Raised":
     from bitwatch.tracking.alerts.writer import Alerting, raise_alerts
     from bitwatch.tracking.store.client import StoreError
     from bitwatch.tracking.store.runs import log_cause
@@ -118,19 +127,19 @@ def judge_alerts(suite: Suite, store: "Store", crew: Crew, tonight: "Tonight | N
     warnings = []
 
     def find_causes(results: list[Result]) -> None:
-        for result in _explained(suite, results, crew):
+        for result in _explained(suite, results, executor):
             try:
                 log_cause(store, result)
             except StoreError as error:
                 warnings.append(f"The cause of {result.probe} / {result.cell} was not stored whole: {error}")
 
-    with crew.sole_judge(suite.name):
+    with executor.alerts_lock(suite.name):
         raised = raise_alerts(store, Alerting(suite.name, targets_of(suite), find_causes, suite.alerts.ignore), tonight)
     raised.warnings += warnings
     return raised
 
 
-def _explained(suite: Suite, results: Sequence[Result], crew: Crew) -> Iterator[Result]:
+def _explained(suite: Suite, results: Sequence[Result], executor: Executor) -> Iterator[Result]:
     """Each gets an equal share of the time that is left, so that one long search cannot starve the others."""
     settings, jobs = suite.explain, {job.key: job for job in suite.jobs()}
     # A result that arrived late may be of a job that the suite no longer has.
@@ -138,6 +147,6 @@ def _explained(suite: Suite, results: Sequence[Result], crew: Crew) -> Iterator[
     end = time.monotonic() + settings.seconds
     for done, (job, result) in enumerate(work):
         share = max(0, end - time.monotonic()) / (len(work) - done)
-        result.cause = crew.explain(job, result, Inquiry(bisect=settings.bisect, seconds=share))
+        result.cause = executor.explain(job, result, Inquiry(bisect=settings.bisect, seconds=share))
         if result.cause:
             yield result

@@ -1,49 +1,13 @@
 """Running a suite on this machine, with or without Prefect."""
 
-import contextlib
-import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
 
-from pydantic import JsonValue
-
-from bitwatch.flows.jobs import explain_here, run_here
-from bitwatch.flows.night import check_alert_settings, run_night
+from bitwatch.flows.jobs import LocalExecutor
+from bitwatch.flows.night import check_alert_settings, new_night, run_night
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.pull_requests import check_writable, write_junit, write_markdown
 from bitwatch.flows.suite import load_suite
-from bitwatch.probes.errors import UserError
-from bitwatch.probes.family import Archive, Inquiry, Job, JobOutcome, check_name
-from bitwatch.probes.result import Result
-from bitwatch.probes.runtimes.progress import progress
-from bitwatch.probes.runtimes.time_limit import time_limit
-from bitwatch.tracking.store.records import Night
-
-if TYPE_CHECKING:
-    from bitwatch.tracking.store.recorder import Recorder
-
-
-@dataclass(frozen=True)
-class LocalCrew:
-    """Runs the jobs one after another."""
-
-    run_job: Callable[[Job[Any], Callable[[Result], None], Archive], JobOutcome] = run_here
-    run_search: Callable[[Job[Any], Result, Inquiry], dict[str, JsonValue]] = explain_here
-
-    def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
-        for number, job in enumerate(jobs, 1):
-            progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
-            with time_limit(deadline - time.time()):
-                done = self.run_job(job, recorder.keep, recorder.archive)
-            yield done
-
-    def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:
-        return self.run_search(job, result, inquiry)
-
-    def sole_judge(self, suite: str) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
 
 def run_suite(
@@ -78,19 +42,10 @@ def run_suite(
 
             outcome = night_flow(str(loaded.path.absolute()), only, night, alerts)
     else:
-        outcome = run_night(loaded, tonight, only, LocalCrew())
+        outcome = run_night(loaded, tonight, only, LocalExecutor())
     for write, path in summaries.items():
         try:
             write(outcome, loaded.name, path)
         except OSError as error:
             outcome.warnings.append(f"{path} was not written: {error.strerror}.")
     return outcome
-
-
-def new_night(suite: str, label: str | None, in_series: bool) -> Night:
-    night = Night(suite=suite, in_series=in_series)
-    try:
-        night.label = night.label if label is None else check_name(label)
-    except ValueError as error:
-        raise UserError(f"--night: {error}") from None
-    return night

@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from bitwatch import Result, Status, run_suite
+from bitwatch.flows.jobs import LocalExecutor
 from bitwatch.flows.night import run_night
-from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.family import JobOutcome
 from bitwatch.tracking.store.records import Night
@@ -65,7 +65,7 @@ def stored_night(label, results, suite="nightly", only=(), listed=("p",)):
         return JobOutcome(own, [], True)
 
     loaded = load_suite(write_suite(*map(probe_table, listed), name=suite))
-    return run_night(loaded, Night(suite=suite, label=label), list(only), LocalCrew(job))
+    return run_night(loaded, Night(suite=suite, label=label), list(only), LocalExecutor(job))
 
 
 def cell(name="c", status="identical", probe="p", family="ort", **fields):

@@ -12,7 +12,7 @@ from typing import Any
 from prefect import flow
 
 from bitwatch.flows.fleet.bundle import open_suite
-from bitwatch.flows.fleet.crew import EXPLAIN_FLOW, JOB_FLOW
+from bitwatch.flows.fleet.executor import EXPLAIN_FLOW, JOB_FLOW
 from bitwatch.flows.fleet.pools import lease
 from bitwatch.flows.fleet.run_log import progress_in_run_log
 from bitwatch.flows.jobs import explain_here, run_here

@@ -13,7 +13,7 @@ from prefect.runtime import flow_run
 
 from bitwatch.dashboards.report import write_report
 from bitwatch.flows.fleet.bundle import PREFIX, open_suite
-from bitwatch.flows.fleet.crew import FOLLOW_UP_FLOW, GRACE_SECONDS, FleetCrew, start_flow
+from bitwatch.flows.fleet.executor import FOLLOW_UP_FLOW, GRACE_SECONDS, FleetExecutor, start_flow
 from bitwatch.flows.fleet.pools import NIGHTS
 from bitwatch.flows.fleet.run_log import progress_in_run_log
 from bitwatch.flows.fleet.secrets import with_alert_urls
@@ -48,7 +48,7 @@ def scheduled_night(source: str) -> None:
         watchman = _book_follow_up(
             source, night, f"bitwatch-night-{night.id}", deadline_of(suite, night) + 2 * GRACE_SECONDS
         )
-        outcome = run_night(suite, night, [], FleetCrew(source))
+        outcome = run_night(suite, night, [], FleetExecutor(source))
         for line in (*entries(outcome.alerts), *outcome.warnings):
             progress(line)
         _finish(source, outcome.settled)
@@ -61,13 +61,13 @@ def scheduled_night(source: str) -> None:
 def follow_up(source: str, night: dict[str, Any] | None) -> None:
     """Marks what `night` left unchecked, then judges and delivers whatever waits. It repeats until that succeeds."""
     with progress_in_run_log():
-        crew, settled = FleetCrew(source), False
+        executor, settled = FleetExecutor(source), False
         try:
             suite = _with_its_urls(source)
             with recording(Night.model_validate(night) if night else Night(suite=suite.name)) as recorder:
-                list(crew.gather(suite.jobs() if night else [], recorder, deadline=0))
+                list(executor.gather(suite.jobs() if night else [], recorder, deadline=0))
                 stored = recorder.finish()
-            raised = judge_alerts(suite, recorder.store, crew, None)
+            raised = judge_alerts(suite, recorder.store, executor, None)
             for line in (*entries(raised.events), *recorder.warnings, *raised.warnings):
                 progress(line)
             settled = stored and raised.all_delivered

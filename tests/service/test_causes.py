@@ -7,9 +7,8 @@ from pathlib import Path
 import pytest
 
 from bitwatch import compare_ort, list_alerts, run_suite
-from bitwatch.flows.jobs import explain_here
+from bitwatch.flows.jobs import LocalExecutor, explain_here
 from bitwatch.flows.night import run_night
-from bitwatch.flows.runner import LocalCrew
 from bitwatch.flows.suite import load_suite
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.records import Night
@@ -92,7 +91,7 @@ def test_a_model_that_changed_since_the_cell_ran_is_not_explained_in_its_place()
         shutil.copy(CASES / "maxpool_ceil" / "model.onnx", "model.onnx")
         return explain_here(*arguments)
 
-    [alert] = run_night(suite, Night(suite=suite.name), [], LocalCrew(run_search=after_a_new_export)).alerts
+    [alert] = run_night(suite, Night(suite=suite.name), [], LocalExecutor(run_search=after_a_new_export)).alerts
     assert "have changed since the cell ran" in alert.cause[0]
 
 
@@ -103,6 +102,6 @@ def test_a_search_that_is_cut_off_does_not_cost_the_alert(receiver):
         raise KeyboardInterrupt
 
     with pytest.raises(KeyboardInterrupt):
-        run_night(load_suite(path), Night(suite="nightly"), [], LocalCrew(run_search=interrupted))
+        run_night(load_suite(path), Night(suite="nightly"), [], LocalExecutor(run_search=interrupted))
     assert run_suite(path).alerts == []
     assert [message["title"] for message in receiver.messages] == ["bitwatch: 1 alert opened"]

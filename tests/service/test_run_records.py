@@ -29,7 +29,8 @@ def test_a_cells_parts_are_stored_or_else_asked_of_its_family(monkeypatch, tmp_p
     ]
     assert read_result(store, records[1].run_id).cell_parts == records[1].cell_parts
 
-    assert read_history(store, cache := tmp_path / "history.json") == records == read_history(store, cache)
+    cache = tmp_path / "history.json"
+    assert read_history(store, cache) == records == read_history(store, cache)
     earlier = json.loads(cache.read_text())
     for row in earlier["records"]:
         del row["cell_parts"], row["speed_unverified"]

@@ -53,7 +53,7 @@ def _find_run(key: str) -> FlowRun | None:
         )
 
 
-class FleetCrew:
+class FleetExecutor:
     """Until a deadline, it waits out a Prefect or an MLflow that is down."""
 
     def __init__(self, source: str) -> None:
@@ -100,7 +100,7 @@ class FleetCrew:
             trouble, cause = str(error), {}
         return {"summary": [f"The search for the cause did not finish. {trouble}"]} if trouble and not cause else cause
 
-    def sole_judge(self, suite: str) -> contextlib.AbstractContextManager[object]:
+    def alerts_lock(self, suite: str) -> contextlib.AbstractContextManager[object]:
         return lease("suite", suite)
 
     def _start(
