@@ -5,6 +5,7 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Check, Context, Family, Job
+from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint, local_files
 from bitwatch.probes.files.location import Location
 from bitwatch.probes.grid.conv import Conv, make_conv
 from bitwatch.probes.grid.spec import GridSpec
@@ -15,7 +16,6 @@ from bitwatch.probes.result import Result, Summary
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 from bitwatch.probes.runtimes.tenstorrent.target import Target
-from bitwatch.probes.weights.checkpoint import Checkpoint, local_files
 
 GridJob = Job[GridSpec]
 

@@ -8,9 +8,9 @@ import numpy as np
 import onnx
 
 from bitwatch.probes.errors import UserError, listing, one_line, suggestion
+from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint
 from bitwatch.probes.files.onnx_graphs import with_subgraphs
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
-from bitwatch.probes.weights.checkpoint import Checkpoint
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,12 @@ from bitwatch.probes.family import Job
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.weights import wording
 from bitwatch.probes.weights.account import draw_up, worst_status
-from bitwatch.probes.weights.checkpoint import Sides
-from bitwatch.probes.weights.graph_constants import in_nodes, without_constants
+from bitwatch.probes.weights.graph_constants import Sides, in_nodes, without_constants
 from bitwatch.probes.weights.judging import Entry
 from bitwatch.probes.weights.patterns import Renames, matches
 from bitwatch.probes.weights.remedies import remedies
 from bitwatch.probes.weights.spec import WeightsSpec
+from bitwatch.probes.weights.tensor import for_matching
 
 
 def compare_checkpoints(job: Job[WeightsSpec], sides: Sides, always_hash: bool) -> Result:
@@ -22,13 +22,14 @@ def compare_checkpoints(job: Job[WeightsSpec], sides: Sides, always_hash: bool) 
     spec, renames = job.spec, Renames(job.spec.rename)
     expected = {"baseline": spec.baseline_sha256, "candidate": spec.candidate_sha256}
     hashes = {role: side.sha256() for role, side in sides.items() if always_hash or expected[role]}
+    stored = {role: for_matching(side.tensors) for role, side in sides.items()}
     ignored = {
-        role: [each for each in side.tensors if any(matches(pattern, each) for pattern in spec.ignore)]
-        for role, side in sides.items()
+        role: [each for each in side if any(matches(pattern, each) for pattern in spec.ignore)]
+        for role, side in stored.items()
     }
-    constants = in_nodes(sides)
+    constants = in_nodes(sides, stored)
     left_out = {each for tensors in (*ignored.values(), *constants.values()) for each in tensors}
-    baseline, candidate = ([each for each in side.tensors if each not in left_out] for side in sides.values())
+    baseline, candidate = ([each for each in side if each not in left_out] for side in stored.values())
     account = draw_up(baseline, candidate, renames, spec.tied)
     account = without_constants(account, sides, constants)
     entries, status = account.entries, worst_status(account.entries)

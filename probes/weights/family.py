@@ -5,10 +5,10 @@ from pathlib import Path
 
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Check, Context, Family, Job
+from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint, local_files
 from bitwatch.probes.files.location import Location
 from bitwatch.probes.result import Result
 from bitwatch.probes.weights.cell import compare_checkpoints
-from bitwatch.probes.weights.checkpoint import Checkpoint, local_files
 from bitwatch.probes.weights.spec import WeightsSpec
 
 

@@ -5,10 +5,12 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint
 from bitwatch.probes.weights.account import Account
-from bitwatch.probes.weights.checkpoint import Sides
 from bitwatch.probes.weights.tensor import Tensor
 
+Sides = Mapping[str, Checkpoint]
+"""The baseline and then the candidate, by those words."""
 _MOST_ELEMENTS = 8
 _MADE_UP = re.compile(r"(val|scalar_tensor(_default)?)(_[0-9]+)*")  # as torch.onnx names the scalars of an expression
 
@@ -17,17 +19,17 @@ def is_graph_constant(tensor: Tensor) -> bool:
     return (tensor.in_node and tensor.array.size <= _MOST_ELEMENTS) or _is_no_weight(tensor)
 
 
-def in_nodes(sides: Sides) -> dict[str, list[Tensor]]:
+def in_nodes(sides: Sides, tensors: Mapping[str, list[Tensor]]) -> dict[str, list[Tensor]]:
     """The shapes and scalars in a graph's nodes, which only another graph could have too."""
     weights = {each.name for side in sides.values() for each in side.tensors if not each.in_node}
     both = all(side.is_graph for side in sides.values())
     return {
         role: [
             each
-            for each in side.tensors
+            for each in side
             if each.in_node and not both and each.array.size <= _MOST_ELEMENTS and each.name not in weights
         ]
-        for role, side in sides.items()
+        for role, side in tensors.items()
     }
 
 

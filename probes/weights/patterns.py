@@ -5,11 +5,12 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 
+from bitwatch.probes.files.checkpoints.contents import StoredTensor
 from bitwatch.probes.weights.prefixes import under_other_prefix
 from bitwatch.probes.weights.tensor import Link, Tensor
 
 
-def matches(pattern: str, tensor: Tensor) -> bool:
+def matches(pattern: str, tensor: StoredTensor) -> bool:
     return any(name == pattern or fnmatch.fnmatchcase(name, pattern) for name in (tensor.name, *tensor.inner_names))
 
 

@@ -1,29 +1,18 @@
 """A tensor of a checkpoint, a part of one, and a pair of them."""
 
 import hashlib
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cached_property
 
+from bitwatch.probes.files.checkpoints.contents import StoredTensor
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.weights import values
 from bitwatch.probes.weights.names import Label, label_of
 
-NAMELESS = "tensor"
-
 
 @dataclass(eq=False)
-class Tensor:
-    name: str
-    array: Array
-    memory: Hashable | None = None
-    """The same for tensors that their file says are one."""
-    inner_names: Sequence[str] = ()
-    """Its names inside each of the containers that hold it."""
-    in_node: bool = False
-    """An ONNX node holds it, so it may be a part of the graph and no weight."""
-    used_as: str | None = None
-    """For a weight whose name an exporter made up, the name that it has by the node that reads it."""
+class Tensor(StoredTensor):
     position: int = 0
     """Its place in its file."""
     whole: "Tensor | None" = None
@@ -77,21 +66,5 @@ class Link:
         return self.baseline.label.leaf, self.candidate.label.leaf
 
 
-@dataclass
-class Contents:
-    """What a reader found in one file."""
-
-    tensors: dict[str, Tensor] = field(default_factory=dict)
-    others: list[str] = field(default_factory=list)
-    """The entries that are not tensors."""
-    is_graph: bool = False
-
-    def add(self, tensor: Tensor) -> Tensor:
-        """Two subgraphs may use one name, and so may `{"a.b": ...}` and `{"a": {"b": ...}}`."""
-        written, count = tensor.name, 1
-        while tensor.name in self.tensors:
-            count += 1
-            tensor.name = f"{written}#{count}"
-        tensor.array = values.plain(tensor.array)
-        self.tensors[tensor.name] = tensor
-        return tensor
+def for_matching(stored: Sequence[StoredTensor]) -> list[Tensor]:
+    return [Tensor(**vars(each), position=position) for position, each in enumerate(stored)]

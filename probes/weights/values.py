@@ -17,17 +17,6 @@ MAX_AXIS_ORDERS = 5040
 _SAMPLES = 16
 
 
-def plain(array: Array) -> Array:
-    """One form for what files can spell in several ways: the native byte order, and strings as UTF-8."""
-    if array.dtype.kind in "US":
-        return np.array([each.encode() if isinstance(each, str) else each for each in array.flat], "S").reshape(
-            array.shape
-        )
-    if array.dtype.kind in "Mm" or array.dtype.type is np.void:
-        raise ValueError(f"it holds an array of {array.dtype}, which is no type of weights")
-    return array if array.dtype.isnative else array.byteswap().view(array.dtype.newbyteorder("="))
-
-
 @functools.cache
 def is_float(dtype: DType) -> bool:
     return "float" in dtype.name

@@ -13,8 +13,8 @@ import safetensors.numpy
 from weights.checkpoints import compare, faults, kinds, nudged, save, transformer, weights, write_shards
 
 from bitwatch.flows.jobs import job_context
+from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint
 from bitwatch.probes.files.location import Location
-from bitwatch.probes.weights.checkpoint import Checkpoint
 
 from support import findings, save_model
 

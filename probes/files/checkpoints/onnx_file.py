@@ -2,20 +2,23 @@
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
+from bitwatch.probes.files.checkpoints.contents import Contents, StoredTensor
+from bitwatch.probes.files.checkpoints.mapping import bytes_of
 from bitwatch.probes.files.onnx_graphs import MAX_MODEL_BYTES, subgraphs, with_subgraphs
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.weights.exported import names_by_use
-from bitwatch.probes.weights.mapping import bytes_of
-from bitwatch.probes.weights.tensor import Contents, Tensor
 
 _PLAIN_CONSTANTS = {"value_float": "float32", "value_floats": "float32", "value_int": "int64", "value_ints": "int64"}
+_MADE_UP = re.compile(r"(onnx::MatMul_|val_)\d+(_merged_\d+)?")
+_TRACED_NODE = re.compile(r"/(.+)/(MatMul|Gemm)(_\d+)?")
 
 Beside = Callable[[str], Array]
 
@@ -37,19 +40,21 @@ def read_onnx(path: Path, fetch_beside: Callable[[str], Path]) -> Contents:
 def _contents(model: onnx.ModelProto, beside: Beside) -> Contents:
     bodies = [model.graph.node, *(function.node for function in model.functions)]
     nodes = [node for body in bodies for node in with_subgraphs(body)]
-    contents, initializers, used_as = Contents(is_graph=True), {}, names_by_use(nodes)
+    contents, initializers, used_as = Contents(is_graph=True), {}, _names_by_use(nodes)
     for graph in (model.graph, *(graph for node in nodes for graph in subgraphs(node))):
         found = [(each.name, _array(each, beside)) for each in graph.initializer]
         found += [part for each in graph.sparse_initializer for part in _sparse(each.values.name, each, beside)]
         for name, array in found:
-            initializers[name] = contents.add(Tensor(_text(name), array, memory=object(), used_as=used_as.get(name)))
+            initializers[name] = contents.add(
+                StoredTensor(_text(name), array, memory=object(), used_as=used_as.get(name))
+            )
     for node in nodes:
         for name, array in _held_by(node, beside):
-            contents.add(Tensor(name, array, in_node=True))
+            contents.add(StoredTensor(name, array, in_node=True))
         # Exporters store equal initializers once, and give each its name back with an Identity.
         if node.op_type == "Identity" and node.input and node.output and (kept := initializers.get(node.input[0])):
             name = _text(node.output[0])
-            contents.add(Tensor(name, kept.array, kept.memory, used_as=used_as.get(name)))
+            contents.add(StoredTensor(name, kept.array, kept.memory, used_as=used_as.get(name)))
     return contents
 
 
@@ -103,3 +108,23 @@ def _external(tensor: onnx.TensorProto, size: int | None, beside: Beside) -> Arr
     if min(start, length) < 0 or start + length > data.size:
         raise ValueError(f'its external data {entries["location"]} is cut short, before the end of "{tensor.name}"')
     return data[start : start + length]
+
+
+def _names_by_use(nodes: Iterable[onnx.NodeProto]) -> dict[str, str]:
+    """A linear layer's weight loses its name when it is transposed, but the node that reads it keeps the layer's."""
+    modules: dict[str, set[str | None]] = defaultdict(set)
+    for node in nodes:
+        if node.op_type in ("MatMul", "Gemm") and len(node.input) > 1 and _MADE_UP.fullmatch(str(node.input[1])):
+            modules[node.input[1]].add(_module_of(node))
+    return {name: f"{module}.weight" for name, (module, *others) in modules.items() if module and not others}
+
+
+def _module_of(node: onnx.NodeProto) -> str | None:
+    if traced := _TRACED_NODE.fullmatch(str(node.name)):
+        # Tracing repeats a container's name in its items', as in /layer1/layer1.0/fc.
+        scopes = traced[1].split("/")
+        pairs = zip(scopes, [*scopes[1:], ""], strict=True)
+        return ".".join(scope for scope, inner in pairs if not inner.startswith(f"{scope}."))
+    written = next((each.value for each in node.metadata_props if each.key == "pkg.torch.onnx.name_scopes"), "")
+    scopes = re.findall(r"'([^']*)'", str(written))
+    return scopes[-2] if len(scopes) > 1 else None

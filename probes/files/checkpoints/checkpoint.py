@@ -2,22 +2,22 @@
 
 import hashlib
 import tempfile
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
 
 from bitwatch.probes.errors import UserError, listing, one_line
 from bitwatch.probes.family import Context
+from bitwatch.probes.files.checkpoints import folders, formats, torch_file
+from bitwatch.probes.files.checkpoints.contents import Contents, StoredTensor
+from bitwatch.probes.files.checkpoints.formats import Kind
+from bitwatch.probes.files.checkpoints.inert_pickle import NeedsCode
+from bitwatch.probes.files.checkpoints.mapping import MappedZip, bytes_of
 from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.location import Location, files_on_hub, local_path
 from bitwatch.probes.files.tensors import reading
 from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.time_limit import check_time
-from bitwatch.probes.weights import folders, formats, torch_file
-from bitwatch.probes.weights.formats import Kind
-from bitwatch.probes.weights.inert_pickle import NeedsCode
-from bitwatch.probes.weights.mapping import MappedZip, bytes_of
-from bitwatch.probes.weights.tensor import Contents, Tensor
 
 
 class Checkpoint:
@@ -36,8 +36,6 @@ class Checkpoint:
             self.files.append(path)
             self._read(path, self.entries[-1], may_be_index=True)
         self.files += [self._beside[name] for name in sorted(self._beside)]
-        for position, tensor in enumerate(self.tensors):
-            tensor.position = position
         if location.on_hub and not location.is_pinned:
             message = f"{location.address} is not pinned to a commit, so it can change. It is now {self.address}."
             self.findings.append(Finding(kind="unpinned", message=message))
@@ -47,7 +45,7 @@ class Checkpoint:
         return (self.entries[0] if len(self.entries) == 1 else self.entries[0].parent).address
 
     @property
-    def tensors(self) -> list[Tensor]:
+    def tensors(self) -> list[StoredTensor]:
         return list(self._contents.tensors.values())
 
     @property
@@ -124,7 +122,7 @@ class Checkpoint:
                     archive = self._archives[location.address] = MappedZip(path, self._context.scratch)
                     return formats.read_archive(archive)
                 case _:
-                    from bitwatch.probes.weights.onnx_file import read_onnx  # onnx is slow to import
+                    from bitwatch.probes.files.checkpoints.onnx_file import read_onnx  # onnx is slow to import
 
                     return read_onnx(path, lambda name: self._fetch_beside(location, name))
         except NeedsCode as error:
@@ -139,10 +137,6 @@ class Checkpoint:
         self._contents.tensors |= contents.tensors
         self._contents.others += contents.others
         self._contents.is_graph |= contents.is_graph
-
-
-Sides = Mapping[str, Checkpoint]
-"""The baseline and then the candidate, by those words."""
 
 
 def local_files(checkpoints: Iterable[str], folder: Path) -> dict[str, list[Path]]:

@@ -7,11 +7,11 @@ from pathlib import Path
 
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files import npy
+from bitwatch.probes.files.checkpoints import torch_file
+from bitwatch.probes.files.checkpoints.contents import NAMELESS, Contents, StoredTensor
+from bitwatch.probes.files.checkpoints.mapping import MappedZip
 from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.tensors import index_safetensors
-from bitwatch.probes.weights import torch_file
-from bitwatch.probes.weights.mapping import MappedZip
-from bitwatch.probes.weights.tensor import NAMELESS, Contents, Tensor
 
 MAX_INDEX_BYTES = 64 << 20
 
@@ -69,17 +69,17 @@ def read_index(path: Path) -> dict[str, str]:
 def read_safetensors(path: Path) -> Contents:
     contents, (loaders, metadata) = Contents(), index_safetensors(path)
     for name, load in loaders.items():
-        contents.add(Tensor(name, load(), memory=object()))
+        contents.add(StoredTensor(name, load(), memory=object()))
     # safetensors.torch.save_model stores tied weights once, and notes each name that it left out.
     for name, kept in sorted(metadata.items()):
         if kept in loaders and name not in loaders and name != "format":
-            contents.add(Tensor(name, contents.tensors[kept].array, contents.tensors[kept].memory))
+            contents.add(StoredTensor(name, contents.tensors[kept].array, contents.tensors[kept].memory))
     return contents
 
 
 def read_npy(path: Path) -> Contents:
     contents = Contents()
-    contents.add(Tensor(NAMELESS, npy.read_npy(path, None)))
+    contents.add(StoredTensor(NAMELESS, npy.read_npy(path, None)))
     return contents
 
 
@@ -88,5 +88,5 @@ def read_archive(archive: MappedZip) -> Contents:
         return torch_file.read_zipped(archive, pickle)
     contents = Contents()
     for name, member in npy.arrays_of(archive.zip).items():
-        contents.add(Tensor(name, npy.array_in(archive[member], None)))
+        contents.add(StoredTensor(name, npy.array_in(archive[member], None)))
     return contents

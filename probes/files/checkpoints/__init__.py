@@ -1,0 +1,1 @@
+"""Reading checkpoints: safetensors, PyTorch, ONNX, .npz and .npy, whole or in shards."""
