@@ -8,10 +8,25 @@ import pytest
 
 from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
+import fork_server  # noqa: F401 - it notes the variables before any test changes them
+import store_template
+
 turn_telemetry_off()
+store_template.install()
 # Hundreds of tests start Python, which would otherwise compile bitwatch, and sometimes torch, each time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 gc.set_threshold(50_000)  # as the command does
+
+
+def pytest_configure(config):
+    if hasattr(config, "cache"):
+        os.environ[store_template.FOLDER_SETTING] = str(config.cache.mkdir("stores"))
+
+
+@pytest.fixture
+def real_store_creation(monkeypatch):
+    """For a test of how a store is made: MLflow's migrations run, as they always do under `support.COMMAND`."""
+    monkeypatch.delenv(store_template.FOLDER_SETTING, raising=False)
 
 
 @pytest.fixture(autouse=True)

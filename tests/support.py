@@ -2,7 +2,6 @@
 
 import json
 import os
-import subprocess
 import sys
 import time
 from pathlib import Path
@@ -14,6 +13,8 @@ from packaging.version import Version
 
 from bitwatch import compare_ort
 from bitwatch.probes.runtimes.environments import Environment
+
+import fork_server
 
 ROOT = Path(__file__).parent.parent
 CASES = ROOT / "tests" / "data" / "ort"
@@ -36,7 +37,8 @@ def daily(cases, *chosen):
 
 
 def cli(*arguments, **variables):
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, env=os.environ | variables)
+    """The command, as a process that has its imports done. To test how the process starts or ends, run COMMAND."""
+    done = fork_server.run([*COMMAND, *map(str, arguments)], os.environ | variables)
     assert "Traceback" not in done.stderr, done.stderr
     return done
 
