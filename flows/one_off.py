@@ -10,9 +10,9 @@ from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Inquiry, explain_result, family_named, run_job
+from bitwatch.probes.files.diff import diff_result
 from bitwatch.probes.keys import parse
 from bitwatch.probes.numerics.compare import DEFAULT
-from bitwatch.probes.numerics.diff import diff_result
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
 from bitwatch.tracking.store.records import Night

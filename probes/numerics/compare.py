@@ -113,20 +113,10 @@ def _measure_strings(baseline: Array, candidate: Array) -> Differences:
 
 def _unpaired(baseline: Array | None, candidate: Array | None) -> Differences:
     """With no element-wise pairing, every element counts as differing, and each side is described alone."""
-    left, right = _alone(baseline), _alone(candidate)
-    elements = max(left.elements, right.elements)
-    return Differences(
-        elements=elements,
-        differing=elements,
-        baseline_mean_abs=left.baseline_mean_abs,
-        baseline_all_zero=left.baseline_all_zero,
-        baseline_all_nan=left.baseline_all_nan,
-        baseline_nonfinite=left.baseline_nonfinite,
-        candidate_nonfinite=right.candidate_nonfinite,
-        candidate_mean_abs=right.candidate_mean_abs,
-        candidate_all_zero=right.candidate_all_zero,
-        candidate_all_nan=right.candidate_all_nan,
-    )
+    sides = {"baseline": _alone(baseline), "candidate": _alone(candidate)}
+    elements = max(side.elements for side in sides.values())
+    own = {key: value for role, side in sides.items() for key, value in side if key.startswith(role)}
+    return Differences(elements=elements, differing=elements, **own)
 
 
 def _alone(array: Array | None) -> Differences:
@@ -144,6 +134,8 @@ def overall(comparisons: Sequence[Comparison], noun: str) -> tuple[Status, str]:
         subject = f"All {len(comparisons)} {noun}s have" if len(comparisons) > 1 else f"The {noun} has"
         return worst.status, f"{subject} the same bits on both sides."
     alike = sum(comparison.status is worst.status for comparison in comparisons)
-    rest = ", and the rest identical" * (worst.status is Status.CLOSE and alike < len(comparisons))
-    share = f" ({alike} of {len(comparisons)} {noun}s are {worst.status}{rest})" if len(comparisons) > 1 else ""
-    return worst.status, f"{worst.label}: {worst.reason}{share.replace('are mismatch', 'mismatch')}."
+    state = "mismatch" if worst.status is Status.MISMATCH else f"are {worst.status}"
+    if worst.status is Status.CLOSE and alike < len(comparisons):
+        state += ", and the rest identical"
+    share = f" ({alike} of {len(comparisons)} {noun}s {state})" if len(comparisons) > 1 else ""
+    return worst.status, f"{worst.label}: {worst.reason}{share}."

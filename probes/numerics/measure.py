@@ -8,7 +8,6 @@ import numpy as np
 
 from bitwatch.probes.numerics.chunks import Scratch, as_words, bit_chunks, count_set_bits, distances, dot
 from bitwatch.probes.numerics.formats import Array, NumberFormat
-from bitwatch.probes.numerics.magnitudes import Chunk, Magnitudes, saturated
 from bitwatch.probes.result import Differences
 
 LAST_BIN = 9  # bins 0 to 8 hold those distances, and this one everything above
@@ -16,6 +15,8 @@ LAST_BIN = 9  # bins 0 to 8 hold those distances, and this one everything above
 # Larger float32 tensors have their errors and sums worked out in float32, which is twice as fast.
 # Counts, bits and ULP distances are exact at any size.
 NARROW_ABOVE = 1 << 22
+# Sums of float32 squares between these neither overflow nor lose digits to underflow.
+_FLOAT32_SAFE = (1e-25, 1e30)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,102 @@ def measure(baseline: Array, candidate: Array, number: NumberFormat, rtol: float
         return tally.finish(baseline.shape)
 
 
+@dataclass(frozen=True)
+class Chunk:
+    """A piece of one side as floats, with its non-finite values zeroed."""
+
+    values: Array
+    sizes: Array
+    total: float
+    squares: float
+    original: Array | None = None
+    """The values before zeroing, if any was not finite."""
+
+
+class _Magnitudes:
+    """Running sums over one side's finite values, which are first divided by 2**exponent."""
+
+    def __init__(self, name: str, array: Array, number: NumberFormat, scratch: Scratch) -> None:
+        self._name, self._number, self._scratch = name, number, scratch
+        self.exponent = _exponent(array, number)
+        self._elements = self._finite = array.size
+        self._nans = 0
+        self.total = self.squares = 0.0
+
+    def narrow_sizes(self, bits: Array) -> tuple[Array, float]:
+        """A float32 chunk's absolute values, and their sum."""
+        sizes = np.abs(bits.view(np.float32), out=self._scratch.get(self._name, np.float32))
+        return sizes, dot(sizes, self._scratch.get("ones", np.float32, fill=1))
+
+    def narrow(self, bits: Array) -> Chunk | None:
+        """A float32 chunk as it is, or None where float32 arithmetic would not do."""
+        sizes, total = self.narrow_sizes(bits)
+        squares = dot(sizes, sizes)
+        safe = total == 0 or _FLOAT32_SAFE[0] < squares < _FLOAT32_SAFE[1]
+        return Chunk(bits.view(np.float32), sizes, total, squares) if safe else None
+
+    def wide(self, bits: Array) -> Chunk:
+        values, original = self._scratch.get(self._name + " values", np.float64), None
+        np.copyto(values, bits.view(self._number.dtype), casting="unsafe")
+        finite = np.isfinite(values)
+        if not finite.all():
+            original = values.copy()
+            np.putmask(values, ~finite, 0)
+        sizes = np.abs(values, out=self._scratch.get(self._name, np.float64))
+        scaled = self.scaled(sizes)
+        return Chunk(values, sizes, float(scaled.sum()), dot(scaled, scaled), original)
+
+    def add(self, chunk: Chunk) -> None:
+        self.total += chunk.total
+        self.squares += chunk.squares
+        if chunk.original is not None:
+            self._finite -= chunk.original.size - int(np.count_nonzero(np.isfinite(chunk.original)))
+            self._nans += int(np.count_nonzero(np.isnan(chunk.original)))
+
+    def scaled(self, values: Array) -> Array:
+        return np.ldexp(values, -self.exponent) if self.exponent else values
+
+    @property
+    def mean_abs(self) -> float | None:
+        return _saturated(np.ldexp(self.total / self._finite, self.exponent)) if self._finite else None
+
+    @property
+    def rms(self) -> float:
+        return _saturated(np.ldexp(math.sqrt(self.squares / self._finite), self.exponent)) if self._finite else 0.0
+
+    @property
+    def nonfinite(self) -> int:
+        return self._elements - self._finite
+
+    @property
+    def all_zero(self) -> bool:
+        return 0 < self._elements == self._finite and self.total == 0
+
+    @property
+    def all_nan(self) -> bool:
+        return 0 < self._elements == self._nans
+
+
+def _exponent(array: Array, number: NumberFormat) -> int:
+    """A power of two that keeps squares from overflowing or vanishing. Only float64's range calls for one."""
+    if number.dtype != np.float64:
+        return 0
+    largest = 0.0
+    for bits in bit_chunks(array, number):
+        values = bits.view(np.float64)
+        ends = [float(values.max()), -float(values.min())]
+        if not all(map(math.isfinite, ends)):
+            ends = [float(np.abs(values[np.isfinite(values)]).max(initial=0))]
+        largest = max(largest, *ends)
+    exponent = math.frexp(largest)[1]
+    return exponent if abs(exponent) > 200 else 0
+
+
+def _saturated(value: float) -> float:
+    """JSON has no infinity, so an overflow is reported as the largest float64."""
+    return min(float(value), sys.float_info.max)
+
+
 class _Tally:
     """Running totals over pairs of chunks."""
 
@@ -44,8 +141,8 @@ class _Tally:
         self.number, self.rtol = number, rtol
         self.narrow = number.dtype == np.float32 and baseline.size > NARROW_ABOVE
         self.scratch = Scratch()
-        self.baseline = Magnitudes("baseline", baseline, number, self.scratch)
-        self.candidate = Magnitudes("candidate", candidate, number, self.scratch)
+        self.baseline = _Magnitudes("baseline", baseline, number, self.scratch)
+        self.candidate = _Magnitudes("candidate", candidate, number, self.scratch)
         self.position = self.differing = self.bits_flipped = self.max_ulp = 0
         self.nan_mismatches = self.inf_mismatches = 0
         self.histogram = [0] * (LAST_BIN + 1)
@@ -92,9 +189,9 @@ class _Tally:
     def _add_different(self, left_bits: Array, right_bits: Array, flipped: Array) -> None:
         self.bits_flipped += count_set_bits(flipped)
         gaps = distances(left_bits, right_bits, flipped, self.number, self.scratch)
-        if not (
-            self.narrow and (left := self.baseline.narrow(left_bits)) and (right := self.candidate.narrow(right_bits))
-        ):
+        left = self.baseline.narrow(left_bits) if self.narrow else None
+        right = self.candidate.narrow(right_bits) if left else None
+        if not (left and right):
             left, right = self.baseline.wide(left_bits), self.candidate.wide(right_bits)
         self.baseline.add(left)
         self.candidate.add(right)
@@ -183,7 +280,7 @@ class _Tally:
             nan_mismatches=self.nan_mismatches,
             inf_mismatches=self.inf_mismatches,
             max_abs_error=min(self.max_abs_error, sys.float_info.max),
-            max_rel_error=saturated(self.max_rel_error),
+            max_rel_error=_saturated(self.max_rel_error),
             cosine=1.0 if self.baseline.total and not self.differing else cosine,
             baseline_mean_abs=self.baseline.mean_abs,
             candidate_mean_abs=self.candidate.mean_abs,
