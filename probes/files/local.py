@@ -1,7 +1,8 @@
 """Finding and decoding files as people really name and save them."""
 
-import codecs
 import hashlib
+import io
+import json
 import os
 import shutil
 import unicodedata
@@ -12,13 +13,6 @@ from bitwatch.probes.errors import UserError
 from bitwatch.probes.runtimes.settings import expand_variables
 
 MAX_TEXT_BYTES = 1 << 20
-
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 def locate(written: str, folder: Path) -> Path:
@@ -49,11 +43,6 @@ def read_head(path: Path, size: int) -> bytes:
     return head
 
 
-def encoding_of(head: bytes) -> str:
-    """That of the text which starts with these bytes."""
-    return next((name for mark, name in _BYTE_ORDER_MARKS if head.startswith(mark)), "utf-8-sig")
-
-
 def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, errors: str = "strict") -> str:
     """A small text file, whatever its byte order mark and line endings."""
     data = read_head(path, most_bytes + 1)
@@ -61,11 +50,11 @@ def read_text(path: Path, most_bytes: int = MAX_TEXT_BYTES, errors: str = "stric
         limit = f"{most_bytes >> 20} MiB"
         raise UserError(f"{path} is over the limit of {limit} for a text file. Check that it is the right file.")
     try:
-        text = data.decode(encoding_of(data), errors)
+        # JSON's rule suits any text: UTF-8, 16 or 32 by the first bytes, and never a guess at a legacy code page.
+        return io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors).read()
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise UserError(f"{path}, line {line}: the text is not UTF-8. Save the file as UTF-8.") from None
-    return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
 def sha256_of(path: Path) -> str:

@@ -1,12 +1,12 @@
 """Which filter each texture had at each launch, from run.log."""
 
 import bisect
+import json
 import re
 from collections import defaultdict
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.files.local import encoding_of
 
 _FILTER = re.compile(r"\sfilter=(-?[0-9]{1,18})")
 _OBJECT = re.compile(r"\sobject=0x([0-9a-f]{1,16})", re.IGNORECASE)
@@ -22,7 +22,7 @@ class Samplers:
         self._launched: dict[tuple[int, str], int] = {}
         try:
             with log.open("rb") as raw:
-                encoding = encoding_of(raw.read(4))
+                encoding = json.detect_encoding(raw.read(4))
             with log.open(encoding=encoding, errors="replace") as file:
                 for number, line in enumerate(iter(lambda: file.readline(_LONGEST_LINE), "")):
                     self._note(number, line)
