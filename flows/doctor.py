@@ -84,6 +84,8 @@ def _mlflow() -> Iterator[Check]:
     try:
         events = list_alerts(history=True)
     except StoreError as error:
+        if tracking_uri().startswith("sqlite"):  # a file has nothing to start, and no password
+            raise
         settings = "MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
         raise StoreError(f"{error} Check that it is running, and check {settings}.") from None
     state = "answers" if store_exists() else "will be made by the first run"

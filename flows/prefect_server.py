@@ -66,7 +66,7 @@ def embedded_prefect(folder: Path, port: int = 0, ui: bool = False) -> Iterator[
             os.environ["PREFECT_HOME"] = str(folder)
             stack.callback(os.environ.pop, "PREFECT_HOME")
         progress("starting the embedded Prefect server")
-        with FileLock(folder / "start.lock"):  # two servers must not migrate one database at once
+        with _starting_in(folder):
             port = port or free_port()
             url = f"http://{LOOPBACK}:{port}/api"
             options = [f"--host={LOOPBACK}", f"--port={port}", "--ui" if ui else "--no-ui"]
@@ -82,6 +82,26 @@ def embedded_prefect(folder: Path, port: int = 0, ui: bool = False) -> Iterator[
                 serving("The embedded Prefect server", command, folder, variables, port, "/api/health")
             )
         yield url, server
+
+
+@contextlib.contextmanager
+def _starting_in(folder: Path) -> Iterator[None]:
+    """Some of Prefect's migrations cannot run again once cut short, so a database that never served is thrown away."""
+    database, unfinished = folder / "prefect.db", folder / "first-start"
+    with FileLock(folder / "start.lock"):  # two servers must not migrate one database at once
+        if unfinished.exists() or not database.exists():
+            unfinished.touch()
+            # The memo says what has been registered in the database.
+            for file in [*folder.glob(f"{database.name}*"), *folder.glob("memo_store.toml")]:
+                file.unlink()
+        try:
+            yield
+        except Unavailable as error:
+            if unfinished.exists():
+                raise
+            remedy = f"If its database is at fault, remove {folder}. No result or alert is kept there."
+            raise Unavailable(f"{error} {remedy}") from None
+        unfinished.unlink(missing_ok=True)
 
 
 def _send_what_is_queued() -> None:

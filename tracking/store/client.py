@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 import socket
+import sys
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -20,7 +21,7 @@ from mlflow.utils.search_utils import SearchUtils
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.runtimes.settings import home_folder, named_store, sqlite_uri, without_password
 from bitwatch.tracking.store.records import digest
-from bitwatch.tracking.store.schema import upgrade_schema
+from bitwatch.tracking.store.schema import open_database, sqlite_file
 
 MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
 WHOLE = "attributes.status = 'FINISHED'"
@@ -77,25 +78,30 @@ class Store:
         with self.failing_clearly(), contextlib.ExitStack() as stack:
             _check_it_answers(self.uri)
             if not is_server(self.uri):
-                # Processes that create one SQLite store at the same time crash in its migrations.
+                # Processes that create or upgrade one database at the same time crash in its migrations.
                 home_folder().mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(home_folder() / "mlflow.lock"))
-            try:
-                self.client = MlflowClient(self.uri, self.uri)
-            except MlflowException as error:
-                if named_store() or "out-of-date database schema" not in str(error):
-                    raise
-                upgrade_schema(embedded_database())
+            if database := sqlite_file(self.uri):
+                self.client = open_database(self.uri, database, embedded=not named_store())
+            else:
                 self.client = MlflowClient(self.uri, self.uri)
 
     @contextlib.contextmanager
     def failing_clearly(self) -> Iterator[None]:
+        outer = sys.exception()
         try:
             yield
         except StoreError:
             raise
         except Exception as error:  # MLflow lets through the errors of SQLAlchemy, requests and each artifact store
-            raise StoreError(without_password(f"MLflow at {self.uri} failed: {one_line(error, 300)}")) from None
+            # Ctrl-C breaks the connection, and the error of whatever then tidies up takes its place.
+            earlier = error.__context__
+            while earlier and earlier is not outer:
+                if isinstance(earlier, KeyboardInterrupt | SystemExit):
+                    raise earlier from None
+                earlier = earlier.__context__
+            cause = error if isinstance(error, Unavailable) else one_line(error, 300)
+            raise StoreError(without_password(f"MLflow at {self.uri} failed: {cause}")) from None
 
     def has_experiment(self, name: str) -> bool:
         """Whether the name is taken, if only by a deleted experiment."""
