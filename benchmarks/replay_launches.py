@@ -15,8 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
-from bitwatch.probes.replay.capture.contents import Buffer
-from bitwatch.probes.replay.capture.writer import write_launch
+from bitwatch.probes.replay.capture.writer import Buffer, write_launch
 
 from costs import NOT_MAPPED, Cost, run
 

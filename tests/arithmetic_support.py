@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.replay.arithmetic.table import FORMULAS
-from bitwatch.probes.replay.ptx.modifiers import Modifiers, Unsupported
+from bitwatch.probes.replay.ptx.types import Modifiers, Unsupported
 
 from arithmetic_oracle import FORMATS
 

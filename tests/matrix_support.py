@@ -12,7 +12,7 @@ from replay_support import kernel, run_kernel
 @dataclass
 class Result:
     d: np.ndarray
-    doubted: bool
+    inexact: bool
 
 
 def sizes_of(shape):
@@ -63,7 +63,7 @@ def mma(shape, types, a, b, c, layouts="row.col", variant="", **settings):
     ptx = kernel(around(f"mma.sync.aligned.{shape}.{layouts}.{types}{variant} {registers};", **operands), "d a b c")
     ran = run_kernel(ptx, *operands.values(), grid=len(d), **settings)
     d[places("c", d_type, m * n, a_layout)] = ran.arrays[0].view(d.dtype)
-    return Result(d.reshape(-1, m, n), bool(ran.run.record.doubts))
+    return Result(d.reshape(-1, m, n), bool(ran.run.state.inexact_sources))
 
 
 SWIZZLES = {16: 0, 128: 1, 64: 2, 32: 3}
@@ -113,4 +113,4 @@ wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;"""
     ran = run_kernel(ptx, *words.values(), image, grid=count, block=128, **settings)
     d = np.zeros((4 * count, 16, n), c.dtype)
     d[:, *of_c] = ran.arrays[0].view(d.dtype)
-    return Result(d.reshape(c.shape), bool(ran.run.record.doubts))
+    return Result(d.reshape(c.shape), bool(ran.run.state.inexact_sources))

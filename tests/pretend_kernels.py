@@ -114,7 +114,7 @@ def simulated(memory, launch):
     import numpy as np
 
     from bitwatch.probes.replay.capture.launch import Allocation, Image, Launch
-    from bitwatch.probes.replay.simulation import Settings, load_module, simulate_launch
+    from bitwatch.probes.replay.executor.simulation import Settings, load_module, simulate_launch
 
     driver, module = memory.driver, launch.function.module
     names = {address: name for name, address in module.variables.items()}
@@ -142,7 +142,7 @@ def simulated(memory, launch):
             raise Fault
         for base, data in driver.memory.items():
             data[:] = np.asarray(outcome.memory_after(base)).tobytes()
-        for handle, surface in outcome.record.surfaces.items():
+        for handle, surface in outcome.state.surfaces.items():
             driver.things[handle].array.data[:] = surface.data.tobytes()
 
 

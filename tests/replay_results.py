@@ -5,8 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from bitwatch import replay_capture
-from bitwatch.probes.replay.capture.contents import Buffer
-from bitwatch.probes.replay.capture.writer import write_launch
+from bitwatch.probes.replay.capture.writer import Buffer, write_launch
 
 from replay_support import kernel
 

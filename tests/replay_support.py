@@ -8,12 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from bitwatch.probes.replay.capture.contents import Buffer
 from bitwatch.probes.replay.capture.corpus import entries_in, find_ptx, read_ptx
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
-from bitwatch.probes.replay.capture.writer import write_launch
+from bitwatch.probes.replay.capture.writer import Buffer, write_launch
+from bitwatch.probes.replay.executor.simulation import Run, Settings, simulate_launch
 from bitwatch.probes.replay.ptx.parser import parse_module
-from bitwatch.probes.replay.simulation import Run, Settings, simulate_launch
 
 CAPTURES = Path(__file__).parent / "data" / "captures"
 _MODULES = {}

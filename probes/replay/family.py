@@ -10,11 +10,16 @@ from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
 from bitwatch.probes.family import Check, Context, Family, Job
 from bitwatch.probes.files.location import Location, local_path
 from bitwatch.probes.replay.capture.corpus import find_ptx, ptx_files
-from bitwatch.probes.replay.capture.reader import LaunchFolder, list_launches, read_launch, select_launches
-from bitwatch.probes.replay.cell import simulated_result
+from bitwatch.probes.replay.capture.reader import (
+    LaunchFolder,
+    launch_names,
+    list_launches,
+    read_launch,
+    select_launches,
+)
+from bitwatch.probes.replay.cell import gpu_result, simulated_result
+from bitwatch.probes.replay.executor.simulation import load_module, simulate_launch
 from bitwatch.probes.replay.ptx.syntax import Module
-from bitwatch.probes.replay.selection import launch_names
-from bitwatch.probes.replay.simulation import load_module, simulate_launch
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.interpreters import named_interpreter
@@ -95,7 +100,6 @@ def _replay(
     ptx = find_ptx(launch, corpus)
     if spec.on == "cpu":
         return simulated_result(job, cell, simulate_launch(launch, load(ptx), spec.settings(launch, model)))
-    from bitwatch.probes.replay.cuda.cell import gpu_result  # which the simulator's start-up can do without
 
     python = spec.python and named_interpreter(spec.python, job.folder)
     with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:

@@ -14,12 +14,12 @@ from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.reader import read_launch, select_launches
+from bitwatch.probes.replay.executor.simulation import Run, load_module, simulate_launch
+from bitwatch.probes.replay.executor.watch import WatchRecord
 from bitwatch.probes.replay.instructions.images import channel_type
-from bitwatch.probes.replay.machine.batch import Batch
+from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.memory import Stores
-from bitwatch.probes.replay.simulation import Run, load_module, simulate_launch
 from bitwatch.probes.replay.spec import ReplaySpec
-from bitwatch.probes.replay.watch import WatchRecord
 
 
 @dataclass(frozen=True)
@@ -120,7 +120,7 @@ def _memory(run: Run, launch: Launch) -> dict[int, Array]:
 
 def _surfaces(run: Run, launch: Launch) -> dict[int, Array]:
     return {
-        each.offset: run.record.surfaces[each.handle].data.view(channel_type(each)).reshape(each.height, each.width, -1)
+        each.offset: run.state.surfaces[each.handle].data.view(channel_type(each)).reshape(each.height, each.width, -1)
         for each in launch.images
         if each.kind == "surface"
     }

@@ -1,25 +1,51 @@
 """The keys of a `replay` probe."""
 
+import re
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from bitwatch.probes.errors import one_line, suggestion
+from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Name, ProbeSpec
 from bitwatch.probes.keys import as_list, readable_by
 from bitwatch.probes.numerics.tolerance import Tolerance
-from bitwatch.probes.replay.capture.launch import Launch
-from bitwatch.probes.replay.machine.steps import MAX_STEPS
+from bitwatch.probes.replay.capture.launch import Dimensions, Launch
+from bitwatch.probes.replay.executor.program import MAX_STEPS
+from bitwatch.probes.replay.executor.simulation import MAX_WATCH_RECORDS, Settings
+from bitwatch.probes.replay.executor.watch import parse_watch
 from bitwatch.probes.replay.matrix.units import MMA_MODELS
-from bitwatch.probes.replay.selection import block_places, parse_blocks
-from bitwatch.probes.replay.simulation import MAX_WATCH_RECORDS, Settings
-from bitwatch.probes.replay.watch import parse_watch
+
+Coordinates = Sequence[int]
 
 MOST_WATCH_RECORDS = 1_000_000
 _ONLY_ON = {
     "cpu": ("blocks", "mma", "fmad", "watch", "watch_max", "watch_threads"),
     "cuda": ("python", "timeout"),
 }
+
+
+def parse_blocks(written: str | Coordinates) -> list[Dimensions]:
+    """An even count of numbers is X,Y pairs, as in d4r. So several X,Y,Z need a space or a semicolon between them."""
+    if isinstance(written, str):
+        groups = re.split(r"[;\s]+", re.sub(r"\s*,\s*", ",", written).strip("; \t"))
+        if all(re.fullmatch(r"[0-9]{1,10}(,[0-9]{1,10})*", group) for group in groups):
+            return [block for group in groups for block in parse_blocks(list(map(int, group.split(","))))]
+    elif (width := next((each for each in (2, 3) if len(written) % each == 0), 0)) and min(written, default=-1) >= 0:
+        rows = (written[start : start + width] for start in range(0, len(written), width))
+        return [(row[0], row[1], row[2] if width == 3 else 0) for row in rows]
+    raise ValueError(f'"{one_line(written, 80)}" names no blocks. Write X,Y pairs, such as 0,0,3,1, or X,Y,Z.')
+
+
+def block_places(launch: Launch, blocks: Sequence[str | Coordinates]) -> tuple[int, ...] | None:
+    """Their places in the grid, or None for the whole of it."""
+    places, (width, height, _) = set(), launch.grid
+    for x, y, z in (block for each in blocks for block in parse_blocks(each)):
+        if any(at >= size for at, size in zip((x, y, z), launch.grid, strict=True)):
+            grid = " by ".join(map(str, launch.grid))
+            raise UserError(f"{launch.manifest}, line 2: a grid of {grid} has no block {x},{y},{z}. Count from 0.")
+        places.add(x + width * (y + height * z))
+    return tuple(sorted(places)) or None
 
 
 def _listed(value: Any) -> Any:

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.replay.arithmetic import formats
-from bitwatch.probes.replay.arithmetic.rounding import narrow, widen
-from bitwatch.probes.replay.ptx.modifiers import Unsupported
+from bitwatch.probes.replay.arithmetic.formats import narrow, widen
+from bitwatch.probes.replay.ptx.types import Unsupported
 
 from arithmetic_oracle import FORMATS, MODES, is_nan
 from arithmetic_support import as_signed, check, make, result_of, sizes, spell

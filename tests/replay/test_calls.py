@@ -70,7 +70,7 @@ def test_printf_is_noted():
     top = ".extern .func (.param .b32 n) vprintf(.param .b64 a, .param .b64 b);"
     result = ran(".param .b32 n; .param .b64 a, b; call (n), vprintf, (a, b); mov.u32 %r9, 4;", top)
     assert set(result.arrays[0]) == {4}
-    assert "not reproduced" in result.run.record.notes["printf"]
+    assert "not reproduced" in result.run.state.notes["printf"]
 
 
 @pytest.mark.parametrize(

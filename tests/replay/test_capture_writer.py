@@ -11,11 +11,10 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.replay.capture.contents import Buffer, Picture
 from bitwatch.probes.replay.capture.corpus import find_ptx, read_ptx
 from bitwatch.probes.replay.capture.launch import Pointer
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch, select_launches
-from bitwatch.probes.replay.capture.writer import write_launch
+from bitwatch.probes.replay.capture.writer import Buffer, Picture, write_launch
 
 CAPTURE = Path("capture")
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from bitwatch import Unavailable, UserError, replay_capture, simulate
-from bitwatch.probes.replay.selection import parse_blocks
+from bitwatch.probes.replay.spec import parse_blocks
 
 from replay_results import COUNT, capture, counting, output, ptx_of, replayed
 from replay_support import CAPTURES, after_image, flip, line_of, sample

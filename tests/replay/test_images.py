@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from bitwatch.probes.replay.capture.contents import Picture
+from bitwatch.probes.replay.capture.writer import Picture
 from bitwatch.probes.replay.machine.faults import Stop
 
 from replay_support import kernel, run_kernel
@@ -50,7 +50,7 @@ def test_a_gather_goes_round_from_the_lower_left():
 def drawn(body, dtype="float32", channels=1, block=1):
     surface = Picture("surface", np.zeros((2, 3, channels), dtype))
     ran = run_kernel(kernel(body, "image out"), surface, np.zeros(4, np.uint32), block=block)
-    [region] = ran.run.record.surfaces.values()
+    [region] = ran.run.state.surfaces.values()
     return region.data.view(dtype).reshape(2, -1).tolist(), ran
 
 
@@ -75,8 +75,8 @@ def test_a_store_beyond_the_edge_is_dropped_clamped_or_fatal():
     store = "sust.b.2d.b32.{} [image, {{12, 5}}], {{0x3F800000}};".format
     rows, ran = drawn(store("zero"))
     assert rows == [[0] * 3] * 2
-    assert "were dropped" in ran.run.record.notes["edge 0"]
+    assert "were dropped" in ran.run.state.notes["edge 0"]
     rows, ran = drawn(store("clamp"))
-    assert (rows, ran.run.record.notes) == ([[0, 0, 0], [0, 0, 1]], {})
+    assert (rows, ran.run.state.notes) == ([[0, 0, 0], [0, 0, 1]], {})
     with pytest.raises(Stop, match="byte 12 of row 5, out of bounds"):
         drawn(store("trap"))

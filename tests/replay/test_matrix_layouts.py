@@ -36,7 +36,7 @@ def test_mma(form):
     given = operands(*form.split())
     result = mma(*form.split(), *given)
     np.testing.assert_array_equal(result.d, product(*given))
-    assert not result.doubted
+    assert not result.inexact
 
 
 @pytest.mark.parametrize("layouts", ["row.row", "row.col", "col.row", "col.col"])

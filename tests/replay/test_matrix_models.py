@@ -7,13 +7,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from bitwatch.probes.replay.arithmetic.formats import FORMATS
-from bitwatch.probes.replay.arithmetic.rounding import narrow
+from bitwatch.probes.replay.arithmetic.formats import FORMATS, narrow
 from bitwatch.probes.replay.machine.faults import Stop
-from bitwatch.probes.replay.matrix.agreement import units_agree
-from bitwatch.probes.replay.matrix.sums import accumulate
-from bitwatch.probes.replay.matrix.units import MMA_MODELS, model_for, summation
-from bitwatch.probes.replay.ptx.modifiers import Unsupported
+from bitwatch.probes.replay.matrix.units import MMA_MODELS, accumulate, model_for, summation, units_agree
+from bitwatch.probes.replay.ptx.types import Unsupported
 
 from matrix_reference import DTYPES, aligned_dot, bits_of, small, unit_dot, width
 from matrix_support import mma, sizes_of, wgmma
@@ -67,7 +64,7 @@ def test_a_model_sums_as_its_definition_says(model, a_type, b_type, output):
     result = mma(shape, f"{output}.{a_type}.{b_type}.{output}", a, b, c, mma=model)
     expected = one_by_one(lambda *each: unit_dot(model, *each, (a_type, b_type), output), a_type, a[:, :6], b, c[:, :6])
     assert_same_bits(result.d[:, :6], expected)
-    assert not result.doubted
+    assert not result.inexact
 
 
 @pytest.mark.parametrize(("name", "block", "kept"), [("f16", 16, 25), ("tf32", 8, 25), ("e4m3", 32, 13)])
@@ -88,7 +85,7 @@ def dot_product(name, output, a, b, c, model, shape=None, **options):
     addend = np.zeros((4, m, n), DTYPES[output])
     addend[:, 0, 0] = c
     result = mma(shape, f"{output}.{name}.{name}.{output}", left, right, addend, mma=model, **options)
-    return result.d[0, 0, 0], result.doubted
+    return result.d[0, 0, 0], result.inexact
 
 
 def test_split16_rounds_halfway_through_32_products_only():
@@ -157,7 +154,7 @@ def test_only_measured_gpus_have_a_default_model():
 
 
 @pytest.mark.parametrize(
-    ("name", "output", "a", "c", "doubted"),
+    ("name", "output", "a", "c", "inexact"),
     [
         ("f16", "f32", [2**12, 1], 2**23, False),
         ("f16", "f32", [1.5], 2**24, True),
@@ -171,8 +168,8 @@ def test_only_measured_gpus_have_a_default_model():
         ("e4m3", "f32", [1], 2**14, True),
     ],
 )
-def test_with_no_model_only_a_sum_that_loses_bits_is_in_doubt(name, output, a, c, doubted):
-    assert dot_product(name, output, a, [1] * len(a), c, None)[1] == doubted
+def test_with_no_model_only_a_sum_that_loses_bits_is_inexact(name, output, a, c, inexact):
+    assert dot_product(name, output, a, [1] * len(a), c, None)[1] == inexact
     assert not dot_product(name, output, a, [1] * len(a), c, "exact")[1]
 
 
@@ -212,8 +209,8 @@ def test_where_units_are_said_to_agree_every_model_does(a_type, b_type, output, 
 
 
 @pytest.mark.parametrize(("a_type", "b_type", "output"), KINDS + FP8_KINDS)
-def test_small_whole_numbers_are_never_in_doubt(a_type, b_type, output):
+def test_small_whole_numbers_are_never_inexact(a_type, b_type, output):
     random, shape = np.random.default_rng(6), SHAPES[width(a_type)]
     m, n, k = sizes_of(shape)
     given = small(random, a_type, 64, m, k), small(random, b_type, 64, k, n), small(random, output, 64, m, n) * 200
-    assert not mma(shape, f"{output}.{a_type}.{b_type}.{output}", *given).doubted
+    assert not mma(shape, f"{output}.{a_type}.{b_type}.{output}", *given).inexact

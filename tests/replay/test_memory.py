@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.replay.capture.contents import Buffer
+from bitwatch.probes.replay.capture.writer import Buffer
 
 from replay_support import kernel, run_kernel
 
@@ -132,7 +132,7 @@ def test_bulk_copies_complete_their_barrier():
 
 
 def notes(body, **launch):
-    return run_kernel(kernel(body), np.zeros(64, np.uint32), **launch).run.record.notes
+    return run_kernel(kernel(body), np.zeros(64, np.uint32), **launch).run.state.notes
 
 
 def test_reading_unwritten_shared_memory_is_noted():

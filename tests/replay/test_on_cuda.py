@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bitwatch.probes.replay.capture.contents import Buffer, Picture
+from bitwatch.probes.replay.capture.writer import Buffer, Picture
 from bitwatch.probes.runtimes.machine import has_cuda_driver
 
 import pretend_gpu

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.replay.capture.contents import Buffer, Picture
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
-from bitwatch.probes.replay.capture.writer import write_launch
+from bitwatch.probes.replay.capture.writer import Buffer, Picture, write_launch
+from bitwatch.probes.replay.executor.simulation import Settings, simulate_launch
 from bitwatch.probes.replay.ptx.parser import parse_module
-from bitwatch.probes.replay.simulation import Settings, simulate_launch
 
 from replay_support import kernel, line_of, run_kernel
 

@@ -10,11 +10,10 @@ import numpy as np
 import pytest
 
 from bitwatch.probes.errors import Failure, Unavailable
-from bitwatch.probes.replay.capture.contents import Buffer, Picture
 from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
-from bitwatch.probes.replay.capture.writer import write_launch
-from bitwatch.probes.replay.cuda import session
+from bitwatch.probes.replay.capture.writer import Buffer, Picture, write_launch
+from bitwatch.probes.replay.cuda import rerun as session
 from bitwatch.probes.replay.cuda.module_text import for_driver, variable_names
 from bitwatch.probes.replay.cuda.rerun import rerun
 from bitwatch.probes.runtimes.machine import has_cuda_driver

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bitwatch import UserError
-from bitwatch.probes.replay.capture.contents import Buffer, Picture
+from bitwatch.probes.replay.capture.writer import Buffer, Picture
 from bitwatch.probes.replay.judge import elements
 
 from replay_results import COUNT, capture, constant, counting, nudged, output, replayed

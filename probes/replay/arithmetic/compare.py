@@ -2,16 +2,12 @@
 
 import numpy as np
 
+from bitwatch.probes.replay.arithmetic.bits import BIT_TYPES, BOOLEAN
 from bitwatch.probes.replay.arithmetic.floats import HALF_TYPES, format_of
-from bitwatch.probes.replay.arithmetic.flushing import claim_ftz, flushing_operands
-from bitwatch.probes.replay.arithmetic.formats import SINGLE, flush
-from bitwatch.probes.replay.arithmetic.formula import Formula, FormulaMaker
+from bitwatch.probes.replay.arithmetic.formats import SINGLE, claim_ftz, flush, flushing_operands, widen
+from bitwatch.probes.replay.arithmetic.formula import Array, Compute, Formula, FormulaMaker, select, split, then
 from bitwatch.probes.replay.arithmetic.integers import INTEGER_TYPES
-from bitwatch.probes.replay.arithmetic.lanes import Array, Compute, select, split, then
-from bitwatch.probes.replay.arithmetic.logic import BIT_TYPES, BOOLEAN
-from bitwatch.probes.replay.arithmetic.rounding import widen
-from bitwatch.probes.replay.ptx.modifiers import Modifiers, Unsupported
-from bitwatch.probes.replay.ptx.types import F32, PRED, PtxType
+from bitwatch.probes.replay.ptx.types import F32, PRED, Modifiers, PtxType, Unsupported
 
 _SCALARS = (*BIT_TYPES, *INTEGER_TYPES, "f32", "f64")
 _EQUALITY: dict[str, Compute] = {"eq": np.equal, "ne": np.not_equal}

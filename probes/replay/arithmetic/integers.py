@@ -1,13 +1,26 @@
-"""Integer arithmetic."""
+"""Integer arithmetic, also with a carry.
+
+The GPU subtracts by adding the complement, so after a subtraction its flag means "no borrow". The ISA speaks of a
+borrow, which comes to the same unless a chain mixes additions with subtractions.
+"""
 
 from functools import partial
 
 import numpy as np
 
-from bitwatch.probes.replay.arithmetic.formula import Formula, FormulaMaker
-from bitwatch.probes.replay.arithmetic.lanes import Array, Compute, clamp, on_parts, select, split, then, unsigned
-from bitwatch.probes.replay.ptx.modifiers import Modifiers
-from bitwatch.probes.replay.ptx.types import B32, S32, TYPES, U32, PtxType
+from bitwatch.probes.replay.arithmetic.formula import (
+    Array,
+    Compute,
+    Formula,
+    FormulaMaker,
+    clamp,
+    on_parts,
+    select,
+    split,
+    then,
+    unsigned,
+)
+from bitwatch.probes.replay.ptx.types import B32, S32, TYPES, U32, Modifiers, PtxType
 
 INTEGER_TYPES = ("u16", "u32", "u64", "s16", "s32", "s64")
 _PAIRS, _QUADS = ("u16x2", "s16x2"), ("u8x4", "s8x4")
@@ -145,4 +158,31 @@ MAKERS: dict[str, FormulaMaker] = {
     "max": partial(_extreme, np.maximum),
     "dp4a": partial(_dot, terms=4),
     "dp2a": partial(_dot, terms=2),
+}
+
+
+def _chain(opcode: str, modifiers: Modifiers, _: int, *, reads: bool) -> Formula:
+    kind = modifiers.type("u32", "s32", "u64", "s64")
+    writes = modifiers.flag("cc")
+    multiply = product(kind, modifiers.required("lo", "hi")) if opcode == "mad" else None
+    subtracts = opcode == "sub"
+
+    def link(*operands: Array) -> Array | tuple[Array, Array]:
+        if multiply:
+            operands = (multiply(*operands[:2]), *operands[2:])
+        a, b = unsigned(operands[0]), unsigned(operands[1])
+        if not reads:
+            total = a - b if subtracts else a + b
+            return (total, a >= b if subtracts else total < a) if writes else total
+        partial_sum = a + (~b if subtracts else b)
+        total = partial_sum + operands[2]
+        return (total, (partial_sum < a) | (total < partial_sum)) if writes else total
+
+    return Formula(link, (kind,), (kind,) * (3 if multiply else 2), reads_carry=reads, writes_carry=writes)
+
+
+CARRY_MAKERS: dict[str, FormulaMaker] = {
+    opcode + suffix: partial(_chain, opcode, reads=bool(suffix))
+    for opcode in ("add", "sub", "mad")
+    for suffix in ("", "c")
 }

@@ -3,25 +3,21 @@
 from functools import partial
 
 from bitwatch.probes.replay.arithmetic import (
-    approximate,
-    bitfields,
-    carry,
+    bits,
     compare,
     convert,
     floats,
     integers,
-    logic,
-    signs,
     video,
 )
 from bitwatch.probes.replay.arithmetic.formula import Formula, FormulaMaker
-from bitwatch.probes.replay.ptx.modifiers import Modifiers
+from bitwatch.probes.replay.ptx.types import Modifiers
 
 _TOPICS: list[tuple[tuple[str, ...], dict[str, FormulaMaker]]] = [
-    (("approx", "full"), approximate.MAKERS),
-    (("cc",), carry.MAKERS),
-    (floats.FLOAT_TYPES, floats.MAKERS | signs.MAKERS),
-    ((), integers.MAKERS | logic.MAKERS | bitfields.MAKERS | compare.MAKERS | convert.MAKERS | video.MAKERS),
+    (("approx", "full"), floats.APPROXIMATE_MAKERS),
+    (("cc",), integers.CARRY_MAKERS),
+    (floats.FLOAT_TYPES, floats.MAKERS),
+    ((), integers.MAKERS | bits.MAKERS | compare.MAKERS | convert.MAKERS | video.MAKERS),
 ]
 """Topics that share an opcode are told apart by these words: the first that matches wins, or else the last."""
 

@@ -5,10 +5,8 @@ from functools import partial
 import numpy as np
 
 from bitwatch.probes.replay.arithmetic.compare import ORDER
-from bitwatch.probes.replay.arithmetic.formula import Formula, FormulaMaker
-from bitwatch.probes.replay.arithmetic.lanes import Array, Compute, clamp, split
-from bitwatch.probes.replay.ptx.modifiers import Modifiers
-from bitwatch.probes.replay.ptx.types import TYPES, U32
+from bitwatch.probes.replay.arithmetic.formula import Array, Compute, Formula, FormulaMaker, clamp, split
+from bitwatch.probes.replay.ptx.types import TYPES, U32, Modifiers
 
 _OPERATIONS: dict[str, Compute | None] = {
     "vadd": np.add,

@@ -1,11 +1,84 @@
-"""One captured launch, as the reader gives it."""
+"""The names and limits of a capture, and one launch of it as the reader gives it."""
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from bitwatch.probes.numerics.formats import FORMATS
+
+LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")
+DUMP_FILE = re.compile(
+    r"launch-(?P<sequence>[0-9]+)-(?P<kernel>.+)-arg(?P<offset>[0-9]+)-(?:"
+    r"buffer-base0x(?P<base>[0-9a-fA-F]+)\+0x(?P<delta>[0-9a-fA-F]+)-fmt-?[0-9]+"
+    r"|(?P<kind>texture|surface)-(?P<width>[0-9]+)x(?P<height>[0-9]+)x(?P<channels>[0-9]+)-fmt(?P<format>-?[0-9]+)"
+    r")\.bin"
+)
+LONGEST_NAME = 128
+"""A mangled kernel name can be longer than a file's name may be. From this length on, a name may be a beginning."""
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+MAX_BLOCK = (1024, 1024, 64)
+MAX_BLOCK_THREADS = 1024
+MAX_SHARED_BYTES = 1 << 20
+MAX_ARGUMENT_BYTES = 1 << 15
+
+CHANNEL_BYTES = {16: 2, 32: 4, 1: 1, 194: 1, 200: 1}
+"""By image format."""
+
+TYPE_WORDS = {
+    "float16": "f16",
+    "bfloat16": "bf16",
+    "float32": "f32",
+    "float64": "f64",
+    "float8_e4m3fn": "e4m3",
+    "float8_e5m2": "e5m2",
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+    **{f"int{bits}": f"s{bits}" for bits in (8, 16, 32, 64)},
+}
+_TYPES = {
+    **{name: name for name, entry in FORMATS.items() if entry.bits >= 8},
+    **{word: name for name, word in TYPE_WORDS.items()},
+    **{f"i{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"b{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{f"fp{bits}": f"float{bits}" for bits in (16, 32, 64)},
+    **dict.fromkeys(("half", "f16x2"), "float16"),
+    **dict.fromkeys(("float", "single", "tf32"), "float32"),
+    **dict.fromkeys(("e4m3x2", "e4m3fn", "fp8e4nv"), "float8_e4m3fn"),
+    **dict.fromkeys(("e5m2x2", "fp8e5"), "float8_e5m2"),
+    "bf16x2": "bfloat16",
+    "double": "float64",
+    "short": "int16",
+    "int": "int32",
+    "long": "int64",
+    "bool_": "bool",
+}
+
 Dimensions = tuple[int, int, int]
+
+
+def type_named(word: str) -> str | None:
+    """The key in FORMATS for a type as PTX, Triton, numpy or torch spells it."""
+    return _TYPES.get(word.lower().rpartition(".")[2])
+
+
+def names_kernel(in_file_name: str, kernel: str) -> bool:
+    return in_file_name == kernel or (len(in_file_name) >= LONGEST_NAME and kernel.startswith(in_file_name))
+
+
+def shape_problem(grid: Sequence[int], block: Sequence[int], shared_bytes: int) -> str | None:
+    """Why no CUDA device could run a launch of this shape."""
+    for what, sizes, limits in (("grid", grid, MAX_GRID), ("block", block, MAX_BLOCK)):
+        for axis, size, limit in zip("xyz", sizes, limits, strict=True):
+            if not 1 <= size <= limit:
+                return f"the {what}'s {axis} size is {size}, and CUDA allows 1 to {limit}"
+    if (threads := block[0] * block[1] * block[2]) > MAX_BLOCK_THREADS:
+        return f"the block has {threads} threads, and CUDA allows {MAX_BLOCK_THREADS}"
+    if not 0 <= shared_bytes <= MAX_SHARED_BYTES:
+        return f"{shared_bytes} bytes of shared memory are outside the limits of 0 and {MAX_SHARED_BYTES}"
+    return None
 
 
 @dataclass(frozen=True)

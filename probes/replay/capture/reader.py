@@ -1,25 +1,32 @@
-"""Finding the launches of a capture, and reading one."""
+"""Finding the launches of a capture, and reading one with its allocations, pointers, textures and surfaces."""
 
 import dataclasses
+import itertools
 import os
-from collections.abc import Sequence
+import re
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Literal
 
 from bitwatch.probes.errors import UserError, listing, one_line
-from bitwatch.probes.replay.capture.conditions import with_conditions
-from bitwatch.probes.replay.capture.files import CaptureFiles, check_size, names_in
-from bitwatch.probes.replay.capture.images import read_images
-from bitwatch.probes.replay.capture.launch import Launch
-from bitwatch.probes.replay.capture.layout import (
+from bitwatch.probes.replay.capture.files import CaptureFiles, Dump, check_same, check_size, names_in
+from bitwatch.probes.replay.capture.launch import (
+    CHANNEL_BYTES,
     LAUNCH_FOLDER,
     LONGEST_NAME,
     MAX_ARGUMENT_BYTES,
+    TYPE_WORDS,
+    Allocation,
+    Image,
+    Launch,
+    Pointer,
     names_kernel,
     shape_problem,
+    type_named,
 )
-from bitwatch.probes.replay.capture.manifest import REMEDY, Manifest
-from bitwatch.probes.replay.capture.memory import read_allocations, read_pointers
+from bitwatch.probes.replay.capture.manifest import REMEDY, Line, Manifest, with_conditions
 
 
 @dataclass(frozen=True)
@@ -113,3 +120,159 @@ def _whole_name(kernel: str, folder: Path) -> str:
     except UserError:  # raised again if this launch is read
         return kernel
     return written if names_kernel(kernel, written) else kernel
+
+
+def read_allocations(manifest: Manifest, dumps: Sequence[Dump]) -> tuple[Allocation, ...]:
+    lines: dict[int, Line] = {}
+    for line in manifest.every("alloc"):
+        if (earlier := lines.setdefault(int(line.words[0]), line)) is not line:
+            raise line.error(f"line {earlier.number} already has an allocation {line.words[0]}")
+    folder = manifest.file.parent
+    for name in names_in(folder):
+        if (stored := re.fullmatch(r"alloc-([0-9]+)\.bin", name)) and int(stored[1]) not in lines:
+            raise manifest.lacks(f'an "alloc" line for {name}')
+    _check_places(list(lines.values()))
+    after: dict[int, list[Path]] = defaultdict(list)
+    bases = {_span(line)[0] for line in lines.values()}
+    for dump in dumps:
+        if dump.parts["base"]:
+            if (base := int(dump.parts["base"], 16)) not in bases:
+                raise manifest.lacks(f'an "alloc" line for {dump.file}')
+            after[base].append(dump.file)
+    types, symbols = _types(manifest, lines), _symbols(manifest, lines)
+    allocations = []
+    for index, line in sorted(lines.items()):
+        (base, size), before = _span(line), folder / f"alloc-{index}.bin"
+        for file in (before, *after[base]):
+            check_size(file, size, line)
+        for copy in after[base][1:]:
+            check_same(after[base][0], copy, f"allocation {index}")
+        image = after[base][0] if after[base] else None
+        allocations.append(Allocation(index, base, size, before, image, types.get(index), symbols.get(index)))
+    return tuple(allocations)
+
+
+def read_pointers(
+    manifest: Manifest, arguments: bytes, allocations: Sequence[Allocation], dumps: Sequence[Dump]
+) -> tuple[Pointer, ...]:
+    by_index = {allocation.index: allocation for allocation in allocations}
+    pointers = {}
+    for line in manifest.every("pointer"):
+        offset, index, delta = line.numbers
+        if index not in by_index:
+            raise line.error(f"there is no allocation {index}")
+        allocation = by_index[index]
+        # C lets a pointer stand just past the end.
+        if delta > allocation.size:
+            raise line.error(f"the pointer is {delta} bytes into allocation {index}, which has {allocation.size}")
+        if (stored := word_at(line, arguments)) != allocation.base + delta:
+            raise line.error(f"the pointer is {allocation.base + delta:#x}, but args.bin has {stored:#x} there")
+        pointers[offset] = Pointer(offset, index, delta)
+    for dump in dumps:
+        if dump.parts["base"] and dump.offset not in pointers:
+            address = int(dump.parts["base"], 16) + int(dump.parts["delta"], 16)
+            if int.from_bytes(arguments[dump.offset : dump.offset + 8], "little") == address:
+                raise manifest.lacks(f'a "pointer {dump.offset}" line for {dump.file}')
+    return tuple(pointers[offset] for offset in sorted(pointers))
+
+
+def word_at(line: Line, arguments: bytes) -> int:
+    """The 8 bytes at the offset with which the line starts."""
+    offset = int(line.words[0])
+    if offset + 8 > len(arguments):
+        raise line.error(f"8 bytes at offset {offset} are outside args.bin, which has {len(arguments)}")
+    return int.from_bytes(arguments[offset : offset + 8], "little")
+
+
+def _span(line: Line) -> tuple[int, int]:
+    return int(line.words[1], 16), int(line.words[2])
+
+
+def _check_places(lines: Sequence[Line]) -> None:
+    for line in lines:
+        base, size = _span(line)
+        if base == 0 or base + size >= 1 << 64:
+            raise line.error("the allocation is at address 0, or ends past the last 64-bit address")
+    for low, high in itertools.pairwise(sorted(lines, key=_span)):
+        base, size = _span(low)
+        if base + max(size, 1) > _span(high)[0]:
+            first, second = sorted((low, high), key=lambda line: line.number)
+            raise second.error(f"allocation {second.words[0]} overlaps that of line {first.number}")
+
+
+def _types(manifest: Manifest, allocations: Mapping[int, Line]) -> dict[int, str]:
+    types: dict[int, str] = {}
+    for line in manifest.every("dtype"):
+        index, word = int(line.words[0]), line.words[1]
+        if index not in allocations:
+            raise line.error(f"there is no allocation {index}")
+        if not (name := type_named(word)):
+            raise line.error(
+                f'"{one_line(word, 40)}" is not a type', f"Write one of {listing(TYPE_WORDS.values(), 24)}."
+            )
+        if types.setdefault(index, name) != name:
+            raise line.error(f"allocation {index} already has the type {types[index]}", "Keep one of the lines.")
+    return types
+
+
+def _symbols(manifest: Manifest, allocations: Mapping[int, Line]) -> dict[int, str]:
+    symbols: dict[int, str] = {}
+    places: dict[str, int] = {}
+    for line in manifest.every("symbol"):
+        name, index = line.words[0], int(line.words[1])
+        if index not in allocations:
+            raise line.error(f"there is no allocation {index}")
+        if symbols.setdefault(index, name) != name or places.setdefault(name, index) != index:
+            raise line.error(f"an earlier line already names this variable or allocation {index}")
+    return symbols
+
+
+def read_images(manifest: Manifest, launch: Launch, dumps: Sequence[Dump], files: CaptureFiles) -> tuple[Image, ...]:
+    lines = {(line.key, line.numbers[0]): line for line in manifest.every("texture", "surface")}
+    handles = {place: word_at(line, launch.arguments) for place, line in lines.items()}
+    # Two arguments may hold one handle, and then one file serves both.
+    saved: dict[tuple[str, int], list[Dump]] = {}
+    for dump in dumps:
+        if key := dump.parts["kind"]:
+            if (key, dump.offset) not in lines:
+                raise manifest.lacks(f'a "{key} {dump.offset}" line for {dump.file}')
+            saved.setdefault((key, handles[key, dump.offset]), []).append(dump)
+    pointed = {pointer.offset for pointer in launch.pointers}
+    images = []
+    for (key, offset), line in sorted(lines.items(), key=lambda item: item[0][1]):
+        handle = handles[key, offset]
+        if handle == 0 or offset in pointed:
+            raise line.error(f"args.bin has {'a pointer' if handle else 'zero'} at offset {offset}, and no handle")
+        if (key, handle) not in saved:
+            name = f"launch-{launch.sequence:03}-{launch.kernel}-arg{offset:03}-{key}-*.bin"
+            raise line.error(f"this {key} has no image: {files.root / 'dump' / name} is missing")
+        first, *copies = saved[key, handle]
+        shape = _shape(first, line)
+        for copy in copies:
+            if _shape(copy, line) != shape:
+                raise UserError(f"{first.file} and {copy.file} are one {key}, but differ in shape. {REMEDY}")
+            check_same(first.file, copy.file, f"the {key} {handle:#x}")
+        kind: Literal["texture", "surface"] = "texture" if key == "texture" else "surface"
+        bilinear = files.samplers.is_bilinear(launch.sequence, launch.kernel, handle) if kind == "texture" else None
+        images.append(Image(kind, offset, handle, *shape, first.file, bilinear))
+    return tuple(images)
+
+
+def _shape(dump: Dump, line: Line) -> tuple[int, int, int, int]:
+    width, height, channels, code = (int(dump.parts[part]) for part in ("width", "height", "channels", "format"))
+    if code not in CHANNEL_BYTES:
+        raise UserError(f"{dump.file}: the image format {code} is unknown. The formats are {listing(CHANNEL_BYTES)}.")
+    if not (width and height and 1 <= channels <= 4):
+        raise UserError(f"{dump.file}: an image has at least one texel, of 1 to 4 channels. {REMEDY}")
+    check_size(dump.file, width * height * channels * CHANNEL_BYTES[code], line)
+    return width, height, channels, code
+
+
+def launch_names(capture: Path) -> dict[LaunchFolder, str]:
+    """Such as `saxpy#2`, for that kernel's second launch. It stays the same when other kernels come and go."""
+    seen: Counter[str] = Counter()
+    names = {}
+    for launch in list_launches(capture):
+        seen[launch.kernel] += 1
+        names[launch] = f"{launch.kernel}#{seen[launch.kernel]}"
+    return names

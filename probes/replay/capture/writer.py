@@ -1,22 +1,99 @@
-"""Adding a launch to a capture."""
+"""Adding a launch, with its arguments and memory, to a capture."""
 
 import contextlib
 import hashlib
 import re
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 
 from bitwatch.probes.errors import UserError, one_line
-from bitwatch.probes.replay.capture.contents import Argument, Buffer, Into, Picture, offsets_of, raw_bytes
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.files import names_in
-from bitwatch.probes.replay.capture.layout import LONGEST_NAME, TYPE_WORDS, shape_problem
+from bitwatch.probes.replay.capture.launch import LONGEST_NAME, TYPE_WORDS, shape_problem, type_named
 
 FIRST_BASE = 0x7F00_0000_0000
 _GAP = 1 << 21
 _NUMBERED = re.compile(r"(?:replay|launch|\.unfinished)-([0-9]{1,18})\b")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """An allocation. As an argument, it is a pointer to its start."""
+
+    before: Array | bytes | bytearray
+    after: Array | bytes | bytearray | None = None
+    dtype: str | None = None
+    """By default that of `before`, if it is an array."""
+    base: int | None = None
+    """By default the writer picks an address."""
+    symbol: str | None = None
+
+    def at(self, delta: int) -> "BufferPointer":
+        return BufferPointer(self, delta)
+
+    @property
+    def type_name(self) -> str | None:
+        if self.dtype is None:
+            return type_named(self.before.dtype.name) if isinstance(self.before, np.ndarray) else None
+        if not (name := type_named(self.dtype)):
+            raise UserError(f'"{self.dtype}" is not a type that a capture can hold.')
+        return name
+
+
+@dataclass(frozen=True)
+class BufferPointer:
+    """A pointer `delta` bytes into a buffer."""
+
+    buffer: Buffer
+    delta: int
+
+
+@dataclass(eq=False)
+class Picture:
+    """A texture, or a surface after the launch: rows of texels of float16, float32, uint8 or int8 channels."""
+
+    kind: Literal["texture", "surface"]
+    texels: Array
+    bilinear: bool = False
+
+    @property
+    def shape_and_format(self) -> str:
+        formats = {"float16": 16, "float32": 32, "uint8": 1, "int8": 200}
+        if self.texels.ndim != 3 or self.texels.dtype.name not in formats:
+            raise UserError(f"a {self.kind} is an array of height, width and channels, of {', '.join(formats)}.")
+        height, width, channels = self.texels.shape
+        return f"{width}x{height}x{channels}-fmt{formats[self.texels.dtype.name]}"
+
+
+Argument = Buffer | BufferPointer | Picture | np.generic | bytes
+"""A numpy scalar lies at its natural alignment. Bytes follow the previous argument with no padding."""
+
+
+def raw_bytes(data: Array | bytes | bytearray) -> Array:
+    if isinstance(data, bytes | bytearray):
+        return np.frombuffer(data, np.uint8)
+    little = data.astype(data.dtype.newbyteorder("<")) if data.dtype.byteorder == ">" else data
+    return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
+
+
+def offsets_of(arguments: Sequence[Argument]) -> list[tuple[int, int]]:
+    """Each argument's offset and size."""
+    places, end = [], 0
+    for argument in arguments:
+        if not isinstance(argument, Argument):
+            raise UserError(f"a {type(argument).__name__} is no argument. Use a Buffer, or a scalar such as np.int32.")
+        size = (
+            len(argument) if isinstance(argument, bytes) else argument.nbytes if isinstance(argument, np.generic) else 8
+        )
+        start = end if isinstance(argument, bytes) else end + -end % size
+        places.append((start, size))
+        end = start + size
+    return places
 
 
 def write_launch(
@@ -40,7 +117,7 @@ def write_launch(
     if not re.fullmatch(r"[\w$%]+", kernel, re.ASCII):
         raise UserError(f'"{one_line(kernel, 120)}" is not the name of a PTX entry.')
     given = [argument.at(0) if isinstance(argument, Buffer) else argument for argument in arguments]
-    bases = _bases([*(argument.buffer for argument in given if isinstance(argument, Into)), *others])
+    bases = _bases([*(argument.buffer for argument in given if isinstance(argument, BufferPointer)), *others])
     try:
         with _unfinished(capture, kernel[:LONGEST_NAME]) as draft:
             packed, lines = draft.write_arguments(kernel, given, bases)
@@ -88,7 +165,7 @@ class _Draft:
         handles: dict[Picture, int] = {}
         for argument, (offset, _) in zip(arguments, offsets_of(arguments), strict=True):
             packed = packed.ljust(offset, b"\0")
-            if isinstance(argument, Into):
+            if isinstance(argument, BufferPointer):
                 packed += (bases[argument.buffer] + argument.delta).to_bytes(8, "little")
                 lines.append(f"pointer {offset} {indexes[argument.buffer]} {argument.delta}")
                 self._first_pointers.setdefault(argument.buffer, (offset, argument.delta))

@@ -11,15 +11,12 @@ from typing import Any
 
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.capture.contents import raw_bytes
 from bitwatch.probes.replay.capture.corpus import entries_in, read_ptx
-from bitwatch.probes.replay.capture.layout import shape_problem
-from bitwatch.probes.replay.capture.writer import three_sizes
+from bitwatch.probes.replay.capture.launch import shape_problem
+from bitwatch.probes.replay.capture.writer import raw_bytes, three_sizes
 from bitwatch.probes.replay.cuda.child.gpu import DriverError, Gpu, Unsupported
 from bitwatch.probes.replay.cuda.module_text import for_driver
-from bitwatch.probes.replay.cuda.ptx_arguments import on_device, scalar_bytes
-from bitwatch.probes.replay.cuda.regions import device_array
-from bitwatch.probes.replay.cuda.snapshot import Call, capture_call, pack
+from bitwatch.probes.replay.cuda.snapshot import Call, capture_call, device_array, on_device, pack, scalar_bytes
 from bitwatch.probes.replay.cuda.triton_launches import capture_triton, watching_triton
 
 _RECORDING = threading.Lock()

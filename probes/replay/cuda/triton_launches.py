@@ -12,10 +12,9 @@ import numpy as np
 from packaging.version import Version
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.replay.capture.layout import type_named
+from bitwatch.probes.replay.capture.launch import type_named
 from bitwatch.probes.replay.cuda.child.gpu import Gpu
-from bitwatch.probes.replay.cuda.regions import DeviceArray, device_array
-from bitwatch.probes.replay.cuda.snapshot import Call, capture_call, pack
+from bitwatch.probes.replay.cuda.snapshot import Call, DeviceArray, capture_call, device_array, pack
 
 OLDEST_RELEASE = (3, 3)
 _LAUNCHER_ARGUMENTS = 9

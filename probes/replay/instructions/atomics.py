@@ -7,20 +7,126 @@ import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.table import FORMULAS
-from bitwatch.probes.replay.instructions.access import SCOPES, operands_less_hints
-from bitwatch.probes.replay.instructions.turns import Queues, Turns, in_turn, scanned, summed_floats, swapped
+from bitwatch.probes.replay.instructions.memory import SCOPES, operands_less_hints
 from bitwatch.probes.replay.machine.controls import Poll
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder
-from bitwatch.probes.replay.machine.doubt import Doubt
 from bitwatch.probes.replay.machine.faults import Fault
+from bitwatch.probes.replay.machine.inexact import Inexact
 from bitwatch.probes.replay.machine.lanes import Lanes, Step
-from bitwatch.probes.replay.machine.memory import Part
-from bitwatch.probes.replay.machine.regions import stored_type
-from bitwatch.probes.replay.ptx.modifiers import Modifiers, Unsupported
+from bitwatch.probes.replay.machine.memory import Part, stored_type
 from bitwatch.probes.replay.ptx.syntax import SINK, Statement
-from bitwatch.probes.replay.ptx.types import PtxType
+from bitwatch.probes.replay.ptx.types import Modifiers, PtxType, Unsupported
 
 _HALVES, _INTEGERS = ("f16", "f16x2", "bf16", "bf16x2"), ("u32", "u64", "s32", "s64")
+
+
+@dataclass(frozen=True)
+class Queues:
+    """Threads sorted by address, in a queue for each."""
+
+    order: Array
+    offsets: Array
+    starts: Array
+    ends: Array
+    """Where each queue's last thread is."""
+    numbers: Array
+    """Each thread's queue."""
+
+    @classmethod
+    def at(cls, offsets: Array) -> "Queues":
+        order = np.argsort(offsets, kind="stable")
+        is_first = np.diff(offsets[order], prepend=-1) != 0
+        starts = np.flatnonzero(is_first)
+        return cls(order, offsets[order[starts]], starts, np.append(starts[1:], len(order)) - 1, is_first.cumsum() - 1)
+
+    @property
+    def lengths(self) -> Array:
+        lengths: Array = self.ends - self.starts + 1
+        return lengths
+
+    @property
+    def places(self) -> Array:
+        """Each thread's place in its queue."""
+        places: Array = np.arange(len(self.order)) - self.starts[self.numbers]
+        return places
+
+    def unsorted(self, values: Array) -> Array:
+        result = np.empty_like(values)
+        result[self.order] = values
+        return result
+
+
+Turns = Callable[..., tuple[Array, Array]]
+"""From each word's value, the queues and the threads' operands: what each thread found, and what each word is left."""
+Combine = Callable[[Array, Array], Array]
+
+
+def scanned(combine: Combine) -> Turns:
+    """For an associative update, in a number of passes that grows with the logarithm of the longest queue."""
+
+    def turns(before: Array, queues: Queues, operands: Array) -> tuple[Array, Array]:
+        after, places, distance = operands.copy(), queues.places, 1
+        after[queues.starts] = combine(before, operands[queues.starts])
+        while distance < queues.lengths.max():
+            joined = combine(after[:-distance], after[distance:])
+            after[distance:] = np.where(places[distance:] >= distance, joined, after[distance:])
+            distance *= 2
+        found = np.roll(after, 1)
+        found[queues.starts] = before
+        return found, after[queues.ends]
+
+    return turns
+
+
+def in_turn(combine: Combine) -> Turns:
+    def turns(before: Array, queues: Queues, operands: Array) -> tuple[Array, Array]:
+        words, found, lengths = before.copy(), np.empty_like(operands), queues.lengths
+        busy = np.arange(len(words))
+        for place in range(lengths.max()):
+            busy = busy[lengths[busy] > place]
+            threads = queues.starts[busy] + place
+            found[threads] = words[busy]
+            words[busy] = combine(words[busy], operands[threads]).view(words.dtype)
+        return found, words
+
+    return turns
+
+
+def summed_floats(add: Combine) -> Turns:
+    """A few long queues are summed by numpy, in the same order. That is right unless `add` then says otherwise."""
+
+    def turns(before: Array, queues: Queues, operands: Array) -> tuple[Array, Array]:
+        if len(before) < queues.lengths.max():
+            after = np.concatenate(
+                [
+                    np.add.accumulate(np.append(word, some))[1:]
+                    for word, some in zip(before, np.split(operands, queues.starts[1:]), strict=True)
+                ]
+            )
+            found = np.roll(after, 1)
+            found[queues.starts] = before
+            if add(found, operands).tobytes() == after.tobytes():
+                return found, after[queues.ends]
+        return in_turn(add)(before, queues, operands)
+
+    return turns
+
+
+def swapped(before: Array, queues: Queues, expected: Array, new: Array) -> tuple[Array, Array]:
+    """Compare and swap. A pass serves each queue up to its next thread that changes the word."""
+    words, found, pending = before.copy(), np.empty_like(expected), np.arange(len(expected))
+    while len(pending):
+        numbers = queues.numbers[pending]
+        found[pending] = current = words[numbers]
+        changers = pending[(current == expected[pending]) & (current != new[pending])]
+        changed, first = np.unique(queues.numbers[changers], return_index=True)
+        words[changed] = new[changers[first]]
+        served_to = np.full(len(words), len(expected))
+        served_to[changed] = changers[first]
+        pending = pending[pending > served_to[numbers]]
+    return found, words
+
+
 _ON_INTEGERS: dict[str, tuple[Turns, tuple[str, ...]]] = {
     "add": (scanned(np.add), _INTEGERS),
     "min": (scanned(np.minimum), _INTEGERS),
@@ -43,22 +149,22 @@ class _Update:
     in_global: Turns
     in_shared: Turns
 
-    def apply(self, lanes: Lanes, part: Part, operands: list[Array], doubt: Array) -> tuple[Array, Array]:
-        """The value that each thread found, and the doubt in it."""
+    def apply(self, lanes: Lanes, part: Part, operands: list[Array], inexact: Array) -> tuple[Array, Array]:
+        """The value that each thread found, and its inexact flags."""
         rows, kind = slice(None) if part.rows is None else part.rows, self.kind
         threads = lanes.threads[rows]
         queues = Queues.at(np.broadcast_to(part.offsets, len(threads)))
-        words, doubts = lanes.memory.read(Part(part.region, None, queues.offsets), kind.storage, 1)
+        words, flags = lanes.memory.read(Part(part.region, None, queues.offsets), kind.storage, 1)
         turns = self.in_global if part.region.is_output else self.in_shared
         before = words[:, 0].view(kind.dtype)
         found, left = turns(before, queues, *(each[rows][queues.order] for each in operands))
-        doubts = doubts.ravel() | np.bitwise_or.reduceat(doubt[rows][queues.order], queues.starts)
+        flags = flags.ravel() | np.bitwise_or.reduceat(inexact[rows][queues.order], queues.starts)
         after = left.view(kind.storage)[:, None]
         lanes.memory.common.changes += part.region.is_output and bool((after != words).any())
         written = Part(part.region, None, queues.offsets)
         last = threads[queues.order[queues.ends]]
-        lanes.memory.write(written, last, after, doubts[:, None], stored_type(kind), self.statement)
-        return queues.unsorted(found), queues.unsorted(doubts[queues.numbers])
+        lanes.memory.write(written, last, after, flags[:, None], stored_type(kind), self.statement)
+        return queues.unsorted(found), queues.unsorted(flags[queues.numbers])
 
 
 def _on_floats(operation: str, kind: PtxType, flushes: bool) -> Turns:
@@ -89,14 +195,14 @@ def _atomic(decoder: Decoder) -> Step:
         decoder.writer(each, kind) for each in ([SINK] * count if target == SINK else decoder.elements(target, count))
     ]
     rounds = is_float and operation == "add"
-    flag, decoder.polls = decoder.doubter(Doubt.FLOAT_ATOMIC if rounds else Doubt.ORDER), Poll.of(space)
+    flag, decoder.polls = decoder.inexact_source(Inexact.FLOAT_ATOMIC if rounds else Inexact.ORDER), Poll.of(space)
     # The other updates leave the same total in any order, though each thread finds another value.
-    in_memory = Doubt.FLOAT_ATOMIC if rounds else Doubt.ORDER if operation in ("exch", "cas") else 0
+    in_memory = Inexact.FLOAT_ATOMIC if rounds else Inexact.ORDER if operation in ("exch", "cas") else 0
 
     def run(lanes: Lanes) -> None:
-        addresses, doubt = lanes.each(address(lanes)), lanes.each(lanes.doubt | np.uint8(in_memory))
+        addresses, inexact = lanes.each(address(lanes)), lanes.each(lanes.inexact | np.uint8(in_memory))
         given = [[lanes.each(read(lanes)) for read in row] for row in readers]
-        found, doubts = np.empty((count, lanes.count), kind.dtype), np.empty((count, lanes.count), np.uint8)
+        found, flags = np.empty((count, lanes.count), kind.dtype), np.empty((count, lanes.count), np.uint8)
         for part in lanes.memory.locate(space, lanes.threads, addresses, kind.size * count, "updates"):
             if part.region.label == "local memory":
                 raise Fault(lanes.threads[0], "out_of_bounds", "updates local memory, which has no atomics")
@@ -104,12 +210,12 @@ def _atomic(decoder: Decoder) -> Step:
             rows = slice(None) if part.rows is None else part.rows
             for index in range(count):
                 element = part._replace(offsets=part.offsets + index * kind.size)
-                found[index, rows], doubts[index, rows] = update.apply(
-                    lanes, element, [row[index] for row in given], doubt
+                found[index, rows], flags[index, rows] = update.apply(
+                    lanes, element, [row[index] for row in given], inexact
                 )
         for write, values in zip(writers, found, strict=True):
             write(lanes, values)
-        lanes.doubt = doubts | flag(lanes)
+        lanes.inexact = flags | flag(lanes)
 
     return run
 

@@ -7,12 +7,10 @@ import numpy as np
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.controls import Exchange
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder
-from bitwatch.probes.replay.machine.doubt import CERTAIN
-from bitwatch.probes.replay.machine.lanes import Lanes, Step
-from bitwatch.probes.replay.machine.teams import lane_bits, teams
-from bitwatch.probes.replay.ptx.modifiers import Unsupported
+from bitwatch.probes.replay.machine.inexact import EXACT
+from bitwatch.probes.replay.machine.lanes import Lanes, Step, lane_bits, mask_groups
 from bitwatch.probes.replay.ptx.syntax import SINK, Operand, Pair
-from bitwatch.probes.replay.ptx.types import B32, F32, PRED, PtxType
+from bitwatch.probes.replay.ptx.types import B32, F32, PRED, PtxType, Unsupported
 
 _CANONICAL_NAN = 0x7FFF_FFFF
 _REDUCTIONS: dict[str, np.ufunc] = {
@@ -53,21 +51,21 @@ def _present(lanes: Lanes) -> Array:
     return lane_bits(lanes.threads >> 5, lanes.threads)
 
 
-def _across(team: Array, combine: np.ufunc, values: Array) -> Array:
-    order = np.argsort(team, kind="stable")
-    starts = np.flatnonzero(np.diff(team[order], prepend=-1))
-    combined: Array = combine.reduceat(values[order], starts, dtype=values.dtype)[team]
+def _across(group: Array, combine: np.ufunc, values: Array) -> Array:
+    order = np.argsort(group, kind="stable")
+    starts = np.flatnonzero(np.diff(group[order], prepend=-1))
+    combined: Array = combine.reduceat(values[order], starts, dtype=values.dtype)[group]
     return combined
 
 
-def _pooled(team: Array, doubt: Array) -> Array:
-    return doubt if len(doubt) == 1 else _across(team, np.bitwise_or, doubt)
+def _pooled(group: Array, inexact: Array) -> Array:
+    return inexact if len(inexact) == 1 else _across(group, np.bitwise_or, inexact)
 
 
 def _shuffle(decoder: Decoder) -> Exchange:
     mode = decoder.modifiers.required("up", "down", "bfly", "idx")
 
-    def compute(threads: Array, _: Array, doubt: Array, values: Array, b: Array, c: Array) -> Sequence[Array]:
+    def compute(threads: Array, _: Array, inexact: Array, values: Array, b: Array, c: Array) -> Sequence[Array]:
         lane, step, c = threads.astype(np.int32) & 31, b.view(np.int32) & 31, c.view(np.int32)
         segment = c >> 8 & 31
         edge = lane & segment | c & 31 & ~segment
@@ -84,7 +82,7 @@ def _shuffle(decoder: Decoder) -> Exchange:
             spread[threads] = each
             return spread.take(wanted)
 
-        return doubt if len(doubt) == 1 else moved(doubt), moved(values), inside
+        return inexact if len(inexact) == 1 else moved(inexact), moved(values), inside
 
     return _exchange(decoder, [decoder.modifiers.type("b32")] * 3, [B32, PRED], compute)
 
@@ -93,10 +91,10 @@ def _vote(decoder: Decoder) -> Exchange:
     mode = decoder.modifiers.required("all", "any", "uni", "ballot")
 
     def compute(threads: Array, members: Array, _: Array, votes: Array) -> Sequence[Array]:
-        team, present = teams(threads, members)
-        ayes, voters = lane_bits(team, threads, votes) & members, present & members
+        group, present = mask_groups(threads, members)
+        ayes, voters = lane_bits(group, threads, votes) & members, present & members
         outcomes = {"all": ayes == voters, "any": ayes != 0, "uni": (ayes == voters) | (ayes == 0), "ballot": ayes}
-        return CERTAIN, outcomes[mode]  # like a branch, a vote that went the other way is no small difference
+        return EXACT, outcomes[mode]  # like a branch, a vote that went the other way is no small difference
 
     return _exchange(decoder, [PRED], [decoder.modifiers.type("b32" if mode == "ballot" else "pred")], compute)
 
@@ -105,11 +103,11 @@ def _match(decoder: Decoder) -> Exchange:
     mode = decoder.modifiers.required("any", "all")
 
     def compute(threads: Array, members: Array, _: Array, values: Array) -> Sequence[Array]:
-        team, present = teams(threads, members)
+        group, present = mask_groups(threads, members)
         ranks = np.unique(values, return_inverse=True)[1]
-        alike = lane_bits(np.unique(team * len(threads) + ranks, return_inverse=True)[1], threads) & members
+        alike = lane_bits(np.unique(group * len(threads) + ranks, return_inverse=True)[1], threads) & members
         agreed = alike == present & members
-        return (CERTAIN, alike) if mode == "any" else (CERTAIN, alike * agreed, agreed)
+        return (EXACT, alike) if mode == "any" else (EXACT, alike * agreed, agreed)
 
     return _exchange(decoder, [decoder.modifiers.type("b32", "b64")], [B32, PRED][: 1 + (mode == "all")], compute)
 
@@ -120,9 +118,9 @@ def _reduce(decoder: Decoder) -> Exchange:
         return _extreme_float(decoder, word)
     kind = decoder.modifiers.type(*(("u32", "s32") if word in ("add", "min", "max") else ("b32",)))
 
-    def compute(threads: Array, members: Array, doubt: Array, values: Array) -> Sequence[Array]:
-        team = teams(threads, members)[0]
-        return _pooled(team, doubt), _across(team, _REDUCTIONS[word], values)
+    def compute(threads: Array, members: Array, inexact: Array, values: Array) -> Sequence[Array]:
+        group = mask_groups(threads, members)[0]
+        return _pooled(group, inexact), _across(group, _REDUCTIONS[word], values)
 
     return _exchange(decoder, [kind], [kind], compute)
 
@@ -136,19 +134,19 @@ def _extreme_float(decoder: Decoder, word: str) -> Exchange:
         result: Array = bits ^ (bits >> 31 & _CANONICAL_NAN)
         return result
 
-    def compute(threads: Array, members: Array, doubt: Array, values: Array) -> Sequence[Array]:
-        team, bits = teams(threads, members)[0], values.view(np.int32)
+    def compute(threads: Array, members: Array, inexact: Array, values: Array) -> Sequence[Array]:
+        group, bits = mask_groups(threads, members)[0], values.view(np.int32)
         keys = np.where(np.isnan(values), nan_key, bits & _CANONICAL_NAN if magnitudes else flipped(bits))
-        found = _across(team, _REDUCTIONS[word], keys)
-        return _pooled(team, doubt), np.where(found == nan_key, _CANONICAL_NAN, flipped(found)).view(np.float32)
+        found = _across(group, _REDUCTIONS[word], keys)
+        return _pooled(group, inexact), np.where(found == nan_key, _CANONICAL_NAN, flipped(found)).view(np.float32)
 
     return _exchange(decoder, [F32], [F32], compute)
 
 
 def _elect(decoder: Decoder) -> Exchange:
     def compute(threads: Array, members: Array, _: Array) -> Sequence[Array]:
-        leader = _across(teams(threads, members)[0], np.minimum, threads)
-        return CERTAIN, (leader & 31).astype(np.uint32), leader == threads
+        leader = _across(mask_groups(threads, members)[0], np.minimum, threads)
+        return EXACT, (leader & 31).astype(np.uint32), leader == threads
 
     return _exchange(decoder, [], [B32, PRED], compute)
 

@@ -1,20 +1,62 @@
-"""Sorting an output's bytes by the type as which they are compared, a chunk at a time."""
+"""The memory that a launch leaves, sorted a chunk at a time by the type as which its bytes are compared."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.replay.judge.outputs import Output
-from bitwatch.probes.replay.machine.doubt import TOLERATED, Doubt
-from bitwatch.probes.replay.machine.regions import DOUBT_BITS, STORED_TYPES, TYPE_SHIFT
+from bitwatch.probes.replay.capture.files import bytes_of
+from bitwatch.probes.replay.executor.simulation import Run
+from bitwatch.probes.replay.instructions.images import channel_type
+from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
+from bitwatch.probes.replay.machine.memory import INEXACT_BITS, STORED_TYPES, TYPE_SHIFT
 
 CHUNK = 1 << 20
 BYTES = "uint8"
 _WIDEST = 8
+
+
+@dataclass(eq=False)
+class Output:
+    """An allocation or a surface."""
+
+    label: str
+    actual: Array
+    """Its bytes after the replay."""
+    marks: Array | None
+    """Those of a Region. None where nothing was stored."""
+    after: Path | None
+    before: Path | None = None
+    """None for a surface, which a capture holds only as it was afterwards."""
+    dtype: str | None = None
+    base: int = 0
+    is_contended: bool = False
+
+    @cached_property
+    def expected(self) -> Array:
+        assert self.after
+        return bytes_of(self.after)
+
+
+def outputs_of(run: Run) -> list[Output]:
+    held = {region.allocation.index: region for region in run.state.memory.regions if region.allocation}
+    outputs = [
+        Output(
+            each.label, region.data, region.marks, each.after, each.before, each.dtype, each.base, region.is_contended
+        )
+        for each in sorted(run.launch.allocations, key=lambda each: each.index)
+        for region in [held[each.index]]
+    ]
+    # Two arguments may hold one surface, which then has the name of the first.
+    images = {image.label: image for image in run.launch.images}
+    for region in sorted(run.state.surfaces.values(), key=lambda each: images[each.label].offset):
+        image = images[region.label]
+        outputs.append(Output(image.label, region.data, region.marks, image.file, dtype=channel_type(image).name))
+    return outputs
 
 
 class _Piece(NamedTuple):
@@ -34,7 +76,7 @@ class Elements:
     """False for bytes that only the captured launch changed."""
     count: int = 0
     tolerated: int = 0
-    doubts: Doubt = Doubt(0)  # noqa: RUF009 - a flag is immutable
+    flags: Inexact = Inexact(0)  # noqa: RUF009 - a flag is immutable
     _pieces: list[_Piece] = field(default_factory=list)
 
     @property
@@ -55,10 +97,12 @@ class Elements:
             piece = piece._replace(start=self._pieces.pop().start)
         self._pieces.append(piece)
         self.count += count
-        if marks is not None and (joined := int(np.bitwise_or.reduce(marks[chosen])) & self._in_each_byte(DOUBT_BITS)):
+        if marks is not None and (
+            joined := int(np.bitwise_or.reduce(marks[chosen])) & self._in_each_byte(INEXACT_BITS)
+        ):
             self.tolerated += int(np.count_nonzero(marks[chosen] & self._in_each_byte(TOLERATED)))
             for byte in joined.to_bytes(size):
-                self.doubts |= byte
+                self.flags |= byte
 
     def _in_each_byte(self, bits: int) -> int:
         return int.from_bytes(bytes([bits]) * self.word.itemsize)
@@ -74,9 +118,9 @@ class Elements:
             words[filled : (filled := filled + len(some))] = some
         return words
 
-    def in_doubt(self, kinds: Doubt) -> Array:
+    def are_inexact(self, kinds: Inexact) -> Array:
         """A flag for each."""
-        if self.output.marks is None or not self.doubts & kinds:
+        if self.output.marks is None or not self.flags & kinds:
             return np.zeros(self.count, bool)
         flags: Array = self.words_in(self.output.marks) & self._in_each_byte(kinds) != 0
         return flags

@@ -1,43 +1,96 @@
-"""A launch's status, from its outputs."""
+"""A launch's verdict and findings. Inexact elements get the default tolerance, and all others need the same bits."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from bitwatch.probes.errors import listing
-from bitwatch.probes.numerics.compare import overall
+from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors, overall
 from bitwatch.probes.numerics.findings import tensor_findings
-from bitwatch.probes.numerics.formats import FORMATS
-from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.numerics.formats import FORMATS, Array
+from bitwatch.probes.numerics.tolerance import EXACT, Tolerance, beyond, is_inflated
 from bitwatch.probes.numerics.verdict import Verdict, worst
-from bitwatch.probes.replay.judge.comparison import Judged, judge_elements
-from bitwatch.probes.replay.judge.elements import Elements, changed_without_a_store, stored_elements
-from bitwatch.probes.replay.judge.outputs import Output
-from bitwatch.probes.replay.machine.doubt import Doubt
-from bitwatch.probes.result import Finding, Status
+from bitwatch.probes.replay.executor.simulation import Run
+from bitwatch.probes.replay.judge.elements import Elements, Output, changed_without_a_store, stored_elements
+from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
+from bitwatch.probes.result import Comparison, Finding, Status
+
+_WHY = {
+    Inexact.APPROXIMATE: "approximate instructions",
+    Inexact.FLOAT_ATOMIC: "float atomics, whose order is not fixed",
+    Inexact.MATRIX_UNIT: "an unknown matrix unit, which --mma can name",
+}
+
+
+@dataclass
+class Compared:
+    elements: Elements
+    comparison: Comparison
+    blamed: Array | None
+    """A flag for each element that the status is owed to. None where all are identical."""
+
+
+def judge_elements(elements: Elements, name: str, tolerance: Tolerance | None) -> Compared:
+    """A `tolerance` of the user's holds for all that was stored, inexact or not."""
+    output, dtype = elements.output, elements.dtype
+    expected, actual = elements.words_in(output.expected), elements.words_in(output.actual)
+    if not elements.stored:
+        tolerance = EXACT
+    elif tolerance is None and elements.tolerated in (0, elements.count):
+        tolerance = DEFAULT if elements.tolerated else EXACT
+    comparison = _compared(expected.view(dtype), actual.view(dtype), tolerance or EXACT, name)
+    if comparison.worst_index:
+        comparison.worst_index = [elements.offset_of(comparison.worst_index[0]) // dtype.itemsize]
+    if not comparison.differing:
+        return Compared(elements, comparison, None)
+    blamed = expected != actual
+    if tolerance is None:
+        tolerated = elements.are_inexact(TOLERATED)
+        if (exact := blamed & ~tolerated).any():
+            comparison.reason += f" in {np.count_nonzero(exact):,} that must be exact"
+            return Compared(elements, comparison, exact)
+        expected, actual = expected[tolerated].view(dtype), actual[tolerated].view(dtype)
+        some = _compared(expected, actual, DEFAULT, name)
+        comparison.status, comparison.tolerance_inflated = some.status, some.tolerance_inflated
+        comparison.reason = some.reason.replace(" elements ", " inexact elements ")
+        if some.status is Status.MISMATCH:
+            blamed[tolerated] = beyond(expected, actual, DEFAULT)
+    elif comparison.status is Status.MISMATCH and not tolerance.exact:
+        blamed = beyond(expected.view(dtype), actual.view(dtype), tolerance)
+    return Compared(elements, comparison, blamed)
+
+
+def _compared(expected: Array, actual: Array, tolerance: Tolerance, name: str) -> Comparison:
+    """The capture may be the side that is wrong, so the replay's values too say how large an error is gross."""
+    comparison = compare_tensors(expected, actual, tolerance, name=name)
+    if comparison.status is Status.CLOSE and not tolerance.has_limits:
+        comparison.tolerance_inflated |= is_inflated(actual, expected, comparison)
+    return comparison
 
 
 @dataclass
 class Judgement:
     verdict: Verdict
-    parts: list[Judged]
+    parts: list[Compared]
 
     @property
-    def doubts(self) -> Doubt:
+    def flags(self) -> Inexact:
         """Those that reached a store."""
-        joined = Doubt(0)
+        joined = Inexact(0)
         for part in self.parts:
-            joined |= part.elements.doubts
+            joined |= part.elements.flags
         return joined
 
     @property
-    def to_blame(self) -> list[Judged]:
+    def to_blame(self) -> list[Compared]:
         return [
             each for each in self.parts if each.comparison.status is self.verdict.status and each.blamed is not None
         ]
 
 
 def judge_outputs(outputs: Sequence[Output], is_whole_grid: bool, tolerance: Tolerance | None) -> Judgement:
-    parts, obstacles, findings = list[Judged](), list[str](), list[Finding]()
+    parts, obstacles, findings = list[Compared](), list[str](), list[Finding]()
     for output in outputs:
         if output.after is None:
             if output.marks is not None:
@@ -72,7 +125,7 @@ def _name(elements: Elements, types: int) -> str:
     return elements.output.label + (f" as {elements.type_name}" if types > 1 else "")
 
 
-def _unstored(changed: Elements, findings: list[Finding]) -> list[Judged]:
+def _unstored(changed: Elements, findings: list[Finding]) -> list[Compared]:
     label, count = changed.output.label, f"{changed.count:,} byte{'s' * (changed.count > 1)}"
     if changed.output.before is None:
         message = f"{label} holds {count} other than zero that no thread stores. They may be older: not compared."
@@ -83,7 +136,7 @@ def _unstored(changed: Elements, findings: list[Finding]) -> list[Judged]:
     return [judged]
 
 
-def _gaps(outputs: Sequence[Output], parts: Sequence[Judged], is_whole_grid: bool) -> Iterator[Finding]:
+def _gaps(outputs: Sequence[Output], parts: Sequence[Compared], is_whole_grid: bool) -> Iterator[Finding]:
     """What the capture leaves out, and what that costs."""
     untyped = [part for part in parts if part.elements.stored and not part.elements.output.dtype]
     if untyped:
@@ -96,3 +149,39 @@ def _gaps(outputs: Sequence[Output], parts: Sequence[Judged], is_whole_grid: boo
     if unseen and is_whole_grid:
         message = f"dump/ has no image of {listing(unseen)}, so a change that only the GPU made there cannot be seen."
         yield Finding(kind="no_image", message=message)
+
+
+def sources_of(run: Run, kinds: Inexact) -> str:
+    lines = sorted((line, name) for (kind, name), line in run.state.inexact_sources.items() if kind & kinds)
+    return listing((f"{name} at line {line}" for line, name in lines), 4) if lines else ""
+
+
+def tolerance_findings(run: Run, judgement: Judgement, tolerance: Tolerance | None) -> Iterator[Finding]:
+    stored = [part.elements for part in judgement.parts if part.elements.stored]
+    if tolerated := sum(each.tolerated for each in stored):
+        total = sum(each.count for each in stored)
+        why = "; and on ".join(f"{_WHY[kind]} ({sources_of(run, kind)})" for kind in _WHY if kind & judgement.flags)
+        rule = "They get the default tolerance" + ", and the others must be exact" * (tolerated < total)
+        rule = rule if tolerance is None else f"The tolerance that was asked for holds all the same: {tolerance}"
+        message = f"{tolerated:,} of {total:,} stored elements depend on {why}. {rule}."
+        yield Finding(kind="tolerance", message=message)
+
+
+def simulation_findings(run: Run) -> Iterator[Finding]:
+    for kind, note in run.state.notes.items():
+        yield Finding(kind=kind.partition(" ")[0], message=note)
+    if run.stop:
+        return
+    if not run.is_whole_grid:
+        message = f"{len(run.blocks):,} of {run.launch.block_count:,} blocks ran, and only what they store is compared."
+        yield Finding(kind="partial", message=message)
+    if refused := [each.statement for each in run.program.instructions if each.refusal]:
+        lines = listing((f"{each.instruction} at line {each.line}" for each in refused), 4)
+        yield Finding(kind="unreached", message=f"No thread ran these, which the simulator does not support: {lines}.")
+    if names := run.program.layout.unrecorded:
+        message = f"The capture does not hold {listing(names)}, which the host may have set. They count as zero."
+        yield Finding(kind="variables", message=message)
+    regions = run.state.memory.regions
+    if names := [each.label for each in regions if each.is_output and not each.allocation and each.marks is not None]:
+        message = f"The kernel stores to {listing(names)}, which the capture does not hold. That is not compared."
+        yield Finding(kind="variables", message=message)

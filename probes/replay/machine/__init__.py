@@ -1,1 +1,1 @@
-"""Runs decoded PTX over the threads of many blocks at once."""
+"""What instructions are built on: threads with their registers and memory, and the decoder that binds operands."""

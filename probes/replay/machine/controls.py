@@ -30,7 +30,7 @@ class Jump:
 
 @dataclass(frozen=True)
 class Place:
-    """A register or a parameter, as a row of bytes a thread, with a doubt for each byte."""
+    """A register or a parameter, as a row of bytes a thread, with inexact flags for each byte."""
 
     size: int
     get: Callable[[Lanes], tuple[Array, Array]]
@@ -70,7 +70,7 @@ class WholeWarp:
 class Exchange:
     """Threads named by a mask meet, even from different statements, so long as these have the same `kind`.
 
-    `compute` gets the threads, their masks, their doubts and their inputs, and returns their doubts and outputs.
+    `compute` gets the threads, their masks, inexact flags and inputs, and returns their flags and outputs.
     """
 
     kind: str

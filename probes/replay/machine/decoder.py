@@ -8,13 +8,10 @@ import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.controls import Control, Poll
-from bitwatch.probes.replay.machine.doubt import CERTAIN, Doubt, either
-from bitwatch.probes.replay.machine.immediates import immediate
-from bitwatch.probes.replay.machine.lanes import Lanes, Reader, Step, Writer
-from bitwatch.probes.replay.machine.layout import RESERVED_SHARED, Layout
+from bitwatch.probes.replay.machine.inexact import EXACT, Inexact, either
+from bitwatch.probes.replay.machine.lanes import VECTORS, Lanes, Reader, Step, Writer, special_register
+from bitwatch.probes.replay.machine.layout import RESERVED_SHARED, Layout, immediate
 from bitwatch.probes.replay.machine.memory import WINDOWS
-from bitwatch.probes.replay.machine.special import VECTORS, special_register
-from bitwatch.probes.replay.ptx.modifiers import Modifiers, Unsupported
 from bitwatch.probes.replay.ptx.syntax import (
     SINK,
     Brackets,
@@ -27,7 +24,7 @@ from bitwatch.probes.replay.ptx.syntax import (
     Variable,
     Vector,
 )
-from bitwatch.probes.replay.ptx.types import PRED, TYPES, U32, U64, PtxType
+from bitwatch.probes.replay.ptx.types import PRED, TYPES, U32, U64, Modifiers, PtxType, Unsupported
 
 _COMPONENTS = {letter: index for letters in ("xyzw", "rgba") for index, letter in enumerate(letters)}
 
@@ -48,7 +45,7 @@ class Linker:
     mma: str
     """The model of the matrix unit."""
     mma_is_known: bool
-    """False where the model is a mere default, so that a sum which units round differently is in doubt."""
+    """False where the model is a mere default, so that a sum which units round differently is inexact."""
     registers: dict[tuple[Variable, str], Register] = field(default_factory=dict)
 
     def register(self, declaration: Variable, name: str) -> Register:
@@ -72,7 +69,7 @@ class Decoder:
         self.reads: list[int] = []
         self.writes: list[int | None] = []
         """A slot for each writer, in the order in which they were made. None is a sink."""
-        self.may_doubt = False
+        self.may_be_inexact = False
         self.polls = Poll.NOBODY
 
     def operands(self, *counts: int) -> tuple[Operand, ...]:
@@ -236,34 +233,34 @@ class Decoder:
                 raise Malformed(f"{variable.name} is in .{variable.space} memory, not .{space}")
         return read
 
-    def doubt_reader(self, operand: Operand) -> Reader:
-        """The doubt in the registers of one operand, for a step that tells its operands apart."""
+    def flags_reader(self, operand: Operand) -> Reader:
+        """The inexact flags of the registers of one operand, for a step that tells its operands apart."""
         if isinstance(operand, Vector | Brackets):
-            readers = [self.doubt_reader(item) for item in operand.items]
+            readers = [self.flags_reader(item) for item in operand.items]
 
             def combined(lanes: Lanes) -> Array:
-                doubt = CERTAIN
+                inexact = EXACT
                 for read in readers:
-                    doubt = either(doubt, read(lanes))
-                return doubt
+                    inexact = either(inexact, read(lanes))
+                return inexact
 
             return combined
         with contextlib.suppress(Malformed):  # an image's coordinates may be a whole vector register
             if register := self.register(operand):
                 slot = ~register.slot
                 return lambda lanes: lanes[slot]
-        return lambda _: CERTAIN
+        return lambda _: EXACT
 
-    def doubter(self, kind: Doubt) -> Callable[[Lanes], np.uint8]:
-        """For an instruction that is itself a source of doubt. Call it when doubt arises: it gives the flag."""
-        self.may_doubt = True
+    def inexact_source(self, kind: Inexact) -> Callable[[Lanes], np.uint8]:
+        """For an instruction that may itself give an inexact value. Call it when it does: it gives the flag."""
+        self.may_be_inexact = True
         statement = self.statement
 
-        def arise(lanes: Lanes) -> np.uint8:
-            lanes.batch.record.doubts.setdefault((kind, statement.instruction), statement.line)
+        def raise_flag(lanes: Lanes) -> np.uint8:
+            lanes.batch.state.inexact_sources.setdefault((kind, statement.instruction), statement.line)
             return np.uint8(kind)
 
-        return arise
+        return raise_flag
 
 
 Builder = Callable[[Decoder], Step | Control]

@@ -1,20 +1,33 @@
-"""Threads that run a statement together, with their registers."""
+"""The threads of the blocks that run together, with their registers and special registers."""
 
-from collections.abc import Callable
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import DTypeLike
 
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.machine.doubt import CERTAIN
+from bitwatch.probes.replay.machine.faults import Site
+from bitwatch.probes.replay.machine.inexact import EXACT, Inexact
+from bitwatch.probes.replay.machine.layout import Layout, aligned
+from bitwatch.probes.replay.machine.memory import GlobalMemory, Memory, Region, Stores
+from bitwatch.probes.replay.ptx.syntax import Malformed, Statement
+from bitwatch.probes.replay.ptx.types import Unsupported
 
-if TYPE_CHECKING:
-    from bitwatch.probes.replay.machine.batch import Batch
+Observer = Callable[["Batch", Stores], None]
+
+_OF_THE_HARDWARE = re.compile(
+    r"%(n?smid|n?warpid|gridid|clock\w*|globaltimer\w*|pm\d\w*|envreg\d+|\w*cluster\w*|\w+_smem_\w+|current_graph_exec)"
+    r"(\.[xyzw])?"
+)
+VECTORS = ("%tid", "%ctaid", "%ntid", "%nctaid")
 
 
 class Lanes(dict[int, Array]):
-    """Registers by slot, and their doubts at `~slot`. Each is an array with an element a thread, or one for all.
+    """Registers by slot, and their inexact flags at `~slot`. Each has an element a thread, or one for all.
 
     Arrays are replaced and never changed, so they may be shared freely. A part of the threads fetches registers from
     the whole as it needs them, and hands its changes back once, so no instruction has to deal with a mask.
@@ -27,15 +40,15 @@ class Lanes(dict[int, Array]):
         self.threads = threads
         """Their places in the batch, ascending. Blocks are padded to whole warps, so `threads // 32` is the warp."""
         self.count = len(threads)
-        self.doubt = CERTAIN
-        """Before a step, the doubt in all that it reads. After it, the doubt in what it wrote: a step may widen
-        it, or give it a row for each of its writers."""
+        self.inexact = EXACT
+        """Before a step, the flags of all that it reads. After it, those of what it wrote: a step may add to
+        them, or give them a row for each of its writers."""
         self._whole, self._rows = whole, rows
         self._fetched: dict[int, Array] = {}
 
     def __missing__(self, slot: int) -> Array:
         if self._whole is None or self._rows is None:
-            return CERTAIN if slot < 0 else np.zeros(1, self.batch.program.slot_types[slot])
+            return EXACT if slot < 0 else np.zeros(1, self.batch.slot_types[slot])
         value = self._whole[slot]
         self[slot] = self._fetched[slot] = value = value if len(value) == 1 else value.take(self._rows)
         return value
@@ -66,3 +79,136 @@ class Lanes(dict[int, Array]):
 Step = Callable[[Lanes], None]
 Reader = Callable[[Lanes], Array]
 Writer = Callable[[Lanes, Array], None]
+
+
+@dataclass
+class LaunchState:
+    """What a launch has done so far."""
+
+    memory: GlobalMemory
+    surfaces: dict[int, Region]
+    """By handle."""
+    inexact_sources: dict[tuple[Inexact, str], int] = field(default_factory=dict)
+    """The first line at which each instruction gave an inexact value."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What had to be assumed or left out, by kind."""
+    passes: Counter[int] = field(default_factory=Counter)
+    """How many threads went through each segment."""
+    proven_steps: int = 0
+    """The most steps that a block has taken, alone, to come to its end."""
+
+
+class Batch:
+    """The blocks that run together."""
+
+    def __init__(
+        self,
+        layout: Layout,
+        slot_types: Sequence[DTypeLike],
+        blocks: Array,
+        state: LaunchState,
+        observer: Observer | None,
+    ) -> None:
+        self.layout, self.launch, self.slot_types, self.state = layout, layout.launch, slot_types, state
+        self.blocks = blocks
+        """Their places in the grid, with x running fastest."""
+        self.padded_threads: int = aligned(self.launch.block_threads, 32)
+        self.threads: Array = np.arange(len(blocks) * self.padded_threads)
+        self.alive = self.threads % self.padded_threads < self.launch.block_threads
+        self.special: dict[str, Array] = {}
+        watcher = (lambda stores: observer(self, stores)) if observer else None
+        sizes = len(blocks), self.padded_threads, layout.shared_bytes
+        self.memory = Memory(state.memory, *sizes, watcher, state.notes, is_first=not state.passes)
+        self.frames: list[Lanes] = []
+        """The registers of all threads, for each depth of calls."""
+
+    def lanes(self, depth: int, threads: Array) -> Lanes:
+        while depth >= len(self.frames):
+            self.memory.grow_stack(self.layout.frame_end(len(self.frames)))
+            self.frames.append(Lanes(self, len(self.frames), self.threads))
+        return self.frames[depth].part(threads)
+
+    def thread_coordinates(self, threads: Array) -> tuple[Array, ...]:
+        return _coordinates(threads % self.padded_threads, self.launch.block)
+
+    def block_coordinates(self, threads: Array) -> tuple[Array, ...]:
+        return _coordinates(self.blocks[threads // self.padded_threads], self.launch.grid)
+
+    def site(self, statement: Statement, thread: int) -> Site:
+        module, one = self.layout.module, np.array([thread])
+        (x, y, z), (i, j, k) = np.ravel(self.block_coordinates(one)), np.ravel(self.thread_coordinates(one))
+        text, source = module.text_of(statement.line), module.source_in_words(statement.source)
+        return Site(statement.line, text, source, (int(x), int(y), int(z)), (int(i), int(j), int(k)))
+
+    def close(self) -> None:
+        """Its parts point back at it, and the collector may be slow to come for their arrays."""
+        self.frames.clear()
+        del self.memory
+
+
+def _coordinates(places: Array, sizes: tuple[int, int, int]) -> tuple[Array, ...]:
+    rest, x = np.divmod(places, sizes[0])
+    z, y = np.divmod(rest, sizes[1])
+    return x, y, z
+
+
+def _lane_bit(batch: Batch) -> Array:
+    bits: Array = 1 << (batch.threads & 31)
+    return bits
+
+
+def _by_axis(axis: int) -> dict[str, Callable[[Batch], Array | int]]:
+    letter = "xyz"[axis]
+    return {
+        f"%tid.{letter}": lambda batch: batch.thread_coordinates(batch.threads)[axis],
+        f"%ctaid.{letter}": lambda batch: batch.block_coordinates(batch.threads)[axis],
+        f"%ntid.{letter}": lambda batch: batch.launch.block[axis],
+        f"%nctaid.{letter}": lambda batch: batch.launch.grid[axis],
+    }
+
+
+_SPECIAL: dict[str, Callable[[Batch], Array | int]] = {
+    **_by_axis(0),
+    **_by_axis(1),
+    **_by_axis(2),
+    **{f"{name}.w": lambda _: 0 for name in VECTORS},
+    "%laneid": lambda batch: batch.threads & 31,
+    # A GPU may renumber warps, but code that reads this counts on its being the warp's place in the block.
+    "%warpid": lambda batch: batch.threads % batch.padded_threads // 32,
+    "%lanemask_eq": _lane_bit,
+    "%lanemask_lt": lambda batch: _lane_bit(batch) - 1,
+    "%lanemask_le": lambda batch: 2 * _lane_bit(batch) - 1,
+    "%lanemask_gt": lambda batch: -2 * _lane_bit(batch),
+    "%lanemask_ge": lambda batch: -_lane_bit(batch),
+    "%dynamic_smem_size": lambda batch: batch.launch.shared_bytes,
+}
+
+
+def special_register(name: str) -> Reader:
+    """Gives uint32."""
+    if name not in _SPECIAL:
+        if _OF_THE_HARDWARE.fullmatch(name) or f"{name}.x" in _SPECIAL:
+            raise Unsupported(f"the value that {name} had on the GPU is not known")
+        raise Malformed(f"{name} is not declared")
+
+    def read(lanes: Lanes) -> Array:
+        known = lanes.batch.special
+        if name not in known:
+            values = np.atleast_1d(_SPECIAL[name](lanes.batch)).astype(np.uint32)
+            known[name] = values[:1] if (values == values[0]).all() else values
+        values = known[name]
+        return values if len(values) in (1, lanes.count) else values.take(lanes.threads)
+
+    return read
+
+
+def mask_groups(threads: Array, members: Array) -> tuple[Array, Array]:
+    """For each thread, its group's number and the mask of its lanes. A group is a warp's threads with one mask."""
+    group = np.unique(threads >> 5 << 32 | members, return_inverse=True)[1]
+    return group, lane_bits(group, threads)
+
+
+def lane_bits(group: Array, threads: Array, chosen: Array | bool = True) -> Array:
+    """For each thread, the mask of its group's chosen lanes. The bits are distinct, so their sum is exact."""
+    masks: Array = np.bincount(group, (1 << (threads & 31)) * chosen).astype(np.uint32)[group]
+    return masks

@@ -8,12 +8,11 @@ from bitwatch.probes.errors import UserError
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.files import bytes_of
 from bitwatch.probes.replay.capture.launch import Launch
-from bitwatch.probes.replay.machine.immediates import immediate
-from bitwatch.probes.replay.machine.regions import Region
-from bitwatch.probes.replay.ptx.declarations import MAX_VARIABLE_BYTES
-from bitwatch.probes.replay.ptx.modifiers import Unsupported
-from bitwatch.probes.replay.ptx.syntax import Function, Integer, Malformed, Module, Name, Scope, Variable
-from bitwatch.probes.replay.ptx.types import TYPES, PtxType
+from bitwatch.probes.replay.machine.memory import Region
+from bitwatch.probes.replay.ptx.operands import float_of
+from bitwatch.probes.replay.ptx.parser import MAX_VARIABLE_BYTES
+from bitwatch.probes.replay.ptx.syntax import Function, Integer, Malformed, Module, Name, Operand, Real, Scope, Variable
+from bitwatch.probes.replay.ptx.types import TYPES, PtxType, Unsupported
 
 _FIRST_ADDRESS = 0x0100_0000  # low, since a constant's address may be kept in 32 bits
 _GUARD_BYTES = 1 << 12
@@ -198,3 +197,21 @@ class Layout:
             data = bytes_of(each.before) if each.size else np.zeros(0, np.uint8)
             regions.append(Region(each.label, each.base, data, is_output=True, allocation=each))
         return sorted(regions, key=lambda region: (region.base, len(region.data)))
+
+
+def immediate(operand: Operand, kind: PtxType) -> Array:
+    """One element, of the type's storage."""
+    if not isinstance(operand, Integer | Real):
+        raise Malformed("a single register or constant is needed here")
+    if kind.bits > 64:
+        raise Unsupported("a constant of 128 bits is not supported")
+    if isinstance(operand, Integer):
+        if kind.kind == "float" and operand.value:
+            raise Malformed(f"the whole number {operand.value} is no .{kind.name} constant")
+        return np.array([operand.value != 0 if kind.kind == "pred" else operand.value % (1 << kind.bits)], kind.storage)
+    if kind.bits not in (32, 64) or not (kind.kind == "bits" or kind.name in ("f32", "f64")):
+        raise Malformed(f"a floating-point constant cannot stand where .{kind.name} is needed")
+    if operand.width == kind.bits:
+        return np.array([operand.bits], kind.storage)
+    with np.errstate(over="ignore"):
+        return np.array([float_of(operand)]).astype(f"f{kind.size}").view(kind.storage)

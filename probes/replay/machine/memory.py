@@ -1,4 +1,4 @@
-"""The state spaces, with a check of bounds and alignment on every access."""
+"""The state spaces, with a check of bounds and alignment on every access, and a mark for each stored byte."""
 
 import bisect
 from collections.abc import Callable, Sequence
@@ -8,15 +8,94 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.machine.doubt import CERTAIN
+from bitwatch.probes.replay.capture.launch import Allocation
 from bitwatch.probes.replay.machine.faults import Fault
-from bitwatch.probes.replay.machine.regions import DOUBT_BITS, Region, type_mark
+from bitwatch.probes.replay.machine.inexact import EXACT
 from bitwatch.probes.replay.ptx.syntax import Statement
+from bitwatch.probes.replay.ptx.types import PtxType
+
+# A byte's mark holds its inexact flags in the low half, and in the high half the type of the last store to it.
+INEXACT_BITS, TYPE_SHIFT = 0x0F, 4
+STORED_TYPES = (None, *"uint8 uint16 uint32 uint64 int8 int16 int32 int64 float16 bfloat16 float32 float64".split())
+_HALVES = {"f16": "float16", "f16x2": "float16", "bf16": "bfloat16", "bf16x2": "bfloat16"}
 
 # Where shared and local memory lie among generic addresses. Constants and parameters lie among the global ones.
 WINDOW_SHIFT = 56
 WINDOWS = {"shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
 MAX_LOCAL_BYTES = 512 << 10
+
+
+def stored_type(kind: PtxType) -> str:
+    return _HALVES.get(kind.name, "uint64" if kind.bits > 64 else kind.dtype.name)
+
+
+def type_mark(name: str) -> int:
+    return STORED_TYPES.index(name) << TYPE_SHIFT
+
+
+@dataclass(eq=False)
+class Region:
+    label: str
+    base: int
+    data: Array
+    """Its bytes."""
+    writable: bool = True
+    is_output: bool = False
+    """Whether it outlasts the launch, so that every store is marked."""
+    allocation: Allocation | None = None
+    marks: Array | None = None
+    has_inexact: bool = False
+    starts_undefined: bool = False
+    """Whether stores are marked in order to notice a load of what none has written."""
+    is_contended: bool = False
+    """Whether atomics have updated it, as blocks that did not run may have too."""
+
+    def read(self, offsets: Array, word: np.dtype[Any], count: int) -> tuple[Array, Array]:
+        """`count` words at each offset, as a row each, and their inexact flags."""
+        rows = self._row_numbers(offsets, word.itemsize * count)
+        values = self._rows(self.data, word, count).take(rows, axis=0)
+        if not self.has_inexact or self.marks is None:
+            return values, EXACT
+        marks = self._rows(self.marks, word, count).take(rows, axis=0)
+        shift = 4 * word.itemsize
+        while shift >= 8:
+            marks |= marks >> word.type(shift)
+            shift //= 2
+        flags = marks.astype(np.uint8) & np.uint8(INEXACT_BITS)
+        return values, flags if flags.any() else EXACT
+
+    def write(self, offsets: Array, values: Array, flags: Array, mark: int) -> None:
+        word, count = values.dtype, values.shape[1]
+        rows = self._row_numbers(offsets, word.itemsize * count)
+        self._put(self.data, rows, values)
+        self.has_inexact |= flags is not EXACT
+        if self.is_output or self.has_inexact or self.starts_undefined:
+            marks = (flags | np.uint8(mark)).astype(word) * word.type(int.from_bytes(b"\1" * word.itemsize))
+            self._put(self.made_marks(), rows, np.broadcast_to(marks, values.shape))
+
+    def has_unwritten(self, offsets: Array, word: np.dtype[Any], count: int) -> bool:
+        rows = self._row_numbers(offsets, word.itemsize * count)
+        return not self._rows(self.made_marks(), word, count).take(rows, axis=0).all()
+
+    def made_marks(self) -> Array:
+        if self.marks is None:
+            self.marks = np.zeros(len(self.data), np.uint8)
+        return self.marks
+
+    def _put(self, target: Array, rows: Array, values: Array) -> None:
+        # As one item a row, which numpy scatters several times faster than a row of words.
+        width = values.itemsize * values.shape[1]
+        item = np.dtype(f"u{width}" if width <= 8 else f"V{width}")
+        self._rows(target, item, 1)[:, 0][rows] = np.ascontiguousarray(values).view(item)[:, 0]
+
+    def _rows(self, data: Array, word: np.dtype[Any], count: int) -> Array:
+        width = word.itemsize * count
+        skipped = -self.base % width
+        return data[skipped : len(data) - (len(data) - skipped) % width].view(word).reshape(-1, count)
+
+    @staticmethod
+    def _row_numbers(offsets: Array, width: int) -> Array:
+        return offsets >> (width.bit_length() - 1)
 
 
 @dataclass(frozen=True)
@@ -91,17 +170,17 @@ class Memory:
         self._local.marks = None if self._local.marks is None else widened(self._local.marks)
 
     def frame_bytes(self, threads: Array, start: int, size: int) -> tuple[Array, Array]:
-        """The same local bytes of each thread, and their doubts."""
+        """The same local bytes of each thread, and their inexact flags."""
         place, marks = (threads, slice(start, start + size)), self._local.marks
-        doubts = CERTAIN if marks is None else self._by_thread(marks)[place] & np.uint8(DOUBT_BITS)
-        return self._by_thread(self._local.data)[place], doubts if doubts.any() else CERTAIN
+        flags = EXACT if marks is None else self._by_thread(marks)[place] & np.uint8(INEXACT_BITS)
+        return self._by_thread(self._local.data)[place], flags if flags.any() else EXACT
 
-    def set_frame_bytes(self, threads: Array, start: int, data: Array, doubts: Array) -> None:
+    def set_frame_bytes(self, threads: Array, start: int, data: Array, flags: Array) -> None:
         place = (threads, slice(start, start + data.shape[1]))
         self._by_thread(self._local.data)[place] = data
-        self._local.doubted |= doubts is not CERTAIN
-        if self._local.doubted:
-            self._by_thread(self._local.made_marks())[place] = doubts
+        self._local.has_inexact |= flags is not EXACT
+        if self._local.has_inexact:
+            self._by_thread(self._local.made_marks())[place] = flags
 
     def _by_thread(self, data: Array) -> Array:
         return data.reshape(self._threads, self._local_stride)
@@ -109,27 +188,27 @@ class Memory:
     def load(
         self, space: str, threads: Array, addresses: Array, word: np.dtype[Any], count: int = 1
     ) -> tuple[Array, Array]:
-        """A row of `count` unsigned words for each address, and their doubts: as many, or CERTAIN.
+        """A row of `count` unsigned words for each address, and their inexact flags: as many, or EXACT.
 
         `threads` says who asks for each of the uint64 `addresses`, which may also be one for all.
         """
         parts = self.locate(space, threads, addresses, word.itemsize * count, "reads")
         if parts[0].rows is None:
             return self.read(parts[0], word, count)
-        values, doubts = np.empty((len(threads), count), word), np.zeros((len(threads), count), np.uint8)
+        values, flags = np.empty((len(threads), count), word), np.zeros((len(threads), count), np.uint8)
         for part in parts:
-            values[part.rows], doubts[part.rows] = self.read(part, word, count)
-        return values, doubts if doubts.any() else CERTAIN
+            values[part.rows], flags[part.rows] = self.read(part, word, count)
+        return values, flags if flags.any() else EXACT
 
     def read(self, part: Part, word: np.dtype[Any], count: int) -> tuple[Array, Array]:
         region, _, offsets = part
-        values, doubts = region.read(offsets, word, count)
+        values, flags = region.read(offsets, word, count)
         if region.starts_undefined and not values.all() and region.has_unwritten(offsets, word, count):
             region.starts_undefined = False
             self._notes["unwritten"] = (
                 "The kernel reads shared memory that it has not written. That is zero here, and anything on a GPU."
             )
-        return values, doubts
+        return values, flags
 
     def store(
         self,
@@ -137,26 +216,26 @@ class Memory:
         threads: Array,
         addresses: Array,
         words: Array,
-        doubts: Array,
+        flags: Array,
         type_name: str,
         statement: Statement,
     ) -> None:
-        """`words` has a row for each of `threads`, and `doubts` broadcasts to it."""
+        """`words` has a row for each of `threads`, and `flags` broadcasts to it."""
         for part in self.locate(space, threads, addresses, words.itemsize * words.shape[1], "writes"):
             self.common.changes += part.region.is_output
             if part.rows is None:
-                self.write(part, threads, words, doubts, type_name, statement)
+                self.write(part, threads, words, flags, type_name, statement)
             else:
-                some = doubts if doubts is CERTAIN else np.broadcast_to(doubts, words.shape)[part.rows]
+                some = flags if flags is EXACT else np.broadcast_to(flags, words.shape)[part.rows]
                 self.write(part, threads[part.rows], words[part.rows], some, type_name, statement)
 
     def write(
-        self, part: Part, threads: Array, words: Array, doubts: Array, type_name: str, statement: Statement
+        self, part: Part, threads: Array, words: Array, flags: Array, type_name: str, statement: Statement
     ) -> None:
         region, offsets = part.region, np.broadcast_to(part.offsets, len(threads))
         if not region.writable:
             raise Fault(threads[0], "out_of_bounds", f"writes to {region.label}, which is read-only")
-        region.write(offsets, words, doubts, type_mark(type_name))
+        region.write(offsets, words, flags, type_mark(type_name))
         if not region.is_output:
             return
         may_race = "race" not in self._notes and not (offsets[1:] > offsets[:-1]).all()

@@ -7,15 +7,13 @@ import numpy as np
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.controls import WholeWarp
 from bitwatch.probes.replay.machine.decoder import Decoder
-from bitwatch.probes.replay.machine.doubt import CERTAIN, either
+from bitwatch.probes.replay.machine.inexact import EXACT, either
 from bitwatch.probes.replay.machine.lanes import Lanes
 from bitwatch.probes.replay.machine.memory import WINDOWS
-from bitwatch.probes.replay.matrix.forms import claim_convergence
-from bitwatch.probes.replay.matrix.fragments import Fragment, accumulator, multiplicand
-from bitwatch.probes.replay.matrix.product import Matrices, condensed
-from bitwatch.probes.replay.matrix.registers import FragmentReader, FragmentWriter
-from bitwatch.probes.replay.ptx.modifiers import Modifiers, Unsupported
+from bitwatch.probes.replay.matrix.forms import Fragment, accumulator, claim_convergence, multiplicand
+from bitwatch.probes.replay.matrix.product import FragmentReader, FragmentWriter, Matrices, condensed
 from bitwatch.probes.replay.ptx.syntax import Operand
+from bitwatch.probes.replay.ptx.types import Modifiers, Unsupported
 
 
 @cache
@@ -42,19 +40,19 @@ class _Rows:
 
     def __init__(self, decoder: Decoder, operand: Operand, fragment: Fragment) -> None:
         space = decoder.space("shared")
-        self._address, self._doubt = decoder.address(operand, space), decoder.doubt_reader(operand)
+        self._address, self._inexact = decoder.address(operand, space), decoder.flags_reader(operand)
         self._window = np.uint64(WINDOWS["shared"] if space == "generic" else 0)
         self._count = fragment.shape[0]
 
     def locate(self, lanes: Lanes) -> tuple[Array, Array, Array]:
-        """The threads, their shared addresses, and a column of doubts in those."""
+        """The threads, their shared addresses, and a column of the inexact flags of those."""
 
         def used(values: Array) -> Array:
             return lanes.each(values).reshape(-1, 32)[:, : self._count].ravel()
 
-        doubts = self._doubt(lanes)
-        doubts = doubts if doubts is CERTAIN else used(doubts)[:, None]
-        return used(lanes.threads), used(self._address(lanes)) - self._window, doubts
+        flags = self._inexact(lanes)
+        flags = flags if flags is EXACT else used(flags)[:, None]
+        return used(lanes.threads), used(self._address(lanes)) - self._window, flags
 
 
 def ldmatrix(decoder: Decoder) -> WholeWarp:
@@ -64,11 +62,11 @@ def ldmatrix(decoder: Decoder) -> WholeWarp:
     word, shape = np.dtype(f"u{fragment.bits // 8}"), (-1, *fragment.shape)
 
     def step(lanes: Lanes) -> None:
-        threads, addresses, doubts = rows.locate(lanes)
+        threads, addresses, flags = rows.locate(lanes)
         bits, found = lanes.memory.load("shared", threads, addresses, word, fragment.shape[1])
-        doubts = condensed(either(doubts, found))
-        doubts = doubts if doubts.ndim == 1 else np.broadcast_to(doubts, bits.shape).reshape(shape)
-        write(lanes, Matrices(bits.reshape(shape), doubts))
+        flags = condensed(either(flags, found))
+        flags = flags if flags.ndim == 1 else np.broadcast_to(flags, bits.shape).reshape(shape)
+        write(lanes, Matrices(bits.reshape(shape), flags))
 
     return WholeWarp(step)
 
@@ -80,9 +78,9 @@ def stmatrix(decoder: Decoder) -> WholeWarp:
     type_name, statement = f"uint{fragment.bits}", decoder.statement
 
     def step(lanes: Lanes) -> None:
-        (threads, addresses, doubts), (bits, held) = rows.locate(lanes), read(lanes)
-        doubts = either(doubts, held if held.ndim == 1 else held.reshape(len(threads), -1))
-        lanes.memory.store("shared", threads, addresses, bits.reshape(len(threads), -1), doubts, type_name, statement)
+        (threads, addresses, flags), (bits, held) = rows.locate(lanes), read(lanes)
+        flags = either(flags, held if held.ndim == 1 else held.reshape(len(threads), -1))
+        lanes.memory.store("shared", threads, addresses, bits.reshape(len(threads), -1), flags, type_name, statement)
 
     return WholeWarp(step)
 

@@ -1,20 +1,20 @@
-"""D = A x B + C on whole matrices of bits, and the doubt in D."""
+"""D = A x B + C on whole matrices of bits with their inexact flags, into and out of the registers of whole warps."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic import doubles
-from bitwatch.probes.replay.arithmetic.formats import FORMATS, FloatFormat
-from bitwatch.probes.replay.arithmetic.rounding import narrow, widen
+from bitwatch.probes.replay.arithmetic.formats import FORMATS, FloatFormat, narrow, widen
 from bitwatch.probes.replay.machine.decoder import Decoder
-from bitwatch.probes.replay.machine.doubt import CERTAIN, Doubt, either
+from bitwatch.probes.replay.machine.inexact import EXACT, Inexact, either
 from bitwatch.probes.replay.machine.lanes import Lanes
-from bitwatch.probes.replay.matrix.agreement import units_agree
-from bitwatch.probes.replay.matrix.forms import BITS, Form
-from bitwatch.probes.replay.matrix.sums import accumulate, dot
-from bitwatch.probes.replay.matrix.units import summation
+from bitwatch.probes.replay.matrix.forms import BITS, Form, Fragment
+from bitwatch.probes.replay.matrix.units import accumulate, dot, summation, units_agree
+from bitwatch.probes.replay.ptx.syntax import Operand, Real
+from bitwatch.probes.replay.ptx.types import B32, F32, F64
 
 _PIECE = 1 << 14
 """Elements of D that are worked on at once, so that the temporaries stay in the cache."""
@@ -24,44 +24,44 @@ class Matrices(NamedTuple):
     """A is [count, m, k], B is [count, n, k], and C and D are [count, m, n]."""
 
     bits: Array
-    doubts: Array
+    flags: Array
     """Of the same shape, or one for all."""
 
-    def row_doubts(self) -> Array:
-        return self.doubts if self.doubts.ndim == 1 else np.bitwise_or.reduce(self.doubts, axis=2, keepdims=True)
+    def row_flags(self) -> Array:
+        return self.flags if self.flags.ndim == 1 else np.bitwise_or.reduce(self.flags, axis=2, keepdims=True)
 
     def regrouped(self, rows: int) -> "Matrices":
         shape = (-1, rows, self.bits.shape[2])
-        return Matrices(self.bits.reshape(shape), self.doubts if self.doubts.ndim == 1 else self.doubts.reshape(shape))
+        return Matrices(self.bits.reshape(shape), self.flags if self.flags.ndim == 1 else self.flags.reshape(shape))
 
 
-def condensed(doubts: Array) -> Array:
+def condensed(flags: Array) -> Array:
     """One for all where all are the same, as they usually are."""
-    if doubts is CERTAIN or not (highest := doubts.max()):
-        return CERTAIN
-    return np.full(1, highest) if doubts.min() == highest else doubts
+    if flags is EXACT or not (highest := flags.max()):
+        return EXACT
+    return np.full(1, highest) if flags.min() == highest else flags
 
 
 class Product:
     def __init__(self, decoder: Decoder, form: Form, negated: bool = False) -> None:
         self._form, self._negated = form, negated
         self._is_rounded = form.d in ("f16", "f32")
-        self._arise = None
+        self._raise_flag = None
         if self._is_rounded:
             self._summation = summation(decoder.linker.mma, form.opcode, form.a, form.shape.k)
             # Where the types of C and D differ, the sum is made in f32 and converted outside the unit.
             accumulator = form.d if form.c == form.d else "f32"
             self._formats: tuple[FloatFormat, ...] = tuple(FORMATS[name] for name in (form.a, form.b, accumulator))
             if not decoder.linker.mma_is_known:
-                self._arise = decoder.doubter(Doubt.MATRIX_UNIT)
+                self._raise_flag = decoder.inexact_source(Inexact.MATRIX_UNIT)
 
     def __call__(self, lanes: Lanes, a: Matrices, b: Matrices, c: Matrices) -> Matrices:
-        of_b = b.row_doubts()
-        doubts = either(either(a.row_doubts(), of_b if of_b.ndim == 1 else of_b.swapaxes(1, 2)), c.doubts)
+        of_b = b.row_flags()
+        flags = either(either(a.row_flags(), of_b if of_b.ndim == 1 else of_b.swapaxes(1, 2)), c.flags)
         shape = c.bits.shape
         d = np.empty(shape, f"u{BITS[self._form.d] // 8}")
-        # A long sum is in doubt from its first steps on, and the rest need no proof.
-        agree = np.ones(shape, bool) if self._arise and not (doubts & np.uint8(Doubt.MATRIX_UNIT)).all() else None
+        # A long sum is inexact from its first steps on, and the rest need no proof.
+        agree = np.ones(shape, bool) if self._raise_flag and not (flags & np.uint8(Inexact.MATRIX_UNIT)).all() else None
         count = max(1, _PIECE // (shape[1] * shape[2]))
         with np.errstate(all="ignore"):
             for start in range(0, shape[0], count):
@@ -71,10 +71,10 @@ class Product:
                     d[piece] = self._floats(*operands, None if agree is None else agree[piece])
                 else:
                     d[piece] = self._doubles(*operands) if self._form.d == "f64" else self._integers(*operands)
-        if self._arise and agree is not None and not agree.all():
-            doubts = doubts | ~agree * self._arise(lanes)
-        doubts = condensed(doubts)
-        return Matrices(d, doubts if doubts.ndim == 1 else np.broadcast_to(doubts, shape))
+        if self._raise_flag and agree is not None and not agree.all():
+            flags = flags | ~agree * self._raise_flag(lanes)
+        flags = condensed(flags)
+        return Matrices(d, flags if flags.ndim == 1 else np.broadcast_to(flags, shape))
 
     def _floats(self, a: Array, b: Array, c: Array, agree: Array | None) -> Array:
         form, formats = self._form, self._formats
@@ -107,3 +107,86 @@ def _integer_values(bits: Array, name: str) -> Array:
         spare = 8 - BITS[name]
         bits = (bits << spare).view(np.int8) >> spare
     return bits.astype(np.float32)
+
+
+class Sources:
+    """Registers that are read together, as an array by warp, register and lane."""
+
+    def __init__(self, decoder: Decoder, operands: Sequence[Operand], bits: int = 32) -> None:
+        self._word = np.dtype(np.uint64 if bits == 64 else np.uint32)
+        kinds = [F64 if bits == 64 else F32 if isinstance(each, Real) else B32 for each in operands]
+        self._readers = [decoder.reader(each, kind) for each, kind in zip(operands, kinds, strict=True)]
+        self._flag_readers = [decoder.flags_reader(each) for each in operands]
+
+    def words(self, lanes: Lanes) -> Array:
+        return _stacked(lanes, [read(lanes).view(self._word) for read in self._readers])
+
+    def flags(self, lanes: Lanes) -> Array:
+        """Of the shape of the words, or one for all."""
+        if lanes.inexact is EXACT:
+            return EXACT
+        flags = [read(lanes) for read in self._flag_readers]
+        if all(len(each) == 1 and each[0] == flags[0][0] for each in flags):
+            return condensed(flags[0])
+        return condensed(_stacked(lanes, flags))
+
+
+def _stacked(lanes: Lanes, registers: Sequence[Array]) -> Array:
+    stack = np.empty((lanes.count // 32, len(registers), 32), registers[0].dtype)
+    for index, values in enumerate(registers):
+        stack[:, index] = values if len(values) == 1 else values.reshape(-1, 32)
+    return stack
+
+
+class Destinations:
+    """All the registers that a statement writes."""
+
+    def __init__(self, decoder: Decoder, operands: Sequence[Operand], bits: int = 32) -> None:
+        self._writers = [decoder.writer(each, F64 if bits == 64 else B32) for each in operands]
+
+    def write(self, lanes: Lanes, words: Array, flags: Array) -> None:
+        """Both are by warp, register and lane, unless there are the same flags for all."""
+        for index, write in enumerate(self._writers):
+            write(lanes, words[:, index].flatten())
+        flags = condensed(flags)
+        lanes.inexact = flags if flags.ndim == 1 else flags.swapaxes(0, 1).reshape(len(self._writers), -1)
+
+
+class FragmentReader:
+    def __init__(self, decoder: Decoder, operand: Operand, fragment: Fragment, registers: int | None = None) -> None:
+        """A GPU does not read any `registers` beyond those of the fragment."""
+        operands = decoder.elements(operand, registers or fragment.registers)
+        self.sources = Sources(decoder, operands[: fragment.registers], fragment.bits)
+        self._fragment = fragment
+
+    def __call__(self, lanes: Lanes) -> Matrices:
+        return self.arrange(self.sources.words(lanes), self.sources.flags(lanes))
+
+    def arrange(self, words: Array, flags: Array) -> Matrices:
+        fragment, shape = self._fragment, (-1, *self._fragment.shape)
+        bits = elements_of(words.reshape(len(words), -1), fragment.bits).take(fragment.holders, axis=1)
+        if flags.ndim > 1:
+            holders = fragment.holders // fragment.places.shape[2]
+            flags = flags.reshape(len(words), -1).take(holders, axis=1).reshape(shape)
+        return Matrices(bits.reshape(shape), flags)
+
+
+class FragmentWriter:
+    def __init__(self, decoder: Decoder, operand: Operand, fragment: Fragment) -> None:
+        self._destinations = Destinations(decoder, decoder.elements(operand, fragment.registers), fragment.bits)
+        self._places = fragment.places
+
+    def __call__(self, lanes: Lanes, matrices: Matrices) -> None:
+        warps, (bits, flags) = lanes.count // 32, matrices
+        elements = bits.reshape(warps, -1).take(self._places, axis=1)
+        if flags.ndim > 1:
+            flags = np.bitwise_or.reduce(flags.reshape(warps, -1).take(self._places, axis=1), axis=3)
+        self._destinations.write(lanes, (elements.view(np.uint32) if bits.itemsize < 4 else elements)[..., 0], flags)
+
+
+def elements_of(words: Array, bits: int) -> Array:
+    """Unpack along the last axis. An element narrower than a byte gets one to itself."""
+    if bits >= 8:
+        return words.view(f"u{bits // 8}")
+    parts: Array = words.view(np.uint8)[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (1 << bits) - 1
+    return parts.reshape(*words.shape[:-1], -1)

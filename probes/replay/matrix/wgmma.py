@@ -5,18 +5,26 @@ import numpy as np
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.controls import WholeWarp
 from bitwatch.probes.replay.machine.decoder import Decoder
-from bitwatch.probes.replay.machine.doubt import CERTAIN, either
+from bitwatch.probes.replay.machine.inexact import EXACT, either
 from bitwatch.probes.replay.machine.lanes import Lanes, Step
-from bitwatch.probes.replay.matrix.descriptors import read_described
-from bitwatch.probes.replay.matrix.forms import BITS, Form, claim_convergence, claim_form
-from bitwatch.probes.replay.matrix.fragments import accumulator, multiplicand
-from bitwatch.probes.replay.matrix.product import Matrices, Product
-from bitwatch.probes.replay.matrix.registers import FragmentReader, FragmentWriter
+from bitwatch.probes.replay.matrix.forms import BITS, Form, accumulator, claim_convergence, claim_form, multiplicand
+from bitwatch.probes.replay.matrix.product import (
+    FragmentReader,
+    FragmentWriter,
+    Matrices,
+    Product,
+    condensed,
+    elements_of,
+)
 from bitwatch.probes.replay.ptx.syntax import Malformed, Operand
 from bitwatch.probes.replay.ptx.types import PRED, U64
 
 _ROWS_PER_WARP, _WARPS = 16, 4
 _BITS_ALONG_K = 256
+
+_CHUNK = 16
+"""Bytes that always stay together. Along k, every instruction reads two of them."""
+_CHUNKS_PER_SWIZZLE = np.array([1, 8, 4, 2])
 
 
 def wgmma(decoder: Decoder) -> WholeWarp | Step:
@@ -31,16 +39,16 @@ def wgmma(decoder: Decoder) -> WholeWarp | Step:
 
 class _Described:
     def __init__(self, decoder: Decoder, operand: Operand, bits: int, transposed: int) -> None:
-        self.descriptor, self._doubt = decoder.reader(operand, U64), decoder.doubt_reader(operand)
+        self.descriptor, self._inexact = decoder.reader(operand, U64), decoder.flags_reader(operand)
         self._bits, self._k_major = bits, not transposed
 
     def read(self, lanes: Lanes, warps: int, rows: Array) -> Matrices:
         """One matrix for every so many warps."""
-        firsts, doubts = slice(None, None, 32 * warps), self._doubt(lanes)
-        if doubts is not CERTAIN:
-            doubts = np.bitwise_or.reduce(lanes.each(doubts).reshape(-1, 32 * warps), axis=1)
+        firsts, flags = slice(None, None, 32 * warps), self._inexact(lanes)
+        if flags is not EXACT:
+            flags = np.bitwise_or.reduce(lanes.each(flags).reshape(-1, 32 * warps), axis=1)
         descriptors = lanes.each(self.descriptor(lanes))[firsts]
-        return read_described(lanes, lanes.threads[firsts], descriptors, doubts, rows, self._bits, self._k_major)
+        return read_described(lanes, lanes.threads[firsts], descriptors, flags, rows, self._bits, self._k_major)
 
 
 class _Multiplication:
@@ -62,7 +70,7 @@ class _Multiplication:
         self._b, self._columns = _Described(decoder, b, bits, transpose_b), np.arange(n)[None]
         fragment = accumulator(_ROWS_PER_WARP, n, BITS[form.d])
         self._c, self._write = FragmentReader(decoder, d, fragment), FragmentWriter(decoder, d, fragment)
-        self._keeps, self._doubt_in_keeping = decoder.reader(keeps, PRED), decoder.doubt_reader(keeps)
+        self._keeps, self._keeps_flags = decoder.reader(keeps, PRED), decoder.flags_reader(keeps)
         self._product = Product(decoder, form, negated=signs.count(-1) == 1)
 
     def __call__(self, lanes: Lanes) -> None:
@@ -82,16 +90,53 @@ class _Multiplication:
         return _WARPS if together else 1
 
     def _addend(self, lanes: Lanes) -> Matrices:
-        words, doubts = self._c.sources.words(lanes), self._c.sources.doubts(lanes)
+        words, flags = self._c.sources.words(lanes), self._c.sources.flags(lanes)
         if not (keeps := self._keeps(lanes)).all():
             keeps = lanes.each(keeps).reshape(-1, 1, 32)
-            words, doubts = words * keeps, doubts if doubts is CERTAIN else doubts * keeps
-        if (in_keeping := self._doubt_in_keeping(lanes)) is not CERTAIN:
-            doubts = either(doubts, lanes.each(in_keeping).reshape(-1, 1, 32))
-        return self._c.arrange(words, doubts if doubts.ndim == 1 else np.broadcast_to(doubts, words.shape))
+            words, flags = words * keeps, flags if flags is EXACT else flags * keeps
+        if (in_keeping := self._keeps_flags(lanes)) is not EXACT:
+            flags = either(flags, lanes.each(in_keeping).reshape(-1, 1, 32))
+        return self._c.arrange(words, flags if flags.ndim == 1 else np.broadcast_to(flags, words.shape))
 
 
 def _one_of(decoder: Decoder, operand: Operand, *choices: int) -> int:
     if (value := decoder.whole_number(operand)) not in choices:
         raise Malformed(f"wgmma takes {' or '.join(map(str, choices))} for a scale or a transposition, not {value}")
     return value
+
+
+def read_described(
+    lanes: Lanes, threads: Array, descriptors: Array, flags: Array, rows: Array, bits: int, k_major: bool
+) -> Matrices:
+    """A matrix for each of the threads, descriptors and their flags. `rows` has those wanted, for each or for all."""
+    addresses = _chunk_addresses(descriptors, rows, k_major)
+    askers = threads.repeat(addresses[0].size)
+    word = np.dtype(f"u{max(1, bits // 8)}")
+    words, found = lanes.memory.load("shared", askers, addresses.ravel(), word, _CHUNK // word.itemsize)
+
+    def arranged(values: Array) -> Array:
+        lines = values.reshape(*addresses.shape[:2], -1)
+        return lines if k_major else lines.swapaxes(1, 2)
+
+    elements = arranged(elements_of(words, bits))
+    found = found if found is EXACT else arranged(found.repeat(max(1, 8 // bits), axis=1))
+    flags = condensed(either(found, flags if flags is EXACT else flags[:, None, None]))
+    return Matrices(elements, flags if flags.ndim == 1 else np.broadcast_to(flags, elements.shape))
+
+
+def _chunk_addresses(descriptors: Array, rows: Array, k_major: bool) -> Array:
+    """By matrix, row and half of k; or, where rows are adjacent in memory, by matrix, k and group of 8 rows."""
+    fields = descriptors.view(np.int64)[:, None, None]
+    start, leading, stride = (fields >> shift & 0x3FFF for shift in (0, 16, 32))
+    phase, width = fields >> 49 & 7, _CHUNKS_PER_SWIZZLE[fields >> 62 & 3]
+    swizzled = width > 1
+    if k_major:
+        row = rows[:, :, None]
+        chunks = start + row // 8 * stride + row % 8 * width + np.arange(2) * np.where(swizzled, 1, leading)
+    else:
+        k, group = np.arange(16)[:, None], rows[:, None, ::8] // 8
+        across, down = np.where(swizzled, leading, stride), np.where(swizzled, stride, leading)
+        chunks = start + group // width * across + group % width + k // 8 * down + k % 8 * width
+    chunks ^= (chunks >> 3) - phase & width - 1
+    addresses: Array = (chunks * _CHUNK).view(np.uint64)
+    return addresses

@@ -1,8 +1,8 @@
-"""Running one captured launch on the simulator."""
+"""Running one captured launch on the simulator, a batch of blocks at a time."""
 
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -11,20 +11,31 @@ import numpy as np
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.corpus import read_ptx
-from bitwatch.probes.replay.capture.launch import Launch
-from bitwatch.probes.replay.machine.batch import Batch, Observer, Record
+from bitwatch.probes.replay.capture.launch import MAX_SHARED_BYTES, Launch
+from bitwatch.probes.replay.executor.program import MAX_STEPS, Program
+from bitwatch.probes.replay.executor.scheduler import PATIENCE, Scheduler
+from bitwatch.probes.replay.executor.watch import Watcher
+from bitwatch.probes.replay.instructions.images import blank_surfaces
 from bitwatch.probes.replay.machine.decoder import Linker
 from bitwatch.probes.replay.machine.faults import Stop
-from bitwatch.probes.replay.machine.grid import new_record, run_grid
-from bitwatch.probes.replay.machine.layout import Layout
-from bitwatch.probes.replay.machine.program import Program
-from bitwatch.probes.replay.machine.steps import MAX_STEPS
+from bitwatch.probes.replay.machine.lanes import Batch, LaunchState, Observer
+from bitwatch.probes.replay.machine.layout import Layout, aligned
+from bitwatch.probes.replay.machine.memory import MAX_LOCAL_BYTES, GlobalMemory
 from bitwatch.probes.replay.matrix.units import model_for
 from bitwatch.probes.replay.ptx.parser import parse_module
 from bitwatch.probes.replay.ptx.syntax import Function, Module
-from bitwatch.probes.replay.watch import Watcher
 
 MAX_WATCH_RECORDS = 64
+
+# Enough threads that numpy's cost a call is small, and few enough that the registers in use stay in the cache.
+BATCH_THREADS = 16_384
+# Threads that retry a swap on one word take a time that grows with the square of their number.
+CONTENDING_THREADS = 1024
+# Each depth of calls has its own registers and frames, and a recursion may go deep.
+NESTING_THREADS = 4096
+BATCH_BYTES = 32 << 20
+# More than any GPU runs at once, so that whatever waits for another block there finds it here.
+RESIDENT_THREADS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -44,7 +55,7 @@ class Settings:
 @dataclass
 class Run:
     program: Program
-    record: Record
+    state: LaunchState
     settings: Settings
     blocks: Sequence[int]
     fmad: bool
@@ -64,11 +75,11 @@ class Run:
 
     @property
     def instruction_mix(self) -> dict[str, int]:
-        return self.program.instruction_mix(self.record.passes)
+        return self.program.instruction_mix(self.state.passes)
 
     def memory_after(self, index: int) -> Array:
         """The bytes of an allocation."""
-        regions = self.record.memory.regions
+        regions = self.state.memory.regions
         return next(each.data for each in regions if each.allocation and each.allocation.index == index)
 
     def keep_registers(self, batch: Batch) -> None:
@@ -97,15 +108,15 @@ def simulate_launch(launch: Launch, module: Module, settings: Settings, observer
     linker = Linker(Layout(module, launch, _entry(launch, module)), model or "exact", model is not None)
     fmad = bool(launch.fmad if settings.fmad is None else settings.fmad)
     watcher = Watcher(settings.watch_max, settings.watch_threads)
-    spies = watcher.spies(settings.watch)
-    program = Program(linker, fmad, spies, settings.keep_registers)
-    if idle := sorted(spies.keys() - program.spied_lines):
+    watchpoints = watcher.watchpoints(settings.watch)
+    program = Program(linker, fmad, watchpoints, settings.keep_registers)
+    if idle := sorted(watchpoints.keys() - program.watched_lines):
         raise UserError(f"{module.path}, line {idle[0]}: no instruction of {launch.kernel} starts there to be watched.")
     blocks = range(launch.block_count) if settings.blocks is None else settings.blocks
-    run = Run(program, new_record(program), settings, blocks, fmad, watcher)
+    run = Run(program, _new_state(program), settings, blocks, fmad, watcher)
     try:
         when_done = run.keep_registers if settings.keep_registers else None
-        run_grid(program, run.record, blocks, settings.max_steps, observer, when_done)
+        run_grid(program, run.state, blocks, settings.max_steps, observer, when_done)
     except Stop as stop:
         run.stop = stop.with_traceback(None)
     run.seconds = time.perf_counter() - started
@@ -124,3 +135,60 @@ def _entry(launch: Launch, module: Module) -> Function:
             f"{module.path}. Check that this is the PTX that was launched."
         )
     return entry
+
+
+def _new_state(program: Program) -> LaunchState:
+    return LaunchState(GlobalMemory(program.layout.regions()), blank_surfaces(program.layout.launch))
+
+
+def run_grid(
+    program: Program,
+    state: LaunchState,
+    blocks: Sequence[int],
+    max_steps: int,
+    observer: Observer | None = None,
+    when_done: Callable[[Batch], None] | None = None,
+) -> None:
+    """A batch that only waits stands aside for later ones, since it may be waiting for them."""
+    paused: list[Scheduler] = []
+
+    def advance(scheduler: Scheduler, patience: float) -> bool:
+        if done := scheduler.run(patience):
+            if when_done:
+                when_done(scheduler.batch)
+            scheduler.batch.close()
+        return done
+
+    def resume() -> None:
+        before = (state.memory.changes, len(paused))
+        paused[:] = [each for each in paused if not advance(each, PATIENCE)]
+        if before == (state.memory.changes, len(paused)):
+            advance(paused.pop(0), math.inf)
+
+    with np.errstate(all="ignore"):
+        for some in _batches(program, blocks):
+            scheduler = Scheduler(program, Batch(program.layout, program.slot_types, some, state, observer), max_steps)
+            if not advance(scheduler, PATIENCE):
+                paused.append(scheduler)
+            while sum(len(each.batch.threads) for each in paused) > RESIDENT_THREADS:
+                resume()
+        while paused:
+            resume()
+
+
+def _batches(program: Program, blocks: Sequence[int]) -> Iterator[Array]:
+    layout = program.layout
+    for what, size, limit in (
+        ("shared memory a block", layout.shared_bytes, MAX_SHARED_BYTES),
+        ("local memory a thread", layout.kernel_frame, MAX_LOCAL_BYTES),
+    ):
+        if size > limit:
+            place = f"{layout.module.path}, line {layout.entry.line}"
+            raise UserError(f"{place}: {size:,} bytes of {what} are over the limit of {limit:,}. No GPU has that much.")
+    threads = aligned(layout.launch.block_threads, 32)
+    contends = any({"cas", "exch"} & set(each.statement.modifiers) for each in program.instructions)
+    most = CONTENDING_THREADS if contends else NESTING_THREADS if program.calls_nest else BATCH_THREADS
+    block_bytes = 1 + layout.shared_bytes + threads * layout.frame_end(len(layout.functions) - 1)
+    count = max(1, min(most // threads, BATCH_BYTES // block_bytes))
+    for start in range(0, len(blocks), count):
+        yield np.array(blocks[start : start + count], np.int64)

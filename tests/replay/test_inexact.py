@@ -1,10 +1,10 @@
-"""Only values in doubt get a tolerance, so doubt must reach all that depends on its source, and nothing else."""
+"""Only inexact values get a tolerance, so the flag must reach all that depends on its source, and nothing else."""
 
 import numpy as np
 import pytest
 
-from bitwatch.probes.replay.machine.doubt import Doubt
-from bitwatch.probes.replay.machine.regions import DOUBT_BITS
+from bitwatch.probes.replay.machine.inexact import Inexact
+from bitwatch.probes.replay.machine.memory import INEXACT_BITS
 
 from replay_support import kernel, line_of, run_kernel
 
@@ -27,9 +27,9 @@ def run(body):
     return run_kernel(source(body), np.zeros(32, np.float32), np.zeros(32, np.float32), fmad=True).run
 
 
-def doubts(body, index=0):
-    [region] = [each for each in run(body).record.memory.regions if each.allocation and each.allocation.index == index]
-    marks = region.marks.reshape(-1, 4) & DOUBT_BITS
+def flags(body, index=0):
+    [region] = [each for each in run(body).state.memory.regions if each.allocation and each.allocation.index == index]
+    marks = region.marks.reshape(-1, 4) & INEXACT_BITS
     assert (marks == marks[:, :1]).all()
     return marks[:, 0]
 
@@ -63,25 +63,25 @@ PATHS = {
 
 
 @pytest.mark.parametrize("body", PATHS)
-def test_doubt_follows_the_value_and_no_other(body):
-    np.testing.assert_array_equal(doubts(body), PATHS[body] * Doubt.APPROXIMATE.value)
+def test_the_flag_follows_the_value_and_no_other(body):
+    np.testing.assert_array_equal(flags(body), PATHS[body] * Inexact.APPROXIMATE.value)
 
 
 @pytest.mark.parametrize(
     ("update", "in_result", "in_memory"),
     [
-        ("add.f32 %f9, [spare], sure;", Doubt.FLOAT_ATOMIC, Doubt.FLOAT_ATOMIC),
-        ("add.u32 %f9, [spare], t;", Doubt.ORDER, 0),
-        ("max.noftz.v2.f16 {%h1, %h2}, [spare], {%h3, %h3}; mov.b32 %f9, {%h1, %h2};", Doubt.ORDER, 0),
-        ("max.s32 %f9, [spare], rough;", Doubt.ORDER | Doubt.APPROXIMATE, Doubt.APPROXIMATE),
-        ("exch.b32 %f9, [spare], t;", Doubt.ORDER, Doubt.ORDER),
+        ("add.f32 %f9, [spare], sure;", Inexact.FLOAT_ATOMIC, Inexact.FLOAT_ATOMIC),
+        ("add.u32 %f9, [spare], t;", Inexact.ORDER, 0),
+        ("max.noftz.v2.f16 {%h1, %h2}, [spare], {%h3, %h3}; mov.b32 %f9, {%h1, %h2};", Inexact.ORDER, 0),
+        ("max.s32 %f9, [spare], rough;", Inexact.ORDER | Inexact.APPROXIMATE, Inexact.APPROXIMATE),
+        ("exch.b32 %f9, [spare], t;", Inexact.ORDER, Inexact.ORDER),
     ],
 )
-def test_atomics_put_in_doubt_what_hangs_on_their_order(update, in_result, in_memory):
-    assert set(doubts(f"atom.global.{update}")) == {in_result}
-    assert doubts(f"atom.global.{update}", 1).tolist() == [in_memory] + [0] * 31
+def test_atomics_flag_what_hangs_on_their_order(update, in_result, in_memory):
+    assert set(flags(f"atom.global.{update}")) == {in_result}
+    assert flags(f"atom.global.{update}", 1).tolist() == [in_memory] + [0] * 31
 
 
 def test_only_sources_that_ran_are_recorded():
     body = "setp.gt.u32 %p2, t, 99; @%p2 sin.approx.f32 %f9, sure;"
-    assert run(body).record.doubts == {(Doubt.APPROXIMATE, "ex2.approx.f32"): line_of(source(body), "ex2")}
+    assert run(body).state.inexact_sources == {(Inexact.APPROXIMATE, "ex2.approx.f32"): line_of(source(body), "ex2")}

@@ -7,19 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from bitwatch.probes.replay.instructions.alloca import empty_room
-from bitwatch.probes.replay.instructions.calls import place_of
-from bitwatch.probes.replay.instructions.contraction import contract
+from bitwatch.probes.replay.instructions.control import place_of
+from bitwatch.probes.replay.instructions.formulas import contract
+from bitwatch.probes.replay.instructions.memory import MEMORY, start_allocas
 from bitwatch.probes.replay.instructions.table import INSTRUCTIONS
-from bitwatch.probes.replay.instructions.timer import with_timer_stopped
 from bitwatch.probes.replay.machine.controls import Call, Control, Leave, Place, Poll, WholeWarp
-from bitwatch.probes.replay.machine.decoded import Instruction, decode
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder, Linker
-from bitwatch.probes.replay.machine.flow import Block, basic_blocks, find_alive
+from bitwatch.probes.replay.machine.flow import Block, Instruction, basic_blocks, decode, find_alive
 from bitwatch.probes.replay.machine.lanes import Step
-from bitwatch.probes.replay.machine.steps import steps_of
-from bitwatch.probes.replay.ptx.modifiers import Unsupported
-from bitwatch.probes.replay.ptx.syntax import Function, Malformed, Name, Statement, bad_ptx
+from bitwatch.probes.replay.ptx.syntax import Function, Integer, Malformed, Name, Statement, bad_ptx
+from bitwatch.probes.replay.ptx.types import Unsupported
+
+MAX_STEPS = 8_000_000
+"""An instruction is one step, however many threads run it together."""
+REGROUPING_STEPS = 16
+"""For each time that threads are taken up again after they parted or waited."""
+
+# Slower instructions count for more, so that an endless loop takes about as long to stop whatever is in it. Matrix
+# products count for less than they take, since sound kernels run very many of them.
+_OPCODES = {
+    8: "fma div rem sqrt rcp rsqrt ex2 lg2 sin cos tanh prmt bfe bfi dp4a dp2a",
+    12: "ld ldu st",
+    24: "bar barrier call cp shfl vote match redux elect activemask ldmatrix stmatrix movmatrix mma wmma wgmma",
+    160: "atom red mbarrier tex tld4 suld sust",
+}
+_STEPS = {opcode: steps for steps, opcodes in _OPCODES.items() for opcode in opcodes.split()}
+
+_TIMER = (Name("%globaltimer"),)
+_HARMLESS = frozenset("add sub mul div shl shr and or not min max cvt mov setp selp bra nanosleep".split())
+
+
+def steps_of(statement: Statement) -> int:
+    return _STEPS.get(statement.opcode, 1)
 
 
 @dataclass(eq=False)
@@ -51,17 +70,17 @@ class Signature:
 
 
 class Program:
-    def __init__(self, linker: Linker, fmad: bool, spies: Mapping[int, Builder], keep_registers: bool) -> None:
-        """`spies` are further steps, by line, to run along with that line's statement."""
+    def __init__(self, linker: Linker, fmad: bool, watchpoints: Mapping[int, Builder], keep_registers: bool) -> None:
+        """`watchpoints` are further steps, by line, to run along with that line's statement."""
         self.linker, self.layout, self.keeps_registers = linker, linker.layout, keep_registers
         self.segments: list[Segment] = []
         self.signatures: dict[Function, Signature] = {}
         self.fusable = 0
         """How many additions an assembler may fuse with a multiplication."""
-        self.spied_lines: set[int] = set()
-        functions = [(each, *self._decode(each, fmad, spies)) for each in self.layout.functions]
+        self.watched_lines: set[int] = set()
+        functions = [(each, *self._decode(each, fmad, watchpoints)) for each in self.layout.functions]
         self.instructions = [each for _, blocks, _ in functions for block in blocks for each in block.instructions]
-        self.tracks_doubt = any(each.may_doubt for each in self.instructions)
+        self.tracks_inexact = any(each.may_be_inexact for each in self.instructions)
         self.slot_types: list[np.dtype[Any]] = [each.type.storage for each in linker.registers.values()]
         called = [each for _, blocks, _ in functions[1:] for block in blocks for each in block.instructions]
         self._calls_poll = max((each.polls for each in called if _is_heeded(each)), default=Poll.NOBODY)
@@ -70,7 +89,9 @@ class Program:
             self.signatures[function] = replace(signature, start=len(self.segments))
             self._assemble(function, blocks)
 
-    def _decode(self, function: Function, fmad: bool, spies: Mapping[int, Builder]) -> tuple[list[Block], Signature]:
+    def _decode(
+        self, function: Function, fmad: bool, watchpoints: Mapping[int, Builder]
+    ) -> tuple[list[Block], Signature]:
         statements = function.statements or []
         self.layout.place_frame(function, {each.scope for each in statements})
         end = Statement(statements[-1].line if statements else function.line, "ret", (), (), None, function.scope, None)
@@ -88,32 +109,32 @@ class Program:
         kept = sum(1 << slot for slot in set(formals.reads))
         blocks = basic_blocks(instructions)
         if function in self.layout.alloca_starts:
-            blocks.insert(0, Block([replace(decode(self.linker, function, end, empty_room), counted=False)]))
+            blocks.insert(0, Block([replace(decode(self.linker, function, end, start_allocas), counted=False)]))
             blocks[0].following = blocks[1]
         find_alive(blocks, kept)
         self.fusable += sum(contract(self.linker, function, block, apply=fmad) for block in blocks)
-        if spies:
+        if watchpoints:
             last_on_line = {each.line: each for each in statements}
             for block in blocks:
-                block.instructions = self._with_spies(function, block.instructions, spies, last_on_line)
-        if fmad or spies:
+                block.instructions = self._with_watchpoints(function, block.instructions, watchpoints, last_on_line)
+        if fmad or watchpoints:
             find_alive(blocks, kept)
         return blocks, Signature(0, parameters, results)
 
-    def _with_spies(
+    def _with_watchpoints(
         self,
         function: Function,
         instructions: Sequence[Instruction],
-        spies: Mapping[int, Builder],
+        watchpoints: Mapping[int, Builder],
         last_on_line: Mapping[int, Statement],
     ) -> list[Instruction]:
         joined = []
         for each in instructions:
             joined.append(each)
-            if (line := each.statement.line) in spies and last_on_line.get(line) is each.statement:
-                spy = decode(self.linker, function, replace(each.statement, modifiers=()), spies[line])
-                joined.insert(len(joined) - each.ends_block, replace(spy, counted=False))
-                self.spied_lines.add(line)
+            if (line := each.statement.line) in watchpoints and last_on_line.get(line) is each.statement:
+                watchpoint = decode(self.linker, function, replace(each.statement, modifiers=()), watchpoints[line])
+                joined.insert(len(joined) - each.ends_block, replace(watchpoint, counted=False))
+                self.watched_lines.add(line)
         return joined
 
     def _assemble(self, function: Function, blocks: Sequence[Block]) -> None:
@@ -147,18 +168,18 @@ class Program:
         segment.instructions.append(instruction)
         segment.cost += steps_of(instruction.statement) * instruction.counted
         action = instruction.action
-        if isinstance(action, WholeWarp) and self.tracks_doubt:
+        if isinstance(action, WholeWarp) and self.tracks_inexact:
             segment.control = WholeWarp(instruction.tracked(action.step))
         elif isinstance(action, Control):
             segment.control = action
         else:
-            step = instruction.guarded(instruction.tracked(action) if self.tracks_doubt else action)
+            step = instruction.guarded(instruction.tracked(action) if self.tracks_inexact else action)
             segment.steps.append((step, self.dropped_after(instruction), instruction))
 
     def dropped_after(self, instruction: Instruction) -> tuple[int, ...]:
         if self.keeps_registers:
             return ()
-        return (*instruction.dead, *(~slot for slot in instruction.dead if self.tracks_doubt))
+        return (*instruction.dead, *(~slot for slot in instruction.dead if self.tracks_inexact))
 
     def instruction_mix(self, passes: Mapping[int, int]) -> dict[str, int]:
         """How often a thread came to each instruction, whatever its guard then said. The commonest is first."""
@@ -173,3 +194,31 @@ def _is_heeded(instruction: Instruction) -> bool:
     """A fence has no result to heed."""
     writes = instruction.writes
     return not writes or any(slot is not None and slot not in instruction.dead for slot in writes)
+
+
+def with_timer_stopped(linker: Linker, function: Function, instructions: list[Instruction]) -> list[Instruction]:
+    """%globaltimer stands at zero where it only tells a waiting loop how long to sleep, as in cuda::barrier.
+
+    If the time could go anywhere else, reading it stays refused.
+    """
+    stopped = {
+        each: decode(linker, function, replace(statement, operands=(statement.operands[0], Integer(0))), MEMORY["mov"])
+        for each in instructions
+        if (statement := each.statement).opcode == "mov" and statement.operands[1:] == _TIMER
+    }
+    if not stopped or not any(each.statement.opcode == "nanosleep" for each in instructions):
+        return instructions
+    timed = {slot for each in stopped.values() for slot in each.writes}
+    if any(each.space == "reg" for each in function.results) or _escapes(timed, instructions):
+        return instructions
+    return [stopped.get(each, each) for each in instructions]
+
+
+def _escapes(timed: set[int | None], instructions: Sequence[Instruction]) -> bool:
+    while True:
+        users = [each for each in instructions if not timed.isdisjoint(each.reads + each.guard_slots)]
+        if any(each.statement.opcode not in _HARMLESS for each in users):
+            return True
+        if (written := {slot for each in users for slot in each.writes}) <= timed:
+            return False
+        timed |= written

@@ -60,21 +60,21 @@ class Watcher:
     records: list[WatchRecord] = field(default_factory=list)
     left_out: int = 0
 
-    def spies(self, watches: Sequence[str]) -> dict[int, Builder]:
+    def watchpoints(self, watches: Sequence[str]) -> dict[int, Builder]:
         names: dict[int, list[str]] = {}
         for line, some in (each for written in watches for each in parse_watch(written)):
             names.setdefault(line, []).extend(some)
-        return {line: self._spy(some) for line, some in names.items()}
+        return {line: self._watchpoint(some) for line, some in names.items()}
 
-    def _spy(self, names: Sequence[str]) -> Builder:
+    def _watchpoint(self, names: Sequence[str]) -> Builder:
         def build(decoder: Decoder) -> Step:
             registers = [each for name in names for each in _named(decoder, name)] or _of_statement(decoder)
             decoder.reads += [each.slot for each in registers]
-            return lambda lanes: self._look(decoder, registers, lanes)
+            return lambda lanes: self._record(decoder, registers, lanes)
 
         return build
 
-    def _look(self, decoder: Decoder, registers: Sequence[Register], lanes: Lanes) -> None:
+    def _record(self, decoder: Decoder, registers: Sequence[Register], lanes: Lanes) -> None:
         rows = np.arange(lanes.count)
         if self.threads:
             rows = rows[np.isin(lanes.threads % lanes.batch.padded_threads, list(self.threads))]

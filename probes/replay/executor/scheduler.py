@@ -2,32 +2,34 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.machine.barriers import Barriers
-from bitwatch.probes.replay.machine.batch import Batch
-from bitwatch.probes.replay.machine.controls import Barrier, Call, Jump, Leave, Poll
-from bitwatch.probes.replay.machine.decoded import Instruction, unsupported
+from bitwatch.probes.replay.executor.barriers import Barriers, Group, Warps
+from bitwatch.probes.replay.executor.program import REGROUPING_STEPS, Program, Segment
+from bitwatch.probes.replay.machine.controls import Barrier, Call, Jump, Leave, Place, Poll
 from bitwatch.probes.replay.machine.faults import Fault, Stop
-from bitwatch.probes.replay.machine.lanes import Lanes
-from bitwatch.probes.replay.machine.program import Segment
-from bitwatch.probes.replay.machine.stack import Stack
-from bitwatch.probes.replay.machine.steps import REGROUPING_STEPS
-from bitwatch.probes.replay.machine.waiting import Group
-from bitwatch.probes.replay.machine.warps import Warps
-from bitwatch.probes.replay.ptx.modifiers import Unsupported
+from bitwatch.probes.replay.machine.flow import Instruction, unsupported
+from bitwatch.probes.replay.machine.lanes import Batch, Lanes
+from bitwatch.probes.replay.machine.memory import MAX_LOCAL_BYTES
+from bitwatch.probes.replay.ptx.syntax import Function
+from bitwatch.probes.replay.ptx.types import Unsupported
 from bitwatch.probes.runtimes.time_limit import check_time
 
 PATIENCE = 16
 """How many rounds of a loop it takes to tell that it is waiting."""
 _STEPS_BETWEEN_CHECKS = 10_000
 
+MAX_CALL_DEPTH = 1024
+MAX_RECURSION_BYTES = 256 << 20
+
 
 @dataclass
-class _Scout:
+class _LeadBlock:
     """A block that goes ahead alone. If a long loop never ends, that reaches the step limit many times sooner."""
 
     block: int
@@ -37,39 +39,40 @@ class _Scout:
 
 
 class Scheduler:
-    def __init__(self, batch: Batch, max_steps: int) -> None:
-        self.batch, self.segments, self.max_steps = batch, batch.program.segments, max_steps
-        self._barriers, self._warps, self._stack = Barriers(batch), Warps(batch), Stack(batch)
+    def __init__(self, program: Program, batch: Batch, max_steps: int) -> None:
+        self.program, self.batch, self.max_steps = program, batch, max_steps
+        self._barriers, self._warps = Barriers(batch), Warps(batch, program.tracks_inexact)
+        self._stack = Stack(program, batch)
         self._ready: dict[tuple[int, int], list[Array]] = {(0, 0): [np.flatnonzero(batch.alive)]}
         """By minus the depth, and position."""
         self._yielded: list[Group] = []
         self._kept_waiting: Counter[int] = Counter()
         """By the end of each loop that may be waiting: for how many rounds it has held up other threads."""
         self._steps = self._next_check = 0
-        self._scout: _Scout | None = None
-        self._next_scout = max(max_steps // 16, 2 * batch.record.proven_steps)
+        self._lead: _LeadBlock | None = None
+        self._next_lead = max(max_steps // 16, 2 * batch.state.proven_steps)
 
     def run(self, patience: float = math.inf) -> bool:
         """Whether the batch is done. It pauses once its loops have polled `patience` times with nothing changing."""
-        memory, idle = self.batch.record.memory, 0
-        while idle <= patience or self._scout:
+        memory, idle = self.batch.state.memory, 0
+        while idle <= patience or self._lead:
             changes = memory.changes
             while self._ready:
                 self._run_group(min(self._ready))
             going = [*self._release_warps(), *self._barriers.release(), *self._yielded]
-            if not going and not self._scout:
+            if not going and not self._lead:
                 self._refuse_deadlock()
                 return True
             polled = any(group.segment.polls is Poll.GRID for group in self._yielded)
             idle, self._yielded = idle + polled if memory.changes == changes else 0, []
             for group in going:
                 self._push(group.depth, group.segment.following, group.threads)
-            if self._scout and (not going or idle > PATIENCE):
-                self._recall(self._scout, has_ended=not going)
+            if self._lead and (not going or idle > PATIENCE):
+                self._recall(self._lead, has_ended=not going)
         return False
 
-    def _send_scout(self, lanes: Lanes, position: int) -> None:
-        self._scout = _Scout(lanes.threads[0] // self.batch.padded_threads, self._steps)
+    def _send_ahead(self, lanes: Lanes, position: int) -> None:
+        self._lead = _LeadBlock(lanes.threads[0] // self.batch.padded_threads, self._steps)
         lanes.hand_back()
         ready, self._ready = self._ready, {}
         self._push(lanes.depth, position, lanes.threads)
@@ -77,18 +80,18 @@ class Scheduler:
             for threads in parts:
                 self._push(-height, place, threads)
 
-    def _recall(self, scout: _Scout, has_ended: bool) -> None:
-        self._scout, self._next_scout = None, 2 * self._steps
+    def _recall(self, lead: _LeadBlock, has_ended: bool) -> None:
+        self._lead, self._next_lead = None, 2 * self._steps
         if has_ended:
-            record = self.batch.record
-            record.proven_steps = max(record.proven_steps, self._steps)
-            self._steps = self._next_check = scout.steps_before
-        for each in scout.held:
+            state = self.batch.state
+            state.proven_steps = max(state.proven_steps, self._steps)
+            self._steps = self._next_check = lead.steps_before
+        for each in lead.held:
             self._push(*each)
 
     def _push(self, depth: int, position: int, threads: Array) -> None:
-        if self._scout and not (own := threads // self.batch.padded_threads == self._scout.block).all():
-            self._scout.held.append((depth, position, threads[~own]))
+        if self._lead and not (own := threads // self.batch.padded_threads == self._lead.block).all():
+            self._lead.held.append((depth, position, threads[~own]))
             if not len(threads := threads[own]):
                 return
         self._ready.setdefault((-depth, position), []).append(threads)
@@ -96,15 +99,15 @@ class Scheduler:
     def _run_group(self, key: tuple[int, int]) -> None:
         parts, (height, position) = self._ready.pop(key), key
         threads = parts[0] if len(parts) == 1 else np.sort(np.concatenate(parts), kind="stable")
-        lanes, passes = self.batch.lanes(-height, threads), self.batch.record.passes
+        lanes, passes = self.batch.lanes(-height, threads), self.batch.state.passes
         self._steps += REGROUPING_STEPS
         while True:
-            segment = self.segments[position]
+            segment = self.program.segments[position]
             self._steps += segment.cost
             if self._steps > self._next_check and segment.instructions:
                 self._check_limits(segment, lanes)
-                if self._steps > self._next_scout and not self._scout and len(self.batch.blocks) > 1:
-                    self._send_scout(lanes, position)
+                if self._steps > self._next_lead and not self._lead and len(self.batch.blocks) > 1:
+                    self._send_ahead(lanes, position)
                     return
             passes[position] += lanes.count
             self._run_steps(segment, lanes)
@@ -159,7 +162,7 @@ class Scheduler:
                 self._branch(control.choice(lanes), segment, lanes) if control.choice else (lanes, segment.targets[0])
             )
         if isinstance(control, Leave) and control.whole_thread:
-            if self.batch.program.keeps_registers:
+            if self.program.keeps_registers:
                 lanes.hand_back()
             self.batch.alive[lanes.threads] = False
             return None
@@ -175,7 +178,7 @@ class Scheduler:
         meeting = self._barriers if isinstance(control, Barrier) else self._warps
         if not meeting.arrive(segment, lanes):
             return self._park(meeting.waiting, segment, lanes)
-        for slot in self.batch.program.dropped_after(segment.last):
+        for slot in self.program.dropped_after(segment.last):
             lanes.pop(slot, None)
         return lanes, segment.following
 
@@ -228,7 +231,59 @@ class Scheduler:
         }
         others = ", ".join(map(str, sorted(lines - {statement.line})))
         site = self.batch.site(statement, first.threads[0])
-        team = "warp" if any(first is group for group in self._warps.waiting) else "block"
-        where = f"others of its block wait at line {others}" if others else f"its {team} never sends enough threads"
+        unit = "warp" if any(first is group for group in self._warps.waiting) else "block"
+        where = f"others of its block wait at line {others}" if others else f"its {unit} never sends enough threads"
         message = f"{site.place}, {site.who}: deadlock, as {statement.instruction} waits for ever: {where}."
         raise Stop("deadlock", message, site)
+
+
+class Stack:
+    """Entering and leaving device functions. Both methods yield the threads that go on together, and where."""
+
+    def __init__(self, program: Program, batch: Batch) -> None:
+        self.program, self.batch = program, batch
+        self._callers: dict[int, np.ndarray] = {}
+        """By depth, the segment whose call each thread is in."""
+
+    def enter(self, position: int, lanes: Lanes) -> Iterator[tuple[Lanes, int]]:
+        call, depth = cast(Call, self.program.segments[position].control), lanes.depth + 1
+        if depth > MAX_CALL_DEPTH or self.program.layout.frame_end(depth) > MAX_LOCAL_BYTES:
+            limits = f"{MAX_CALL_DEPTH:,} calls or {MAX_LOCAL_BYTES >> 10} KiB"
+            raise Fault(lanes.threads[0], "stack_overflow", f"overflows its stack, whose limit is {limits}")
+        recurses = depth >= len(self.program.signatures)
+        if recurses and self.program.layout.frame_end(depth) * len(self.batch.threads) > MAX_RECURSION_BYTES:
+            raise Unsupported(f"the stacks of its recursion are over the limit of {MAX_RECURSION_BYTES >> 20} MiB")
+        if depth not in self._callers:
+            self._callers[depth] = np.zeros(len(self.batch.threads), np.int32)
+        self._callers[depth][lanes.threads] = position
+        for function, caller in self._callees(call, lanes):
+            signature, callee = self.program.signatures[function], self.batch.lanes(depth, caller.threads)
+            for actual, formal in ((call.arguments, signature.parameters), (call.results, signature.results)):
+                if [place.size for place in actual] != [place.size for place in formal]:
+                    raise Unsupported(f"its arguments or results are not those of {function.name}")
+            _pass(call.arguments, caller, signature.parameters, callee)
+            yield callee, signature.start
+
+    def _callees(self, call: Call, lanes: Lanes) -> Iterator[tuple[Function, Lanes]]:
+        if isinstance(call.callee, Function):
+            yield call.callee, lanes
+            return
+        addresses = lanes.each(call.callee(lanes))
+        for address in np.unique(addresses).tolist():
+            function = self.program.layout.function_addresses.get(address)
+            if function not in self.program.signatures or function is None or function.is_entry:
+                raise Unsupported(f"it calls {address:#x}, which is no device function that this PTX defines")
+            yield function, lanes.part(np.flatnonzero(addresses == address))
+
+    def leave(self, function: Function, lanes: Lanes) -> Iterator[tuple[Lanes, int]]:
+        sites = self._callers[lanes.depth][lanes.threads]
+        for position in np.unique(sites).tolist():
+            segment, callee = self.program.segments[position], lanes.part(np.flatnonzero(sites == position))
+            caller = self.batch.lanes(lanes.depth - 1, callee.threads)
+            _pass(self.program.signatures[function].results, callee, cast(Call, segment.control).results, caller)
+            yield caller, segment.following
+
+
+def _pass(sources: Sequence[Place], giver: Lanes, targets: Sequence[Place], taker: Lanes) -> None:
+    for source, target in zip(sources, targets, strict=True):
+        target.put(taker, *source.get(giver))

@@ -1,0 +1,1 @@
+"""Runs a decoded kernel over the threads of many blocks at once."""
