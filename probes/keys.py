@@ -110,6 +110,12 @@ def readable_by(read: Callable[[str], object]) -> AfterValidator:
     return AfterValidator(check)
 
 
+def _not_empty(text: str) -> str:
+    if not text.strip():
+        raise ValueError("it is empty. Give it a value, or leave it out.")
+    return text
+
+
 def in_any_case(choices: Iterable[str]) -> BeforeValidator:
     known = {choice.lower(): choice for choice in choices}
 
@@ -121,4 +127,5 @@ def in_any_case(choices: Iterable[str]) -> BeforeValidator:
     return BeforeValidator(read)
 
 
+NonEmpty = Annotated[str, AfterValidator(_not_empty)]
 Texts = Annotated[list[str], BeforeValidator(as_list)]

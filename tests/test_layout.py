@@ -37,7 +37,7 @@ def test_imports_point_only_down_and_each_service_has_one_owner():
 
 def test_child_scripts_need_only_numpy_and_their_runtime():
     needs = {
-        "ort/child": {"numpy", "onnxruntime"},
+        "ort/child": {"numpy", "onnx", "onnxruntime"},
         "pte/child": {"executorch", "torch"},
         "runtimes/child_loop": {"numpy"},
     }

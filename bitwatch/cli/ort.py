@@ -1,4 +1,3 @@
-import re
 from typing import Annotated
 
 import typer
@@ -82,14 +81,17 @@ def ort(
 
 
 def _numbers(option: str, settings: Many) -> dict[str, list[float]]:
+    from bitwatch.probes.keys import numbers_in
+
     parsed: dict[str, list[float]] = {}
     for setting in settings or []:
         name, _, text = setting.rpartition("=")
-        pieces = [piece.strip() for piece in re.split("[,x:]", text.strip("[]() ")) if text]
         try:
-            parsed[name] = [int(piece) if piece.lstrip("-").isdecimal() else float(piece) for piece in pieces]
+            numbers = numbers_in(text)
         except ValueError:
             name = ""
         if not name:
             raise UserError(f'{option} "{setting}" cannot be read. Write a name, =, and numbers with commas between.')
+        if parsed.setdefault(name, numbers) != numbers:
+            raise UserError(f'{option} gives "{name}" two values. Keep one of them.')
     return parsed

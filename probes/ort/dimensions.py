@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.ort.graph import Dim, Port
-from bitwatch.probes.ort.manifest import Hints
+from bitwatch.probes.ort.model import Hints
 from bitwatch.probes.ort.roles import Role, cache_axis, covers_cache, main_input, role_of, sequence_axis
 from bitwatch.probes.ort.spec import OrtSpec
 

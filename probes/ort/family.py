@@ -4,24 +4,24 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from pydantic import JsonValue
-
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
+from bitwatch.probes.files.location import local_path
+from bitwatch.probes.files.tensors import SUFFIXES
 from bitwatch.probes.ort.cell import CellRunner
-from bitwatch.probes.ort.local_files import local_files
+from bitwatch.probes.ort.graph import read_graph
+from bitwatch.probes.ort.model import MANIFEST, models_in, read_manifest
 from bitwatch.probes.ort.parts import summarize_parts
-from bitwatch.probes.ort.plan import Plan, Planner
-from bitwatch.probes.ort.replan import plan_again
-from bitwatch.probes.ort.runtime import Runtimes
-from bitwatch.probes.ort.session import start_session
+from bitwatch.probes.ort.plan import Plan, Planner, plan_again, with_ranges_listed
+from bitwatch.probes.ort.records import OrtCause, OrtDetails
+from bitwatch.probes.ort.session import OrtSession
+from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.ort.sweep import with_ranges_listed
 from bitwatch.probes.result import Result, Summary
 
 
 class OrtFamily(Family[OrtSpec]):
-    spec = OrtSpec
+    spec, details_type, cause_type = OrtSpec, OrtDetails, OrtCause
 
     def jobs(self, spec: OrtSpec, folder: Path) -> list[Job[OrtSpec]]:
         # Ranges get jobs of their own: listing them needs the package index, which the other cells may do without.
@@ -41,12 +41,12 @@ class OrtFamily(Family[OrtSpec]):
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return summarize_parts(results)
 
-    def explain(self, job: Job[OrtSpec], result: Result, context: Context, inquiry: Inquiry) -> dict[str, JsonValue]:
+    def explain(self, job: Job[OrtSpec], result: Result, context: Context, inquiry: Inquiry) -> OrtCause:
         from bitwatch.probes.ort.cause.investigation import Investigation  # most runs have nothing to explain
 
         plan = context.prepared.get(result.cell) or plan_again(job, result, context)
         investigation = Investigation(plan, job.spec, result, Runtimes(job.folder), context.scratch)
-        return investigation.run(inquiry).model_dump(mode="json")
+        return investigation.run(inquiry)
 
     def files(self, spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
         return local_files(spec, folder)
@@ -60,13 +60,35 @@ class OrtFamily(Family[OrtSpec]):
             for setup in (each for each in (plan.baseline, plan.candidate) if each.side.text not in checked):
                 checked.add(setup.side.text)
                 try:
-                    with start_session(setup, context.scratch) as session:
+                    with OrtSession(setup, context.scratch) as session:
                         session.check_provider()
                 except Failure as failure:
                     yield Check(setup.side.text, False, failure.sentence)
                 else:
                     provider = setup.side.execution_provider.name
-                    yield Check(setup.side.text, True, f"ONNX Runtime {session.version} starts on {provider}.")
+                    yield Check(setup.side.text, True, f"ONNX Runtime {session.facts['version']} starts on {provider}.")
 
 
 FAMILY = OrtFamily()
+
+
+def local_files(spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
+    models = [spec.model, *(side.model for side in (spec.baseline, *spec.candidates) if side.model)]
+    files = {written: _model_files(path) for written in models if (path := local_path(written, folder))}
+    if spec.inputs and (path := local_path(spec.inputs, folder)):
+        in_folder = [file for file in sorted(path.glob("*")) if file.suffix.lower() in SUFFIXES]
+        files[spec.inputs] = in_folder if path.is_dir() else [path]
+    return files
+
+
+def _model_files(path: Path) -> list[Path]:
+    manifest = path if path.name == MANIFEST else path / MANIFEST
+    if manifest.is_file():
+        parts = read_manifest(manifest, str(manifest)).values()
+        return [manifest, *(file for part in parts for file in _with_its_data(manifest.parent / part.filename))]
+    models = [path / name for name in models_in(path).values()] if path.is_dir() else [path]
+    return [file for model in models for file in _with_its_data(model)]
+
+
+def _with_its_data(model: Path) -> list[Path]:
+    return [model, *(model.parent / name for name in read_graph(model, str(model)).external_sizes)]

@@ -1,54 +1,54 @@
-"""The inputs of a cell: read or generated once, then written for each side with the same values."""
+"""The input cases of a cell: read or generated once, then written for each side with the same values."""
 
 import hashlib
 import json
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bitwatch.probes.cases.stored import StoredTensors, store
+import ml_dtypes
+import numpy as np
+
+from bitwatch.probes.cases.case import GENERATED, Case, Values, read_case, stream_for
+from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import UserError, listing, suggestion
-from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
-from bitwatch.probes.ort.dimensions import choose_layouts, fits
-from bitwatch.probes.ort.generate import generate
+from bitwatch.probes.ort.dimensions import SAMPLE_RATE, Layout, choose_layouts, fits
 from bitwatch.probes.ort.graph import Graph, Port
-from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.model import Hints, Model
 from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}
-
-
-@dataclass(frozen=True)
-class FeedFiles:
-    """One side's inputs on disk. The index lists, for each feed, each input's name, type and file."""
-
-    index: Path
-    sha256: str
-
-    def read(self) -> list[StoredTensors]:
-        return [StoredTensors.listed(entries, self.index.parent) for entries in json.loads(self.index.read_text())]
+MAX_GENERATED_ELEMENTS = 2**28
+UNKNOWN_VOCABULARY = 100
+_WORDS = np.array(["the", "quick", "model", "ran", "twice", "today"], dtype=object)
 
 
 @dataclass(frozen=True)
 class Feeds:
-    """One or more sets of inputs. A model with a KV cache gets two, each with a name."""
+    """A cell's cases, on disk in each side's types. A model with a KV cache gets two, each with a name."""
 
     names: list[str | None]
     shapes: list[dict[str, list[int]]]
-    baseline: FeedFiles
-    candidate: FeedFiles
+    baseline: list[StoredTensors]
+    candidate: list[StoredTensors]
     findings: list[Finding]
+
+    @property
+    def sha256(self) -> str:
+        """Of the baseline's. Their files are named by their content."""
+        index = [[each.entry(name, each.file.parent) for name, each in case.files.items()] for case in self.baseline]
+        return hashlib.sha256(json.dumps(index).encode()).hexdigest()
 
 
 def prepare_feeds(baseline: Model, candidate: Model, file: Path | None, spec: OrtSpec, scratch: Path) -> Feeds:
     graphs = baseline.graph, candidate.graph
     ports, findings = _shared_ports(*graphs)
-    feeds: dict[str | None, dict[str, Array]]
     if file:
-        feeds = {None: _read(file, ports, findings)}
+        cases = [_read(file, ports, findings)]
     else:
         needed = [port for port in ports.values() if not port.optional]
         caches = [port.name for port in needed if role_of(port) is Role.CACHE]
@@ -62,16 +62,11 @@ def prepare_feeds(baseline: Model, candidate: Model, file: Path | None, spec: Or
             findings.append(
                 Finding(kind="inputs", message="Only one side can do without its cache, so it was fed filled.")
             )
-        layouts = choose_layouts(needed, spec, baseline.hints)
-        feeds = {layout.name: generate(needed, layout, spec, baseline.hints) for layout in layouts}
-    for arrays in feeds.values():
-        # Passing through each side's type leaves values that both can hold, as for a float16 build.
-        for graph in graphs:
-            for name in arrays.keys() & graph.inputs.keys():
-                arrays[name] = _converted(arrays[name], graph.inputs[name], str(file or "the generated inputs"))
-    shapes = [{name: list(array.shape) for name, array in arrays.items()} for arrays in feeds.values()]
-    files = [_write(list(feeds.values()), graph, scratch) for graph in graphs]
-    return Feeds(list(feeds), shapes, files[0], files[1], findings)
+        cases = [_generate(needed, each, spec, baseline.hints) for each in choose_layouts(needed, spec, baseline.hints)]
+    # Passing through each side's type leaves values that both can hold, as for a float16 build.
+    cases = [_in_types_of(graphs[1], _in_types_of(graphs[0], case)) for case in cases]
+    left, right = ([_stored_for(graph, case, scratch) for case in cases] for graph in graphs)
+    return Feeds([case.name for case in cases], [case.shapes for case in cases], left, right, findings)
 
 
 def _one_side_branches(ports: Sequence[Port], graphs: Sequence[Graph]) -> bool:
@@ -116,13 +111,10 @@ def _merged(port: Port, other: Port) -> Port:
     return replace(port, shape=shape, optional=port.optional and other.optional)
 
 
-def _read(path: Path, ports: Mapping[str, Port], findings: list[Finding]) -> dict[str, Array]:
-    file = TensorFile(path)
-    arrays = dict(file)
+def _read(path: Path, ports: Mapping[str, Port], findings: list[Finding]) -> Case:
     needed = [port for port in ports.values() if not port.optional]
-    takes = f"The model takes {listing(port.described for port in needed)}."
-    if file.single and len(needed) == 1:
-        arrays = {needed[0].name: next(iter(arrays.values()))}
+    case = read_case(path, str(path), lone_name=needed[0].name if len(needed) == 1 else None)
+    arrays, takes = case.tensors, f"The model takes {listing(port.described for port in needed)}."
     for name in arrays:
         if name not in ports:
             raise UserError(f'{path}: the model has no input "{name}". {suggestion(name, ports)} {takes}')
@@ -137,7 +129,7 @@ def _read(path: Path, ports: Mapping[str, Port], findings: list[Finding]) -> dic
         if type_name(array) != ports[name].dtype:
             message = f'"{name}" was converted from {type_name(array)} to the model\'s {ports[name].dtype}.'
             findings.append(Finding(kind="inputs", message=message))
-    return arrays
+    return case
 
 
 def _converted(array: Array, port: Port, source: str) -> Array:
@@ -151,18 +143,86 @@ def _converted(array: Array, port: Port, source: str) -> Array:
     )
 
 
-def _write(feeds: Sequence[Mapping[str, Array]], graph: Graph, scratch: Path) -> FeedFiles:
-    folder = scratch / "inputs"
-    folder.mkdir(exist_ok=True)
-    index = [
-        [
-            store(_converted(arrays[name], port, "the inputs"), folder).entry(name, folder)
-            for name, port in graph.inputs.items()
-            if name in arrays
-        ]
-        for arrays in feeds
-    ]
-    text = json.dumps(index)
-    digest = hashlib.sha256(text.encode()).hexdigest()
-    (folder / f"{digest}.json").write_text(text)
-    return FeedFiles(folder / f"{digest}.json", digest)
+def _in_types_of(graph: Graph, case: Case) -> Case:
+    source = "the generated inputs" if case.origin == GENERATED else case.origin
+    own = {
+        name: _converted(case.tensors[name], port, source)
+        for name, port in graph.inputs.items()
+        if name in case.tensors
+    }
+    return replace(case, tensors={**case.tensors, **own})
+
+
+def _stored_for(graph: Graph, case: Case, scratch: Path) -> StoredTensors:
+    tensors = _in_types_of(graph, case).tensors
+    return Case({name: tensors[name] for name in graph.inputs if name in tensors}).stored(scratch)
+
+
+def _generate(ports: list[Port], layout: Layout, spec: OrtSpec, hints: Hints) -> Case:
+    """Values in a wide type of the right kind, which are then narrowed to each side's."""
+    total = sum(math.prod(max(size, 1) for size in shape) for shape in layout.shapes.values())
+    if total > MAX_GENERATED_ELEMENTS:
+        raise UserError(
+            f"the inputs would have {total:,} elements, over the limit of {MAX_GENERATED_ELEMENTS:,} for generated "
+            "ones. Set smaller dims, or give inputs in a file."
+        )
+    return Case({port.name: _values(port, layout, spec, hints) for port in ports}, name=layout.name)
+
+
+def _values(port: Port, layout: Layout, spec: OrtSpec, hints: Hints) -> Array:
+    random, shape, role = stream_for(port.name, spec.seed), layout.shapes[port.name], role_of(port)
+    if port.dtype == "string":
+        return np.asarray(_WORDS[Values(shape, (0, len(_WORDS) - 1), np.int64).draw(random)], dtype=object)
+    is_float = FORMATS[port.dtype].kind == "float"
+    if between := spec.ranges.get(port.name):
+        return (Values(shape, between) if is_float else _integers(port, *between, shape)).draw(random)
+    if (constant := _constant(role, layout, hints)) is not None:
+        return np.full(shape, constant, FORMATS[port.dtype].dtype)
+    if role is Role.POSITIONS and shape:
+        return np.broadcast_to(layout.past + np.arange(shape[-1]), shape)
+    if role is Role.WAVEFORM:
+        return Values(shape, (-0.5, 0.5)).draw(random)
+    return (Values(shape) if is_float else _integers(port, *_default_range(port, role, hints), shape)).draw(random)
+
+
+def _constant(role: Role, layout: Layout, hints: Hints) -> int | None:
+    total = layout.past + layout.sequence
+    return {
+        Role.MASK: 1,
+        Role.PADDING_MASK: 0,
+        Role.FACTOR: 1,
+        Role.USE_CACHE: int(layout.past > 0),
+        Role.LENGTH: layout.sequence,
+        Role.PAST_LENGTH: layout.past,
+        Role.TOTAL_LENGTH: total,
+        Role.LAST_POSITION: total - 1,
+        Role.SAMPLE_RATE: hints.sample_rate or SAMPLE_RATE,
+    }.get(role)
+
+
+def _default_range(port: Port, role: Role, hints: Hints) -> tuple[int, int]:
+    least, most = _type_range(port)
+    limits = [limit for limit in (port.usage.index_limit, hints.vocab_size if role is Role.TOKENS else None) if limit]
+    if limits:
+        return 0, min(most, min(limits) - 1)
+    if role in (Role.TOKEN_TYPES, Role.POSITIONS):
+        return 0, 0
+    if role is Role.TOKENS:
+        return 0, UNKNOWN_VOCABULARY - 1
+    # Bytes are pixels or quantised values. A wider integer may be a divisor or a count, so it is small and not 0.
+    return (least, most) if most < 256 else (1, 7)
+
+
+def _type_range(port: Port) -> tuple[int, int]:
+    if port.dtype == "bool":
+        return 0, 1
+    limits = ml_dtypes.iinfo(FORMATS[port.dtype].dtype)
+    return int(limits.min), int(limits.max)
+
+
+def _integers(port: Port, low: float, high: float, shape: tuple[int, ...]) -> Values:
+    least, most = _type_range(port)
+    first, last = math.ceil(low), math.floor(high)
+    if not least <= first <= last <= most:
+        raise UserError(f"the range [{low}, {high}] does not fit the input {port.described}. Correct it.")
+    return Values(shape, (first, last), np.uint64 if port.dtype == "uint64" else np.int64)

@@ -3,9 +3,8 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from pydantic import BaseModel
-
 from bitwatch.probes.errors import listing
+from bitwatch.probes.ort.records import OrtDetails
 from bitwatch.probes.ort.side import CPU
 from bitwatch.probes.result import Result, Status, Summary
 
@@ -16,37 +15,26 @@ _PLUMBING = frozenset(
 )
 
 
-class _Part(BaseModel):
-    """What the verdict reads from a result's details."""
-
-    part: str
-    candidate: str
-    provider: str = CPU
-    op_types: set[str] = set()
-    custom_op_types: set[str] = set()
-    placement: dict[str, dict[str, dict[str, int]]] = {}
-
-    @property
-    def proven(self) -> set[str]:
-        """The op types that a right answer vouches for: not those that only ever ran on another provider."""
-        placed = self.placement.get("candidate", {})
-        elsewhere = {op for provider, ops in placed.items() if provider != self.provider for op in ops}
-        return self.op_types - (elsewhere - set(placed.get(self.provider, {})))
+def _proven(part: OrtDetails) -> set[str]:
+    """The op types that a right answer vouches for: not those that only ever ran on another provider."""
+    placed = part.placement.get("candidate", {})
+    elsewhere = {op for provider, ops in placed.items() if provider != part.provider for op in ops}
+    return set(part.op_types) - (elsewhere - set(placed.get(part.provider, {})))
 
 
 def summarize_parts(results: Sequence[Result]) -> list[Summary]:
-    by_candidate: dict[str, list[tuple[Result, _Part]]] = defaultdict(list)
+    by_candidate: dict[str, list[tuple[Result, OrtDetails]]] = defaultdict(list)
     for result in results:
-        if "part" in result.details:
-            part = _Part.model_validate(result.details)
+        part = OrtDetails.read(result.details)
+        if part.candidate:
             by_candidate[part.candidate].append((result, part))
     return [_verdict(candidate, parts) for candidate, parts in by_candidate.items()]
 
 
-def _verdict(candidate: str, parts: list[tuple[Result, _Part]]) -> Summary:
+def _verdict(candidate: str, parts: list[tuple[Result, OrtDetails]]) -> Summary:
     failing = [(result, part) for result, part in parts if _symptom(result)]
     passing = [part for result, part in parts if result.status.agrees and not _symptom(result)]
-    unchecked = [part.part for result, part in parts if result.status is Status.UNVERIFIED]
+    unchecked = [part.part for result, part in parts if result.status is Status.UNVERIFIED and not _symptom(result)]
     states = [f"{part.part} {_symptom(result)}" for result, part in failing]
     if passing:
         states.append(f"{listing(part.part for part in passing)} {'agrees' if len(passing) == 1 else 'agree'}")
@@ -75,14 +63,15 @@ def _symptom(result: Result) -> str | None:
             return "is all zeros"
         return "is all NaN" if any(comparison.candidate_all_nan for comparison in wrong) else "differs"
     # The first output is the part's product. Agreeing on nothing at all vouches for no op.
-    if result.status.agrees and ((first := result.comparisons[0]).candidate_all_zero or first.candidate_all_nan):
+    first = next(iter(result.comparisons), None)
+    if first and first.status.agrees and (first.candidate_all_zero or first.candidate_all_nan):
         return f"is all {'zeros' if first.candidate_all_zero else 'NaN'} on both sides"
     return None
 
 
-def _suspects(failing: list[_Part], passing: list[_Part]) -> tuple[list[str], str]:
-    cleared = set().union(*(part.proven for part in passing))
-    shared = set.intersection(*(part.op_types for part in failing)) - cleared
+def _suspects(failing: list[OrtDetails], passing: list[OrtDetails]) -> tuple[list[str], str]:
+    cleared = set().union(*(_proven(part) for part in passing))
+    shared = set.intersection(*(set(part.op_types) for part in failing)) - cleared
     scattered = set().union(*(part.op_types for part in failing)) - cleared
     custom = set().union(*(part.custom_op_types for part in failing))
     # Sharing only plumbing is weaker evidence than each having a computing op of its own.

@@ -2,22 +2,27 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+
+from packaging.specifiers import SpecifierSet
 
 from bitwatch.probes.errors import Unavailable, UserError, suggestion, tried_once
 from bitwatch.probes.family import Context, Job
-from bitwatch.probes.files.location import Location
+from bitwatch.probes.files.location import Location, fetcher
 from bitwatch.probes.files.tensors import SUFFIXES
+from bitwatch.probes.numerics.verdict import matches
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, by_stem, list_parts, open_model
+from bitwatch.probes.ort.records import OrtDetails
 from bitwatch.probes.ort.roles import Role, role_of
-from bitwatch.probes.ort.runtime import Runtimes
 from bitwatch.probes.ort.session import Setup
-from bitwatch.probes.ort.side import Side
+from bitwatch.probes.ort.side import OLDEST_RELEASE, Runtimes, Side
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.runtimes.packages import list_releases
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class Planner:
             lambda written: list_parts(Location.in_job(job, written), context)
         )
         self._model: Callable[[Source], Model] = tried_once(lambda source: open_model(source, context))
-        self._fetch: Callable[[str], Path] = tried_once(lambda written: Location.in_job(job, written).fetch(context))
+        self._fetch = tried_once(fetcher(job, context))
 
     def plan(self) -> list[tuple[Cell, Plan | UserError]]:
         """Raises for what spoils the whole job; what spoils one cell is returned in place of its plan."""
@@ -132,7 +137,7 @@ class Planner:
         ):
             # The name may belong to a part that cannot be read, which is then unverified in any case.
             for name in getattr(spec, key) if all_opened else ():
-                if name not in known:
+                if name not in known and not (key == "output_tolerance" and any(matches(each, name) for each in known)):
                     raise UserError(f'{key}: {spec.model} has no {noun} "{name}". {suggestion(name, known)}')
         if spec.kv_cache != "both" and all_opened and not any(role_of(port) is Role.CACHE for port in ports):
             raise UserError(f"kv_cache: no input of {spec.model} is a KV cache. Remove the setting.")
@@ -149,3 +154,52 @@ class Planner:
                     f'require_on_provider: only the baseline\'s model has the op type "{op}". '
                     f"Name one that the candidate's has. {suggestion(op, sorted(candidate.op_counts))}"
                 )
+
+
+def with_ranges_listed(job: Job[OrtSpec]) -> Job[OrtSpec]:
+    """A release that another candidate of the probe already names is not run twice."""
+    spec = job.spec
+    ranges = [side for side in spec.candidates if side.is_range and side.cell_name in job.cells]
+    if not ranges:
+        return job
+    named = {side.cell_name for side in spec.candidates}
+    sides = {side.cell_name: side for each in ranges for side in _last_patches(each) if side.cell_name not in named}
+    if not sides:
+        raise UserError(f"the range {ranges[0].version} adds no release to the other candidates. Remove or widen it.")
+    return replace(job, spec=spec.model_copy(update={"candidates": list(sides.values())}), cells=tuple(sides))
+
+
+def _last_patches(side: Side) -> list[Side]:
+    package = side.execution_provider.package.name
+    releases = list_releases(package, SpecifierSet(f"{side.version},>={OLDEST_RELEASE}"), last_patches=True)
+    if not releases:
+        raise UserError(f"the range {side.version} holds no release of {package} from {OLDEST_RELEASE} on. Widen it.")
+    return [side.at_release(release) for release in releases]
+
+
+def plan_again(job: Job[OrtSpec], result: Result, context: Context) -> Plan:
+    """With the very releases, model and inputs of the result: another's cause would be no explanation of it."""
+    job, facts = with_ranges_listed(job), result.facts
+    name = OrtDetails.read(result.details).candidate or result.cell
+    pinned = {
+        "baseline": _pinned(job.spec.baseline, facts.get("baseline_version")),
+        # The others stay, since a probe's settings may name an input that only their model has.
+        "candidates": [
+            _pinned(side, facts.get("candidate_version")) if side.cell_name == name else side
+            for side in job.spec.candidates
+        ],
+    }
+    planned = Planner(replace(job, spec=job.spec.model_copy(update=pinned), cells=(name,)), context).plan()
+    plan = next((plan for cell, plan in planned if cell.name == result.cell), None)
+    if isinstance(plan, UserError):
+        raise plan
+    then = facts["model_sha256"], facts.get("candidate_model_sha256", facts["model_sha256"]), facts["inputs_sha256"]
+    if plan is None or then != (plan.baseline.model.sha256, plan.candidate.model.sha256, plan.feeds.sha256):
+        raise Unavailable("the model, its inputs or the published releases have changed since the cell ran.")
+    return plan
+
+
+def _pinned(side: Side, version: str | None) -> Side:
+    if side.version != "latest" or version is None:
+        return side
+    return side.model_copy(update={"version": version, "name": side.cell_name})

@@ -1,28 +1,30 @@
-"""An ONNX Runtime session in a child process, as the parent sees it."""
+"""ONNX Runtime in a child process, and one run of a side for its outputs and its profile."""
 
 import contextlib
-import math
+import dataclasses
+import functools
+import hashlib
 import re
-from collections.abc import Iterator
-from dataclasses import dataclass
+import tempfile
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import onnx
 from packaging.version import Version
 
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure, Unavailable, listing, one_line
-from bitwatch.probes.ort.feeds import FeedFiles
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.profile import Placement, Profile, read_profile
 from bitwatch.probes.ort.side import CPU, Side
-from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.rpc import ask, start_child, starting
-from bitwatch.probes.runtimes.session import is_release
+from bitwatch.probes.runtimes.session import Build, Session
 
 SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
+ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # for numpy, whose idle threads would spin
 NO_SPINNING = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}
 
 # The first release to load each IR version and opset.
@@ -47,7 +49,7 @@ class Setup:
     side: Side
     runtime: Runtime | Unavailable
     model: Model
-    feeds: FeedFiles
+    cases: Sequence[StoredTensors]
     seed: int
     timeout: float
 
@@ -65,98 +67,67 @@ class Variant:
 
 
 @contextlib.contextmanager
-def start_session(setup: Setup, scratch: Path) -> Iterator["Session"]:
-    runtime, child = start_child(SCRIPT, setup.role, setup.runtime, {"OPENBLAS_NUM_THREADS": "1"})
-    with child:
-        yield Session(setup, runtime, child, scratch)
-
-
-@contextlib.contextmanager
-def timed_session(setup: Setup, feed: int, scratch: Path) -> Iterator["Session"]:
-    with start_session(setup, scratch) as session:
+def timed_session(setup: Setup, scratch: Path) -> Iterator["OrtSession"]:
+    """On the last case, which for a model with a KV cache is the filled one."""
+    with OrtSession(setup, scratch) as session:
         session.load(profile=None)
-        session.feed(feed)
+        session.feed(setup.cases[-1])
         yield session
 
 
-class Session:
-    """Every method raises Failure."""
+class OrtSession(Session):
+    def __init__(self, setup: Setup, scratch: Path) -> None:
+        super().__init__(SCRIPT, setup.role, setup.runtime, setup.timeout, scratch, ONE_THREAD)
+        self._setup, self._provider, self._log_start = setup, setup.side.execution_provider, 0
+        self.facts: dict[str, str] = {}
 
-    def __init__(self, setup: Setup, runtime: Runtime, child: Child, scratch: Path) -> None:
-        self._setup, self._runtime, self._child, self._scratch = setup, runtime, child, scratch
-        self._provider = setup.side.execution_provider
-        self.load_ms, self.timeout = math.nan, setup.timeout
-        self._log_start = 0
-        with starting(runtime.command[0], runtime.remedy):
-            hello = self._ask("importing onnxruntime", "hello", cuda=self._provider.pool == "cuda")
-        self.version: str = hello["version"]
-        self.location: str = hello["location"]
-        self.build_info: str = hello["build_info"]
-        self.available_providers: list[str] = hello["available_providers"]
+    def prepare(self) -> None:
+        hello = self.hello("importing onnxruntime", cuda=self._provider.pool == "cuda")
+        version, providers = hello["version"], hello["available_providers"]
+        self.facts = {
+            "version": version,
+            "build_info": hello["build_info"],
+            "available_providers": ", ".join(providers),
+        }
+        self.check_release(version)
+        if self._provider.name not in providers:
+            raise self.unavailable(
+                f"cannot use {self._provider.name}: this build has only {listing(providers)}. "
+                "Name a build that has it with python=PATH."
+            )
 
     def load(self, profile: Path | None) -> None:
         """Load the model: with a profile for checking, or without one and without spinning threads for timing."""
-        self._check_runtime()
         try:
             self.load_ms = self.open(Variant(self._setup.model.path), profile)
         except Failure as failure:
             if failure.kind != "raised":
                 raise
             if _TOO_NEW.search(failure.message):
-                raise self._unavailable(_too_old(self.version, self._setup.model.graph)) from None
-            self._check_provider_starts()
+                raise self.unavailable(_too_old(self.facts["version"], self._setup.model.graph)) from None
+            self.check_provider()
             raise
-
-    def check_provider(self) -> None:
-        """Raises unless the build is the one asked for, and its provider starts."""
-        self._check_runtime()
-        self._check_provider_starts()
-
-    def feed(self, number: int, index: Path | None = None) -> None:
-        self._ask("reading its inputs", "feed", index=str(index or self._setup.feeds.index), number=number)
-
-    def run(self, folder: Path) -> StoredTensors:
-        folder.mkdir()
-        return StoredTensors.listed(self._ask("running the model", "run", folder=str(folder))["outputs"], folder)
 
     def output_types(self) -> dict[str, tuple[str, list[int | str | None]]]:
         """As ONNX Runtime infers them, such as `("tensor(float)", ["batch", 4])`. An unknown rank reads as none."""
-        return {name: (kind, shape) for name, kind, shape in self._ask("listing its outputs", "outputs")["outputs"]}
+        return {name: (kind, shape) for name, kind, shape in self.ask("listing its outputs", "outputs")["outputs"]}
 
     def log_since_load(self) -> str:
-        return self._child.log_from(self._log_start)
-
-    def time_calls(self, count: int) -> list[float]:
-        return list(self._ask("running the model again", "time_calls", count=count)["ms"])
-
-    def peak_memory_mb(self) -> float:
-        return float(self._ask("reporting its memory", "peak_memory")["mb"])
+        return self.child.log_from(self._log_start)
 
     def end_profile(self) -> Path:
-        return Path(self._ask("writing its profile", "end_profile")["path"])
+        return Path(self.ask("writing its profile", "end_profile")["path"])
 
     def release(self) -> None:
-        self._ask("releasing its session", "release")
-
-    def _check_runtime(self) -> None:
-        if (wanted := self._runtime.release) and not is_release(self.version, wanted):
-            raise self._unavailable(
-                f"should be release {wanted}, but {self._runtime.command[0]} holds {self.version}. "
-                + self._runtime.remedy
-            )
-        if self._provider.name not in self.available_providers:
-            raise self._unavailable(
-                f"cannot use {self._provider.name}: this build has only {listing(self.available_providers)}. "
-                "Name a build that has it with python=PATH."
-            )
+        self.ask("releasing its session", "release")
 
     def open(self, variant: Variant, profile: Path | None = None) -> float:
         """Load any model, without `load`'s search for the reason of a failure. Returns the milliseconds it took."""
-        side, self._log_start = self._setup.side, self._child.log_size()
+        side, self._log_start = self._setup.side, self.child.log_size()
         settings = side.session_settings | ({} if profile else NO_SPINNING)
         if variant.only_to_inspect:
             settings["session.disable_prepacking"] = "1"
-        reply = self._ask(
+        reply = self.ask(
             "loading the model",
             "load",
             model=str(variant.model),
@@ -168,35 +139,29 @@ class Session:
             profile=profile and str(profile),
         )
         if self._provider.name not in reply["providers"] and not variant.only_to_inspect:
-            said = one_line(self._child.log_tail()[-500:], 500)
-            raise self._unavailable(
+            said = one_line(self.child.log_tail()[-500:], 500)
+            raise self.unavailable(
                 f"cannot use {self._provider.name}: ONNX Runtime fell back to {listing(reply['providers'])}. "
                 f"Check the device and its libraries. It said: {said or 'nothing'}"
             )
         return float(reply["load_ms"])
 
-    def _check_provider_starts(self) -> None:
+    def check_provider(self) -> None:
         """Tell a provider that cannot start at all from one that fails on this model, by giving it a trivial one."""
         x, y = (onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 4]) for name in "xy")
         graph = onnx.helper.make_graph([onnx.helper.make_node("Relu", ["x"], ["y"])], "trivial", [x], [y])
-        path = self._scratch / "trivial.onnx"
+        path = self.scratch / "trivial.onnx"
         onnx.save(onnx.helper.make_model(graph, ir_version=7, opset_imports=[onnx.helper.make_opsetid("", 13)]), path)
         try:
             self.open(Variant(path))
         except Failure as failure:
             if failure.kind == "raised":
-                raise self._unavailable(
+                raise self.unavailable(
                     f"cannot use {self._provider.name}, which fails on any model. Check the device, its libraries "
                     f"and the side's settings. It {failure.message}"
                 ) from None
             if failure.kind == "unavailable":
                 raise
-
-    def _ask(self, doing: str, action: str, **arguments: object) -> dict[str, Any]:
-        return ask(self._child, self._setup.role, doing, {"action": action, **arguments}, self.timeout)
-
-    def _unavailable(self, message: str) -> Failure:
-        return Failure(self._setup.role, "unavailable", message, None, self._child.log_tail())
 
 
 def _too_old(version: str, graph: Graph) -> str:
@@ -209,3 +174,53 @@ def _too_old(version: str, graph: Graph) -> str:
         f"is ONNX Runtime {version}, which is too old for this model's opset {graph.opset} and IR version "
         f"{graph.ir_version}. Use {newer}, or export the model with a lower opset and IR version."
     )
+
+
+@dataclass
+class SideRun:
+    setup: Setup
+    folder: Path
+    outcomes: list[StoredTensors | Failure] = field(default_factory=list)
+    """One for each case."""
+    facts: dict[str, str] = field(default_factory=dict)
+    profile: Profile | None = None
+    build: Build | None = None
+
+    @functools.cached_property
+    def fingerprint(self) -> str | None:
+        hashes = [outcome.sha256() for outcome in self.outcomes if not isinstance(outcome, Failure)]
+        return hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes else None
+
+    def discard_outputs(self) -> None:
+        for outcome in self.outcomes:
+            for stored in () if isinstance(outcome, Failure) else outcome.files.values():
+                stored.file.unlink()
+
+    @property
+    def placement(self) -> Placement | None:
+        provider = self.setup.side.execution_provider.name
+        return Placement(provider, self.profile.nodes, self.setup.model.graph) if self.profile else None
+
+
+def run_side(setup: Setup, scratch: Path) -> SideRun:
+    """Once, in a fresh process."""
+    run = SideRun(setup, Path(tempfile.mkdtemp(dir=scratch)))
+    session = OrtSession(setup, run.folder)
+    try:
+        with session:
+            session.load(profile=run.folder / "profile")
+            run.outcomes = [session.outputs_for(case) for case in setup.cases]
+            if not isinstance(run.outcomes[-1], Failure):
+                session.time_calls(1)  # a warm call, for the time by op
+            run.profile = read_profile(session.end_profile())
+            session.release()
+    except Failure as failure:
+        # Outputs from a process that then failed are not trusted, and have no profile to say who computed them.
+        run.outcomes = [failure] * len(setup.cases)
+    run.facts, run.build = session.facts, session.build
+    if (placement := run.placement) and placement.provider != CPU and not placement.ran_a_node:
+        idle = Failure(setup.role, "unavailable", f"ran no node on {placement.provider}")
+        if placement.fell_back:
+            idle = dataclasses.replace(idle, message=f"{idle.message}: {placement.fallback_in_words()}")
+        run.outcomes = [outcome if isinstance(outcome, Failure) else idle for outcome in run.outcomes]
+    return run

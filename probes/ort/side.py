@@ -1,16 +1,21 @@
 """One side of a cell: a release or a build of ONNX Runtime, and how its session is set up."""
 
 import re
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal, Self
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion, Version
+from packaging.version import Version
 from pydantic import PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
 
-from bitwatch.probes.errors import one_line, suggestion
+from bitwatch.probes.errors import Unavailable, one_line, suggestion, tried_once
 from bitwatch.probes.family import MAX_NAME_LENGTH, Name
-from bitwatch.probes.keys import Strict
+from bitwatch.probes.keys import NonEmpty, Strict
+from bitwatch.probes.runtimes import sides
+from bitwatch.probes.runtimes.environments import Environment, Runtime
+from bitwatch.probes.runtimes.machine import has_cuda_driver
 
 OLDEST_RELEASE = Version("1.15")
 CPU = "CPUExecutionProvider"
@@ -19,12 +24,28 @@ TENSORRT = "TensorrtExecutionProvider"
 OPENVINO = "OpenVINOExecutionProvider"
 
 Setting = str | int | float | bool
+FIRST_WITH_NUMPY_2 = Version("1.19")  # earlier releases import under numpy 2, and then segfault
+FIRST_WITH_CUDA_EXTRAS = Version("1.21")
+
+
+@dataclass(frozen=True)
+class OrtPackage(sides.Package):
+    usual: str = "1.20.1"
+    oldest: str = str(OLDEST_RELEASE)
+
+    def environment(self, release: Version, side: sides.Side, also: Sequence[str]) -> Environment:
+        with_cuda = self.name == "onnxruntime-gpu" and release >= FIRST_WITH_CUDA_EXTRAS
+        companions = ("numpy<2",) if release < FIRST_WITH_NUMPY_2 else ()
+        return Environment(self.name, release, ("cuda", "cudnn") if with_cuda else (), companions)
+
+
+_ON_CPU = OrtPackage("onnxruntime")
 
 
 @dataclass(frozen=True)
 class Provider:
     name: str
-    package: str = "onnxruntime"
+    package: OrtPackage = _ON_CPU
     pool: str = "cpu"
     backstops: tuple[str, ...] = (CPU,)
     """Where the nodes that it does not take are sent."""
@@ -32,10 +53,10 @@ class Provider:
 
 PROVIDERS = {
     "cpu": Provider(CPU, backstops=()),
-    "cuda": Provider(CUDA, "onnxruntime-gpu", "cuda"),
-    "tensorrt": Provider(TENSORRT, "onnxruntime-gpu", "cuda", (CUDA, CPU)),
-    "openvino": Provider(OPENVINO, "onnxruntime-openvino"),
-    "webgpu": Provider("WebGpuExecutionProvider", "onnxruntime-webgpu"),
+    "cuda": Provider(CUDA, OrtPackage("onnxruntime-gpu"), "cuda"),
+    "tensorrt": Provider(TENSORRT, OrtPackage("onnxruntime-gpu"), "cuda", (CUDA, CPU)),
+    "openvino": Provider(OPENVINO, OrtPackage("onnxruntime-openvino")),
+    "webgpu": Provider("WebGpuExecutionProvider", OrtPackage("onnxruntime-webgpu")),
 }
 
 # SessionOptions' attributes. Every other session setting is a config entry, whose names all have a dot.
@@ -57,8 +78,8 @@ class Side(Strict):
     version: str = "installed"
     provider: str = "cpu"
     opt: Literal["off", "basic", "extended", "all"] = "all"
-    python: str | None = None
-    model: str | None = None
+    python: NonEmpty | None = None
+    model: NonEmpty | None = None
     name: Name | None = None
     provider_options: dict[str, Setting] = {}
     session: dict[str, Setting] = {}
@@ -68,7 +89,7 @@ class Side(Strict):
     @classmethod
     def _from_text(cls, data: Any, build: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(data, str):
-            side = build(_split(data))
+            side = build(sides.split_side(data, _TEXT_KEYS))
             side._written = data.strip()
             return side
         if not isinstance(data, dict | cls):
@@ -78,26 +99,15 @@ class Side(Strict):
     @field_validator("version")
     @classmethod
     def _known_version(cls, version: str) -> str:
-        if version.lower() in ("latest", "installed"):
-            return version.lower()
-        if version.startswith(_RANGE_SIGNS):
-            try:
-                SpecifierSet(version)
-            except InvalidSpecifier:
-                raise ValueError(
-                    f'"{one_line(version, 80)}" is not a range. Write one such as >=1.20 or >=1.20,<1.25.'
-                ) from None
-            return version
+        if not version.startswith(_RANGE_SIGNS):
+            return _ON_CPU.version(version)
         try:
-            release = Version(version)
-        except InvalidVersion:
+            SpecifierSet(version)
+        except InvalidSpecifier:
             raise ValueError(
-                f'"{one_line(version, 80)}" is not a version. Write a release such as 1.20.1, latest or installed, '
-                "then any settings as ,key=value."
+                f'"{one_line(version, 80)}" is not a range. Write one such as >=1.20 or >=1.20,<1.25.'
             ) from None
-        if release < OLDEST_RELEASE:
-            raise ValueError(f"{version} is too old. Use release {OLDEST_RELEASE} or a later one.")
-        return str(release)
+        return version
 
     @field_validator("provider")
     @classmethod
@@ -136,8 +146,7 @@ class Side(Strict):
     def _names_one_runtime(self) -> Self:
         if "version" not in self.model_fields_set and not self.python:
             raise ValueError("a side needs a version (such as 1.20.1, latest or installed) or python=PATH.")
-        if self.python and self.version == "latest":
-            raise ValueError("python=PATH runs the build in that interpreter. Write installed in place of latest.")
+        sides.Side(self.version, self.python)
         if self.python and self.is_range:
             raise ValueError("python=PATH runs one build, so it cannot go with a range of releases. Remove one.")
         if self.provider_options and self.provider == "cpu":
@@ -197,21 +206,6 @@ class Side(Strict):
         return [f"{key}={value}" for key, value in (changed | self.provider_options | self.session).items()]
 
 
-def _split(text: str) -> dict[str, str]:
-    fields: dict[str, str] = {}
-    # Only a comma that comes before a key divides, so a path may hold commas.
-    for position, piece in enumerate(re.split(r",(?=\s*[\w.-]+\s*=)", text.strip().removesuffix(","))):
-        key, equals, value = (part.strip() for part in piece.partition("="))
-        if position == 0 and not (equals and key.isidentifier()):
-            key, value = "version", piece.strip()
-        elif key not in _TEXT_KEYS:
-            raise ValueError(f'unknown key "{key}" in the side "{one_line(text, 120)}". {suggestion(key, _TEXT_KEYS)}')
-        if key in fields or not value:
-            raise ValueError(f'the side "{one_line(text, 120)}" needs exactly one value for {key}.')
-        fields[key] = value
-    return fields
-
-
 def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     """TOML reads an unquoted `session.disable_prepacking` as nested tables."""
     flat: dict[str, Any] = {}
@@ -220,3 +214,27 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
             raise ValueError(f'"{prefix}{key}" must be text, a number, true or false.')
         flat |= _flatten(value, f"{prefix}{key}.") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+class Runtimes:
+    """Resolves sides for one job, in which `latest` means one release throughout."""
+
+    def __init__(self, folder: Path) -> None:
+        self._latest = tried_once(OrtPackage.latest)
+        self._runtime: Callable[[tuple[OrtPackage, sides.Side]], Runtime] = tried_once(
+            lambda wanted: wanted[0].runtime(wanted[1], folder)
+        )
+
+    def latest(self, side: Side) -> Version:
+        return self._latest(side.execution_provider.package)
+
+    def resolve(self, side: Side) -> Runtime:
+        provider, build = side.execution_provider, sides.Side(side.version, side.python)
+        if build.is_published and provider.pool == "cuda" and not has_cuda_driver():
+            raise Unavailable(
+                f"{provider.name} is not available: this machine has no NVIDIA GPU driver (libcuda.so.1). "
+                "Run the probe on a machine with a CUDA GPU."
+            )
+        if side.version == sides.LATEST:
+            build = sides.Side(str(self.latest(side)))
+        return self._runtime((provider.package, build))

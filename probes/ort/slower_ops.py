@@ -5,12 +5,11 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from pydantic import BaseModel
-
 from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
-from bitwatch.probes.ort.session import start_session
+from bitwatch.probes.ort.records import SlowerOp
+from bitwatch.probes.ort.session import OrtSession
 from bitwatch.probes.runtimes.host_lock import host_lock
 
 LEAST_CALLS, MOST_CALLS, SECONDS = 5, 31, 1.0
@@ -18,21 +17,13 @@ LEAST_SHARE = 0.1
 """Of all the growth. An op or node that adds less is not named."""
 
 
-class SlowerOp(BaseModel):
-    op: str
-    baseline_ms: float
-    candidate_ms: float
-    nodes: list[str]
-    """Those of the model's own nodes that grew most."""
-
-
 def profile_both(plan: Plan, scratch: Path, call_ms: float) -> list[Profile]:
     """The sides take turns, as in timing, so that a busy moment does not land on one side's ops."""
     calls = max(LEAST_CALLS, min(MOST_CALLS, int(1000 * SECONDS / call_ms)))
-    with host_lock(), start_session(plan.baseline, scratch) as left, start_session(plan.candidate, scratch) as right:
-        for role, session in (("baseline", left), ("candidate", right)):
-            session.load(profile=scratch / f"timed-{role}")
-            session.feed(len(plan.feeds.names) - 1)
+    with host_lock(), OrtSession(plan.baseline, scratch) as left, OrtSession(plan.candidate, scratch) as right:
+        for setup, session in ((plan.baseline, left), (plan.candidate, right)):
+            session.load(profile=scratch / f"timed-{setup.role}")
+            session.feed(setup.cases[-1])
         for _ in range(calls + 1):
             for session in (left, right):
                 session.time_calls(1)

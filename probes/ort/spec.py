@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from bitwatch.probes.family import Name, ProbeSpec
-from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.keys import NonEmpty, Texts, as_list, as_sizes
+from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.timing import TimingKeys
 
@@ -35,24 +36,17 @@ Size = Annotated[int, Field(ge=0)]
 Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)]
 
 
-class OrtSpec(TimingKeys, ProbeSpec):
+class OrtSpec(ToleranceKeys, TimingKeys, ProbeSpec):
     model: str
     baseline: Annotated[Side, AfterValidator(_one_release)]
-    candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
+    candidates: Annotated[list[Side], Field(min_length=1), BeforeValidator(as_list), AfterValidator(_distinct_cells)]
     pool: Name | None = None
 
-    inputs: str | None = None
+    inputs: NonEmpty | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
     dims: dict[str, Size] = {}
-    shapes: dict[str, list[Size]] = {}
+    shapes: dict[str, Annotated[list[Size], BeforeValidator(as_sizes)]] = {}
     ranges: dict[str, Range] = {}
     kv_cache: Literal["both", "empty", "filled"] = "both"
 
-    tolerance: Tolerance = Tolerance()
-    output_tolerance: dict[str, Tolerance] = {}
-    require_on_provider: list[str] = []
-
-    def tolerance_for(self, output: str) -> Tolerance:
-        """An element of a sequence or map, such as `scores[0]`, takes the tolerance of its output."""
-        own = self.output_tolerance.get(output) or self.output_tolerance.get(output.rpartition("[")[0])
-        return own or self.tolerance
+    require_on_provider: Texts = []

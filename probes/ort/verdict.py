@@ -1,16 +1,18 @@
-"""From two sides' runs to a cell's status."""
+"""From two sides' runs to a cell's status, and what may explain it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
-from bitwatch.probes.errors import Failure
-from bitwatch.probes.numerics.compare import compare_named, overall
-from bitwatch.probes.numerics.findings import tensor_findings
-from bitwatch.probes.numerics.verdict import Verdict, judge_failure, worst
-from bitwatch.probes.ort.side_run import SideRun
+from bitwatch.probes.errors import Failure, listing
+from bitwatch.probes.numerics.verdict import Verdict, judge_cases
+from bitwatch.probes.ort.graph import Graph
+from bitwatch.probes.ort.profile import uses_tf32
+from bitwatch.probes.ort.session import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.ort.tf32 import uses_tf32
 from bitwatch.probes.result import Comparison, Finding, Status
-from bitwatch.probes.runtimes.interpreters import comes_from_pythonpath
+from bitwatch.probes.runtimes.session import one_build_by_accident
+
+_QUANTISERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
+_QUANTISED_WEIGHTS = frozenset({"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
 
 
 def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str | None], spec: OrtSpec) -> Verdict:
@@ -29,31 +31,12 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
                 Finding(kind="tf32", message=f"{message} CUDA's provider option use_tf32 = 0 turns it off.")
             )
 
-    comparisons: list[Comparison] = []
-    verdicts = []
-    for name, left, right in zip(feed_names, baseline.outcomes, candidate.outcomes, strict=True):
-        if isinstance(left, Failure) or isinstance(right, Failure):
-            verdict = judge_failure(left, right, _remedy(baseline, feed_names))
-            if name and _varies(baseline, candidate):
-                verdict.reason = f"With the {name}: {verdict.reason}"
-            verdicts.append(verdict)
-        else:
-            found = compare_named(left, right, spec.tolerance_for, tf32)
-            comparisons += [comparison.model_copy(update={"feed": name}) for comparison in found]
-    if comparisons or not verdicts:
-        verdicts.append(Verdict(*overall(comparisons, "output")))
-
-    verdict = worst(verdicts)
-    verdict.comparisons = comparisons
-    verdict.findings += findings + tensor_findings(comparisons)
-    if unmet and comparisons and verdict.status is not Status.CRASH:
+    remedy = _remedy(baseline, feed_names)
+    verdict = judge_cases(feed_names, baseline.outcomes, candidate.outcomes, spec.tolerance_for, remedy, tf32)
+    verdict.findings += findings
+    if unmet and verdict.comparisons and verdict.status is not Status.CRASH:
         verdict.overrule(Status.UNVERIFIED, f"require_on_provider is not met: {'; '.join(unmet)}.")
-    if verdict.status.agrees and _one_build_by_accident(baseline, candidate):
-        verdict.overrule(
-            Status.UNVERIFIED,
-            f"PYTHONPATH made both sides' interpreters load the same build, {baseline.location}. "
-            "Unset it, or set it in a script that only one side names with python=.",
-        )
+    verdict.withhold_pass(one_build_by_accident(baseline.build, candidate.build))
     return verdict
 
 
@@ -65,12 +48,31 @@ def _remedy(baseline: SideRun, feed_names: Sequence[str | None]) -> str:
     return "check the inputs, or set dims, shapes or ranges for generated ones."
 
 
-def _one_build_by_accident(baseline: SideRun, candidate: SideRun) -> bool:
-    if baseline.location is None or baseline.location != candidate.location:
-        return False
-    return baseline.setup.side.python != candidate.setup.side.python and comes_from_pythonpath(baseline.location)
+def advice(baseline: Graph, candidate: Graph, comparisons: Sequence[Comparison]) -> Iterator[Finding]:
+    wrong = [each for each in comparisons if each.status is Status.MISMATCH]
+    lost, new = (
+        [name for name in one.outputs if name not in other.outputs]
+        for one, other in ((baseline, candidate), (candidate, baseline))
+    )
+    if wrong and lost and new:
+        yield Finding(
+            kind="outputs",
+            message=f"Outputs are paired by name. Only the baseline has {listing(lost, 4)}, and only the candidate has "
+            f"{listing(new, 4)}. If those are the same, export both with the same output names.",
+        )
+    cosines = [each.cosine for each in wrong if each.cosine is not None]
+    if cosines and (why := _quantisation(baseline, candidate)):
+        yield Finding(
+            kind="quantised",
+            message=f"{why} The least cosine here is {min(cosines):.6f}. Check with real inputs, and set min_cosine "
+            "(--min-cosine) to what you can accept.",
+        )
 
 
-def _varies(*runs: SideRun) -> bool:
-    """Whether the feeds fared differently, so that naming one says something."""
-    return any(len({each.message if isinstance(each, Failure) else None for each in run.outcomes}) > 1 for run in runs)
+def _quantisation(*graphs: Graph) -> str | None:
+    quantised = [not (_QUANTISERS | _QUANTISED_WEIGHTS).isdisjoint(graph.op_counts) for graph in graphs]
+    if quantised[0] != quantised[1]:
+        return f"Only the {'baseline' if quantised[0] else 'candidate'}'s model is quantised, so it is bound to differ."
+    if any(not _QUANTISERS.isdisjoint(graph.op_counts) for graph in graphs):
+        return "The model quantises activations, which can magnify a last bit into a whole step, layer after layer."
+    return None

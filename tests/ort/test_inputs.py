@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,8 +8,7 @@ from bitwatch.probes.family import Context
 from bitwatch.probes.files.location import Location
 from bitwatch.probes.keys import parse
 from bitwatch.probes.ort.feeds import prepare_feeds
-from bitwatch.probes.ort.manifest import Hints
-from bitwatch.probes.ort.model import Source, open_model
+from bitwatch.probes.ort.model import Hints, Source, open_model
 from bitwatch.probes.ort.spec import OrtSpec
 
 from support import PARTS, RECENT, cli, findings, one_cell, save_model, strict_json
@@ -27,13 +25,8 @@ def generated(inputs, body="", initializers=None, hints=None, other=None, **sett
     )
     feeds = prepare_feeds(*models, None, spec, Path())
 
-    def read(index):
-        return {
-            name: {e["name"]: np.fromfile(index.parent / e["file"], e["dtype"]).reshape(e["shape"]) for e in entries}
-            for name, entries in zip(feeds.names, json.loads(index.read_text()), strict=True)
-        }
-
-    return (read(feeds.baseline.index), read(feeds.candidate.index)) if other else read(feeds.baseline.index)
+    left, right = (dict(zip(feeds.names, map(dict, side), strict=True)) for side in (feeds.baseline, feeds.candidate))
+    return (left, right) if other else left
 
 
 def shapes(feed):

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 from bitwatch import UserError, compare_ort
-from bitwatch.probes.ort.local_files import local_files
+from bitwatch.probes.ort.family import local_files
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.tracking.store.client import Store
 

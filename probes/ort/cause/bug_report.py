@@ -8,15 +8,15 @@ from pathlib import Path
 import onnx
 
 from bitwatch.probes.errors import listing, markdown_text, one_line
-from bitwatch.probes.ort.cause.record import Cause
 from bitwatch.probes.ort.cause.wording import SYMPTOMS, findings_in_words
+from bitwatch.probes.ort.records import OrtCause
 from bitwatch.probes.ort.side import Side
 
 MOST_NODES_SHOWN = 60
 
 
 def write_bug_report(
-    folder: Path, cause: Cause, sides: Sequence[Side], versions: Sequence[str], outputs: Sequence[str]
+    folder: Path, cause: OrtCause, sides: Sequence[Side], versions: Sequence[str], outputs: Sequence[str]
 ) -> None:
     """`outputs` is what the script printed on each side. Nothing here names a path of the user's."""
     blamed = int(cause.looks_wrong != "baseline")
@@ -43,7 +43,7 @@ def write_bug_report(
         ("baseline", "candidate"), sides, versions, [*outputs, "", ""], strict=False
     ):
         numpy = '"numpy<2"' if re.match(r"1\.1[5-8]\.", release) else "numpy"
-        install = f"pip install {numpy} {each.execution_provider.package}=={release}"
+        install = f"pip install {numpy} {each.execution_provider.package.name}=={release}"
         first = f"# with our own build of {release}" if each.python else install
         lines += _fenced(f"$ {first}\n$ python reproduce.py {role}\n{output}")
     facts = {

@@ -12,25 +12,21 @@ from packaging.version import InvalidVersion, Version
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Inquiry, reproducer_folder
 from bitwatch.probes.ort.cause.bug_report import write_bug_report
-from bitwatch.probes.ort.cause.cures import Cures
-from bitwatch.probes.ort.cause.cutting_down import SMALL, Place
 from bitwatch.probes.ort.cause.depth import error_by_depth
-from bitwatch.probes.ort.cause.effects import Effects
 from bitwatch.probes.ort.cause.faults import CRASHES, WRONG_NUMBERS, Judge, behaves_alike, worst
-from bitwatch.probes.ort.cause.locate import Locator
-from bitwatch.probes.ort.cause.opinions import ROLES, Witnesses, side_that_looks_wrong
-from bitwatch.probes.ort.cause.record import Cause, Release, Role
+from bitwatch.probes.ort.cause.locate import Effects, Locator
+from bitwatch.probes.ort.cause.oracles import ROLES, Oracles, side_that_looks_wrong
 from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
-from bitwatch.probes.ort.cause.release_checks import OutputCheck, SpeedCheck
-from bitwatch.probes.ort.cause.releases import History
+from bitwatch.probes.ort.cause.reduction import SMALL, Place
+from bitwatch.probes.ort.cause.releases import History, OutputCheck, SpeedCheck
 from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_reproducer
 from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.cause.trials import Subject, Trials
 from bitwatch.probes.ort.cause.wording import findings_in_words
+from bitwatch.probes.ort.cause.workarounds import Workarounds
 from bitwatch.probes.ort.plan import Plan
-from bitwatch.probes.ort.runtime import Runtimes
-from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS
-from bitwatch.probes.ort.slower_ops import SlowerOp
+from bitwatch.probes.ort.records import OrtCause, OrtDetails, Release, Role
+from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS, Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.packages import list_releases
@@ -46,12 +42,12 @@ class Investigation:
         self._judge = Judge(spec.tolerance_for, any(finding.kind == "tf32" for finding in result.findings))
         self._versions = [result.facts.get(f"{role}_version", "unknown") for role in ROLES]
         self._runners = [Runner(setup, scratch) for setup in (plan.baseline, plan.candidate)]
-        self._cause = Cause(two_models=plan.baseline.model.sha256 != plan.candidate.model.sha256)
+        self._cause = OrtCause(two_models=plan.baseline.model.sha256 != plan.candidate.model.sha256)
         self._exhibit: Place | None = None
         self._notes: list[str] = []
         self._script_outputs: list[str] = []
 
-    def run(self, inquiry: Inquiry) -> Cause:
+    def run(self, inquiry: Inquiry) -> OrtCause:
         cause, start = self._cause, time.monotonic()
         with time_limit(inquiry.seconds):
             if not self._result.status.fails:
@@ -62,8 +58,7 @@ class Investigation:
             if inquiry.bisect:
                 with self._step("releases", "trying other releases"):
                     self._bisect()
-        slower = self._result.details.get("slower_ops")
-        cause.slower_ops = [SlowerOp.model_validate(each) for each in slower] if isinstance(slower, list) else []
+        cause.slower_ops = OrtDetails.read(self._result.details).slower_ops
         if cause.symptom == "slower":
             cause.nodes = [node for each in cause.slower_ops for node in each.nodes]
         cause.nondeterministic |= "candidate" in cause.unsteady
@@ -72,7 +67,7 @@ class Investigation:
         if cause.reproducer:
             sides = [self._plan.baseline.side, self._plan.candidate.side]
             write_bug_report(Path(cause.reproducer), cause, sides, self._versions, self._script_outputs)
-        return cause
+        return cause.completed()
 
     @property
     def _repeats(self) -> int:
@@ -112,11 +107,11 @@ class Investigation:
             return
         if exhibit:
             with self._step("opinions", "asking for third opinions", 0.3):
-                for opinion in Witnesses(exhibit.trial, self._judge, self._runners, self._runtimes).ask(self._versions):
+                for opinion in Oracles(exhibit.trial, self._judge, self._runners, self._runtimes).ask(self._versions):
                     cause.opinions.append(opinion)
         cause.looks_wrong = side_that_looks_wrong(cause)
         with self._step("optimizers", "disabling optimiser passes", 0.5):
-            cures = Cures(whole, exhibit.trial if exhibit else None, self._judge, self._repeats, self._scratch)
+            cures = Workarounds(whole, exhibit.trial if exhibit else None, self._judge, self._repeats, self._scratch)
             cures.find(cause, {role: self._model_name(role) for role in ROLES})
         if exhibit:
             with self._step("reproducer", "writing the reproducer", 0.5):
@@ -128,12 +123,12 @@ class Investigation:
 
     def _trials(self, whole: Recurrence) -> Trials:
         left, right = (
-            Subject(side.runner, side.anatomy, side.runner.setup.feeds.read()[whole.feed].files)
+            Subject(side.runner, side.graph, side.runner.setup.cases[whole.feed].files)
             for side in (whole.baseline, whole.candidate)
         )
-        self._cause.graph_nodes = len(right.anatomy.nodes)
+        self._cause.graph_nodes = len(right.graph.nodes)
         if self._cause.two_models:
-            inner = right.anatomy.producer.keys() - right.anatomy.outputs.keys()
+            inner = right.graph.producer.keys() - right.graph.outputs.keys()
             self._judge = replace(self._judge, any_float_type=inner)
         return Trials(left, right, self._scratch)
 
@@ -152,7 +147,7 @@ class Investigation:
             cause.unsteady = ["candidate"]
             locator.locate(self._repeats)
         # A random op draws by its place in the graph, so the rest of a cut model cannot repeat the whole one's outputs.
-        if cause.symptom not in CRASHES and not cause.unsteady and not trials.candidate.anatomy.is_random:
+        if cause.symptom not in CRASHES and not cause.unsteady and not trials.candidate.graph.is_random:
             cause.only_place = locator.is_only_place()
         place = locator.place or place
         cause.builds_up = locator.gradual or (
@@ -161,17 +156,17 @@ class Investigation:
 
     def _note_place(self, locator: Locator, trials: Trials) -> Place | None:
         """Returns the smallest cut that shows the cell's own symptom, by the cell's own tolerance."""
-        cause, anatomy, place = self._cause, trials.candidate.anatomy, locator.place
+        cause, graph, place = self._cause, trials.candidate.graph, locator.place
         cause.cuts_tried = trials.count
         if place is None:
             return None
-        if cause.two_models and place.trial.nodes == anatomy.all and len(anatomy.all) > SMALL:
+        if cause.two_models and place.trial.nodes == graph.all and len(graph.all) > SMALL:
             self._notes.append("No nodes can be named: two models are cut at the tensor names that they share.")
         elif not cause.builds_up:
             nodes = sorted(place.trial.nodes | locator.magnifier)
             cause.nodes, cause.ops = (
-                [anatomy.name(node) for node in nodes],
-                [anatomy.nodes[node].op_type for node in nodes],
+                [graph.name(node) for node in nodes],
+                [graph.nodes[node].op_type for node in nodes],
             )
         faults = self._judge.faults(place.trial.baseline, place.trial.candidate)
         if not locator.magnifier and (fault := worst([fault for fault in faults if fault.symptom == cause.symptom])):
@@ -214,7 +209,10 @@ class Investigation:
         if plan.candidate.side.provider not in PROVIDERS:
             self._notes.append(f"No other release was tried: no known package has {plan.candidate.side.provider}.")
             return
-        package, oldest = plan.candidate.side.execution_provider.package, max(OLDEST_RELEASE, min(baseline, candidate))
+        package, oldest = (
+            plan.candidate.side.execution_provider.package.name,
+            max(OLDEST_RELEASE, min(baseline, candidate)),
+        )
         try:
             history = History(list_releases(package, SpecifierSet(f">={oldest}")), baseline, candidate)
         except Unavailable as error:

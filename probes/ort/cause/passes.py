@@ -10,17 +10,57 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitwatch.probes.cases.stored import Stored
-from bitwatch.probes.ort.cause.pass_names import RULES, TRANSFORMERS, logged_passes, with_rules
+from bitwatch.probes.ort.cause.reduction import by_removal, keeping
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
-from bitwatch.probes.ort.cause.shrink import by_removal, keeping
 from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.ort.side import Side
 
+# A name that a release does not know is ignored without a word, so these tables cover every release from 1.15, in the
+# order in which the passes run.
+# No log names a rewrite rule: each hides inside a rule-based transformer. These are all the RewriteRule classes in the
+# published builds. Four go by another name than their class's: Pad_Fusion, the MatMul one, and the two Quant ones.
+RULES = {
+    "Level1_RuleBasedTransformer": """
+        EliminateIdentity EliminateSlice UnsqueezeElimination EliminateDropout ExpandElimination CastElimination
+        CastChainElimination PreShapeNodeElimination NoopElimination DivMulFusion FuseReluClip GemmSumFusion
+        GemmTransposeFusion NotWhereFusion ConvAddFusion ConvMulFusion ConvBNFusion Pad_Fusion
+        MatMul_BatchNormalization_Fusion ClipQuantRewrite ReluQuantRewrite LabelEncoderFusion
+    """.split(),
+    "Level2_RuleBasedTransformer": "ClipQuantRewrite ReluQuantRewrite GemmTransposeFusion".split(),
+}
+
+# From 1.17 the log names each transformer that runs, which finds those of later releases and other providers too.
+TRANSFORMERS = """
+    Level1_RuleBasedTransformer DoubleQDQPairsRemover ConstantSharing CommonSubexpressionElimination ConstantFolding
+    MatMulAddFusion ReshapeFusion FreeDimensionOverrideTransformer SliceConcatToSpaceToDepthFusion GeluFusionL1
+    LayerNormFusionL1 QDQPropagationTransformer WeightBiasQuantization EnsureUniqueDQForNodeUnit WhereDummyDq
+    RocmBlasAltImpl TransposeOptimizer
+    Level2_RuleBasedTransformer TransposeOptimizer_CPUExecutionProvider QDQS8ToU8Transformer
+    QDQSelectorActionTransformer GemmActivationFusion MatMulIntegerToFloatFusion DynamicQuantizeMatMulFusion
+    ConvActivationFusion GeluFusion GeluFusionL2 LayerNormFusion LayerNormFusionL2 SimplifiedLayerNormFusion
+    AttentionFusion EmbedLayerNormFusion GatherToSplitFusion GatherSliceToSplitFusion GatherToSliceFusion
+    MatmulTransposeFusion BiasGeluFusion GroupQueryAttentionFusion SkipLayerNormFusion BiasSkipLayerNormFusion
+    FastGeluFusion QuickGeluFusion GeluApproximation BiasSoftmaxFusion BiasDropoutFusion MatMulScaleFusion
+    MatMulActivationFusion Avx2WeightS8ToU8Transformer MatMulNBitsFusion QDQFinalCleanupTransformer
+    NchwcTransformer NhwcTransformer ConvAddActivationFusion
+""".split()
+
+_LOG_LINE = re.compile(r"GraphTransformer (\S+) modified: ([01])")
 MOST_SMALLER_SETS = 400
 
 
+def logged_passes(log: str) -> list[tuple[str, bool]]:
+    """Each run of a transformer, and whether it changed the graph. One that throws is not logged."""
+    return [(name, changed == "1") for name, changed in _LOG_LINE.findall(log)]
+
+
+def with_rules(transformers: list[str]) -> list[str]:
+    """Each rule-based transformer replaced by its rules."""
+    return [name for transformer in transformers for name in RULES.get(transformer, [transformer])]
+
+
 @dataclass(frozen=True)
-class Patient:
+class Workload:
     """A model that fails on one side, and how to tell that it no longer does."""
 
     runner: Runner
@@ -43,11 +83,11 @@ class Patient:
             return self.is_cured(self.runner.run(variant, self.feeds, Path(folder)))
 
 
-def least_cure(patient: Patient) -> list[str]:
+def least_cure(workload: Workload) -> list[str]:
     """Empty if no set cures it. Of several least sets, the one whose passes ran last; listed in running order."""
-    if patient.runner.setup.side.opt == "off":
+    if workload.runner.setup.side.opt == "off":
         return []
-    log = patient.passes_that_run()
+    log = workload.passes_that_run()
     changed = _by_last_place(with_rules([name for name, modified in log if modified]))
     in_order = list(dict.fromkeys(with_rules([*TRANSFORMERS, *(name for name, _ in log)])))
     # One that left the graph alone can still throw, or wake when another is disabled: either way it acts last.
@@ -55,7 +95,7 @@ def least_cure(patient: Patient) -> list[str]:
 
     @functools.cache
     def cures_set(names: frozenset[str]) -> bool:
-        return patient.cured_by(names)
+        return workload.cured_by(names)
 
     def cures(names: Sequence[str]) -> bool:
         return cures_set(frozenset(names))

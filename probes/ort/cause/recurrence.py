@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bitwatch.probes.ort.cause.anatomy import Anatomy
 from bitwatch.probes.ort.cause.faults import Fault, Judge, behaves_alike, worst
-from bitwatch.probes.ort.cause.record import Role
+from bitwatch.probes.ort.cause.model_graph import ModelGraph
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
+from bitwatch.probes.ort.records import Role
 from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.result import Comparison, Result
 
@@ -22,7 +22,7 @@ class Whole:
     """One side's whole model, and its outcome for each feed."""
 
     runner: Runner
-    anatomy: Anatomy
+    graph: ModelGraph
     outcomes: list[Outcome]
 
 
@@ -52,7 +52,7 @@ def recur(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path
         for runner, runs in zip(runners, sides, strict=True)
         if not all(all(map(behaves_alike, runs[0], run)) for run in runs[1:])
     ]
-    if not unsteady and found.candidate.anatomy.moved_weights:  # where the weights are kept may be what matters
+    if not unsteady and found.candidate.graph.moved_weights:  # where the weights are kept may be what matters
         found = _once(runners, result, judge, scratch, move_weights=False)
     for outcomes in (found.candidate.outcomes, *sides[1]):
         fault, feed = _worst_fault(found.baseline.outcomes, outcomes, judge)
@@ -63,9 +63,9 @@ def recur(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path
 
 def _once(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path, move_weights: bool) -> Recurrence:
     left, right = (runner.setup.model for runner in runners)
-    anatomy = Anatomy(left, scratch, move_weights)
+    graph = ModelGraph(left, scratch, move_weights)
     start = time.monotonic()
-    baseline = Whole(runners[0], anatomy, _run(runners[0], anatomy.path, scratch))
+    baseline = Whole(runners[0], graph, _run(runners[0], graph.path, scratch))
     if "hung: it timed out" in result.reason:  # each cut that hangs costs the whole wait
         setup = runners[1].setup
         patience = min(setup.timeout, max(LEAST_HANG_SECONDS, HANG_FACTOR * (time.monotonic() - start)))
@@ -74,15 +74,15 @@ def _once(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path
         elif setup.side.provider == "cpu":  # others may compile for minutes
             runners[1].load_timeout = patience
     if right.sha256 != left.sha256:
-        anatomy = Anatomy(right, scratch, move_weights)
-    candidate = Whole(runners[1], anatomy, _run(runners[1], anatomy.path, scratch))
+        graph = ModelGraph(right, scratch, move_weights)
+    candidate = Whole(runners[1], graph, _run(runners[1], graph.path, scratch))
     return Recurrence(baseline, candidate, *_worst_fault(baseline.outcomes, candidate.outcomes, judge), [])
 
 
 def _run(runner: Runner, model: Path, scratch: Path, fresh: bool = False) -> list[Outcome]:
     if fresh:
         runner.restart()
-    return runner.run(Variant(model), [feed.files for feed in runner.setup.feeds.read()], scratch)
+    return runner.run(Variant(model), [case.files for case in runner.setup.cases], scratch)
 
 
 def _worst_fault(baseline: list[Outcome], candidate: list[Outcome], judge: Judge) -> tuple[Fault | None, int]:

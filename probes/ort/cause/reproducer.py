@@ -1,33 +1,35 @@
-"""A folder that shows a fault with nothing but numpy and onnxruntime."""
+"""A folder that shows a fault with nothing but numpy and onnxruntime, and holds no weights but its own."""
 
 import contextlib
 import pprint
 import signal
 import zipfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
+from google.protobuf.message import Message
 
 from bitwatch.probes.errors import Failure
+from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.ort.cause.cut_model import element_type
-from bitwatch.probes.ort.cause.cutting_down import Place
 from bitwatch.probes.ort.cause.faults import Judge
+from bitwatch.probes.ort.cause.model_graph import append_data, element_type
+from bitwatch.probes.ort.cause.reduction import Place
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
-from bitwatch.probes.ort.cause.standalone import copy_of, save_standalone
 from bitwatch.probes.ort.cause.trials import Piece
 from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
-from bitwatch.probes.ort.session import SCRIPT
+from bitwatch.probes.ort.session import ONE_THREAD, SCRIPT
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.environments import Runtime
 
 SCRIPT_NAME = "reproduce.py"
 _NOTHING_CHECKED = 3
 START_SECONDS = 5
+MOST_INLINE_BYTES = 64 << 20
 
 
 def write_reproducer(folder: Path, place: Place, runners: Sequence[Runner], versions: Sequence[str]) -> None:
@@ -66,7 +68,7 @@ def run_reproducer(folder: Path, runner: Runner) -> tuple[bool | None, str]:
     assert isinstance(runtime, Runtime)
     command = [*runtime.command, str(folder / SCRIPT_NAME), role, *(["--save"] if role == "baseline" else [])]
     try:
-        with Child(command, Path.cwd(), {"OPENBLAS_NUM_THREADS": "1"}) as child:
+        with Child(command, Path.cwd(), ONE_THREAD) as child:
             status, output = child.finish(START_SECONDS + min(runner.load_timeout, runner.run_timeout))
     except ChildDied as death:
         return False, f"It {death.what}."
@@ -127,3 +129,63 @@ def _save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def save_standalone(piece: Piece, path: Path, model: onnx.ModelProto | None = None) -> None:
+    """`model` is a changed copy of the piece's. Beyond MOST_INLINE_BYTES, its weights go into a file beside it."""
+    model = model or copy_of(piece)
+    _drop_unused_functions(model)
+    _clear_notes(model)
+    external = [tensor for tensor in _tensors(model) if tensor.data_location == onnx.TensorProto.EXTERNAL]
+    inline, data_file = MOST_INLINE_BYTES, path.with_suffix(".data")
+    for tensor in external:
+        place = {entry.key: entry.value for entry in tensor.external_data}
+        with (piece.path.parent / place["location"]).open("rb") as source:
+            source.seek(int(place.get("offset", 0)))
+            data = source.read(int(place.get("length", 0)) or -1)
+        if len(data) <= inline:
+            inline -= len(data)
+            tensor.ClearField("external_data")
+            tensor.ClearField("data_location")
+            tensor.raw_data = data
+        else:
+            with data_file.open("ab") as file:
+                append_data(tensor, data, file, data_file.name)
+    path.write_bytes(model.SerializeToString())
+
+
+def copy_of(piece: Piece) -> onnx.ModelProto:
+    return onnx.load_model(piece.path, load_external_data=False)
+
+
+def _clear_notes(message: Message) -> None:
+    """Exporters keep stack traces there, with the paths of the user's source."""
+    for field in message.DESCRIPTOR.fields:
+        if field.name in ("doc_string", "metadata_props"):
+            message.ClearField(field.name)
+        elif field.message_type is None:
+            continue
+        elif not isinstance(value := getattr(message, field.name), Message):
+            for item in value:
+                _clear_notes(item)
+        elif message.HasField(field.name):
+            _clear_notes(value)
+
+
+def _tensors(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    yield from model.graph.initializer
+    for body in (model.graph.node, *(function.node for function in model.functions)):
+        for node in with_subgraphs(body):
+            yield from (tensor for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors))
+            yield from (tensor for graph in subgraphs(node) for tensor in graph.initializer)
+
+
+def _drop_unused_functions(model: onnx.ModelProto) -> None:
+    used: set[tuple[str, str]] = set()
+    bodies = [model.graph.node]
+    while bodies:
+        called = {(node.domain, node.op_type) for node in with_subgraphs(bodies.pop())} - used
+        used |= called
+        bodies += [function.node for function in model.functions if (function.domain, function.name) in called]
+    for function in [function for function in model.functions if (function.domain, function.name) not in used]:
+        model.functions.remove(function)

@@ -1,15 +1,13 @@
 """One side's process, kept alive across the many small models of a search."""
 
 import contextlib
-import json
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
 from bitwatch.probes.cases.stored import Stored, StoredTensors
 from bitwatch.probes.errors import Failure
-from bitwatch.probes.ort.session import Session, Setup, Variant, start_session
+from bitwatch.probes.ort.session import OrtSession, Setup, Variant
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 Outcome = StoredTensors | Failure
@@ -26,7 +24,7 @@ class Runner:
         self.last_log = ""
         """Of the latest variant that asked for its passes to be logged."""
         self._stack = contextlib.ExitStack()
-        self._session: Session | None = None
+        self._session: OrtSession | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -40,12 +38,10 @@ class Runner:
 
     def run(self, variant: Variant, feeds: Sequence[Mapping[str, Stored]], folder: Path) -> list[Outcome]:
         """One outcome for each feed, with its files somewhere in `folder`."""
-        folder = Path(tempfile.mkdtemp(dir=folder))
-        index = folder / "feeds.json"
-        index.write_text(json.dumps([[stored.entry(name) for name, stored in feed.items()] for feed in feeds]))
         try:
             with self._opened(variant) as session:
-                return [self._run_feed(session, index, number) for number in range(len(feeds))]
+                session.scratch = folder
+                return [self._run_feed(session, StoredTensors(feed)) for feed in feeds]
         except Failure as failure:
             return [failure] * len(feeds)
 
@@ -55,10 +51,10 @@ class Runner:
             return session.output_types()
         return {}
 
-    def _run_feed(self, session: Session, index: Path, number: int) -> Outcome:
+    def _run_feed(self, session: OrtSession, feed: StoredTensors) -> Outcome:
         try:
-            session.feed(number, index)
-            outputs = session.run(index.parent / str(number))
+            session.feed(feed)
+            outputs = session.run()
             if self.runs_twice:
                 session.time_calls(1)
         except Failure as failure:
@@ -68,11 +64,9 @@ class Runner:
         return outputs
 
     @contextlib.contextmanager
-    def _opened(self, variant: Variant) -> Iterator[Session]:
+    def _opened(self, variant: Variant) -> Iterator[OrtSession]:
         try:
-            session = self._session = self._session or self._stack.enter_context(
-                start_session(self.setup, self._scratch)
-            )
+            session = self._session = self._session or self._stack.enter_context(OrtSession(self.setup, self._scratch))
             session.timeout = self.load_timeout
             try:
                 session.open(variant)

@@ -11,10 +11,9 @@ import numpy as np
 from bitwatch.probes.cases.stored import Stored, StoredTensors, store
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import FORMATS
-from bitwatch.probes.ort.cause.anatomy import Anatomy, Nodes
-from bitwatch.probes.ort.cause.cut_model import CutModel, Shape, cut_model
+from bitwatch.probes.ort.cause.cut_points import CutPoints
+from bitwatch.probes.ort.cause.model_graph import CutModel, ModelGraph, Nodes, Shape, cut_model
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
-from bitwatch.probes.ort.cause.seams import Seams
 from bitwatch.probes.ort.session import Variant
 
 # Up to this many nodes, one run that shows every tensor is cheaper than a run for each later cut.
@@ -26,7 +25,7 @@ class Subject:
     """One side: its process, its model and the inputs on which the cell failed."""
 
     runner: Runner
-    anatomy: Anatomy
+    graph: ModelGraph
     feed: Mapping[str, Stored]
 
 
@@ -65,27 +64,27 @@ class Trial:
 class Trials:
     def __init__(self, baseline: Subject, candidate: Subject, scratch: Path) -> None:
         self.baseline, self.candidate, self._scratch = baseline, candidate, scratch
-        self.seams = Seams(baseline.runner, baseline.anatomy, candidate.runner, candidate.anatomy)
-        self.fixed_shapes = self.seams.inputs_are_static
+        self.cut_points = CutPoints(baseline.runner, baseline.graph, candidate.runner, candidate.graph)
+        self.fixed_shapes = self.cut_points.inputs_are_static
         """Whether cuts declare the shapes of their inputs in full, or leave open what the whole model leaves open."""
         self.count = 0
         self._kept = Path(tempfile.mkdtemp(dir=scratch))
         self._values = dict(baseline.feed)
 
     def run(self, nodes: Nodes, outputs: Collection[str] | None = None) -> Trial | None:
-        """`nodes` must be closed, as `Seams.closed` makes them. None if the baseline cannot supply their inputs."""
-        anatomy, outputs = self.candidate.anatomy, outputs or self.seams.outputs_of(nodes)
-        own = self.seams.baseline_nodes(nodes, outputs)
+        """`nodes` must be closed, as `CutPoints.closed` makes them. None if the baseline cannot supply their inputs."""
+        graph, outputs = self.candidate.graph, outputs or self.cut_points.outputs_of(nodes)
+        own = self.cut_points.baseline_nodes(nodes, outputs)
         needed = [
-            *self.baseline.anatomy.needs(own),
-            *(name for name in anatomy.needs(nodes) if name in anatomy.producer),
+            *self.baseline.graph.needs(own),
+            *(name for name in graph.needs(nodes) if name in graph.producer),
         ]
         if not outputs or not self._compute(needed):
             return None
-        left = right = self._piece(self.baseline.anatomy, own, outputs, self._values)
-        if anatomy is not self.baseline.anatomy:
-            values = {name: self._as_candidates(name) for name in anatomy.needs(nodes) if name in anatomy.producer}
-            right = self._piece(anatomy, nodes, outputs, {**self.candidate.feed, **values})
+        left = right = self._piece(self.baseline.graph, own, outputs, self._values)
+        if graph is not self.baseline.graph:
+            values = {name: self._as_candidates(name) for name in graph.needs(nodes) if name in graph.producer}
+            right = self._piece(graph, nodes, outputs, {**self.candidate.feed, **values})
         self.count += 1
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         expected = self._keep(left.run(self.baseline.runner, folder))
@@ -97,7 +96,7 @@ class Trials:
         """All that leads to a tensor, from the model's own inputs as the model declares them."""
         usual, self.fixed_shapes = self.fixed_shapes, False
         try:
-            return self.run(self.candidate.anatomy.upstream([name]), [name])
+            return self.run(self.candidate.graph.upstream([name]), [name])
         finally:
             self.fixed_shapes = usual
 
@@ -108,7 +107,7 @@ class Trials:
         """The model's outputs, when the baseline runs the rest of it from each side's results for the cut."""
         if isinstance(trial.baseline, Failure) or isinstance(trial.candidate, Failure):
             return None
-        anatomy = self.baseline.anatomy
+        graph = self.baseline.graph
         sides = [
             {
                 name: self._in_type(stored, trial.baseline.files.get(name, stored).dtype)
@@ -116,35 +115,33 @@ class Trials:
             }
             for files in (trial.baseline.files, trial.candidate.files)
         ]
-        after = anatomy.downstream(sides[0])
-        outputs = [name for name in anatomy.outputs if anatomy.producer.get(name) in after and name not in sides[0]]
-        rest = anatomy.upstream(
-            outputs, lambda name: name in sides[0] or (name in self._values and anatomy.producer.get(name) not in after)
+        after = graph.downstream(sides[0])
+        outputs = [name for name in graph.outputs if graph.producer.get(name) in after and name not in sides[0]]
+        rest = graph.upstream(
+            outputs, lambda name: name in sides[0] or (name in self._values and graph.producer.get(name) not in after)
         )
-        rest = self.seams.with_weights(anatomy, rest, keep_out=sides[0].keys())
+        rest = self.cut_points.with_weights(graph, rest, keep_out=sides[0].keys())
         ends: list[Outcome] = [StoredTensors({}), StoredTensors({})]
         if outputs:
             ends = self._run_rest(rest, outputs, sides, trial.folder)
         for end, files in zip(ends, sides, strict=True):
             if not isinstance(end, Failure):
                 end.files |= {
-                    name: file
-                    for name, file in files.items()
-                    if name in anatomy.outputs or name not in anatomy.producer
+                    name: file for name, file in files.items() if name in graph.outputs or name not in graph.producer
                 }
         return ends[0], ends[1]
 
     def _run_rest(self, rest: Nodes, outputs: list[str], sides: list[dict[str, Stored]], folder: Path) -> list[Outcome]:
-        anatomy, needs = self.baseline.anatomy, self.baseline.anatomy.needs(rest)
+        graph, needs = self.baseline.graph, self.baseline.graph.needs(rest)
         values = {**self._values, **sides[0]}
         reshaped = [name for name in sides[0] if name in sides[1] and sides[0][name].shape != sides[1][name].shape]
-        shapes = self._shapes(anatomy, rest, values) | dict.fromkeys(reshaped)
-        frozen = self._frozen(anatomy, rest) - sides[0].keys()
-        cut = cut_model(anatomy, rest, outputs, values, shapes, frozen, declare_inside=not reshaped)
-        piece = self._saved(anatomy, cut)
+        shapes = self._shapes(graph, rest, values) | dict.fromkeys(reshaped)
+        frozen = self._frozen(graph, rest) - sides[0].keys()
+        cut = cut_model(graph, rest, outputs, values, shapes, frozen, declare_inside=not reshaped)
+        piece = self._saved(graph, cut)
         feeds = [cut.feed | {name: file for name, file in files.items() if name in needs} for files in sides]
         # A session's second run draws other random numbers than its first.
-        sessions = [[feed] for feed in feeds] if anatomy.is_random else [feeds]
+        sessions = [[feed] for feed in feeds] if graph.is_random else [feeds]
         return [
             piece.renamed(end)
             for each in sessions
@@ -153,14 +150,14 @@ class Trials:
 
     def _compute(self, names: Iterable[str]) -> bool:
         """Have the baseline compute whichever of these tensors is not yet known, from those that are."""
-        anatomy = self.baseline.anatomy
-        missing = [name for name in names if name in anatomy.producer and name not in self._values]
+        graph = self.baseline.graph
+        missing = [name for name in names if name in graph.producer and name not in self._values]
         if not missing:
             return True
-        nodes = anatomy.upstream(missing, self._values.__contains__)
-        unknown = [name for name in anatomy.writes(nodes) if self.seams.carries(name) and name not in self._values]
-        leaving = [name for name in unknown if len(nodes) <= FEW_NODES or not anatomy.consumers[name] <= nodes]
-        piece = self._piece(anatomy, nodes, dict.fromkeys([*missing, *leaving]), self._values)
+        nodes = graph.upstream(missing, self._values.__contains__)
+        unknown = [name for name in graph.writes(nodes) if self.cut_points.carries(name) and name not in self._values]
+        leaving = [name for name in unknown if len(nodes) <= FEW_NODES or not graph.consumers[name] <= nodes]
+        piece = self._piece(graph, nodes, dict.fromkeys([*missing, *leaving]), self._values)
         self._keep(piece.run(self.baseline.runner, self._kept))
         piece.path.unlink()
         return all(name in self._values for name in missing)
@@ -168,37 +165,35 @@ class Trials:
     def _keep(self, outcome: Outcome) -> Outcome:
         if not isinstance(outcome, Failure):
             for name, stored in outcome.files.items():
-                if name not in self._values and self.seams.carries(name):
+                if name not in self._values and self.cut_points.carries(name):
                     file = stored.file.rename(self._kept / str(len(self._values)))
                     outcome.files[name] = self._values[name] = replace(stored, file=file)
         return outcome
 
-    def _piece(self, anatomy: Anatomy, nodes: Nodes, outputs: Collection[str], values: Mapping[str, Stored]) -> Piece:
+    def _piece(self, graph: ModelGraph, nodes: Nodes, outputs: Collection[str], values: Mapping[str, Stored]) -> Piece:
         return self._saved(
-            anatomy,
-            cut_model(
-                anatomy, nodes, outputs, values, self._shapes(anatomy, nodes, values), self._frozen(anatomy, nodes)
-            ),
+            graph,
+            cut_model(graph, nodes, outputs, values, self._shapes(graph, nodes, values), self._frozen(graph, nodes)),
         )
 
-    def _frozen(self, anatomy: Anatomy, nodes: Nodes) -> set[str]:
+    def _frozen(self, graph: ModelGraph, nodes: Nodes) -> set[str]:
         """What ONNX Runtime would fold into a constant, which is what most fusions need it to be."""
-        folded = anatomy.from_shapes if self.fixed_shapes else anatomy.constant
-        return {name for name in anatomy.needs(nodes) if anatomy.producer.get(name) in folded}
+        folded = graph.from_shapes if self.fixed_shapes else graph.constant
+        return {name for name in graph.needs(nodes) if graph.producer.get(name) in folded}
 
-    def _shapes(self, anatomy: Anatomy, nodes: Nodes, values: Mapping[str, Stored]) -> dict[str, Shape]:
-        fed = [name for name in anatomy.needs(nodes) if name in values]
+    def _shapes(self, graph: ModelGraph, nodes: Nodes, values: Mapping[str, Stored]) -> dict[str, Shape]:
+        fed = [name for name in graph.needs(nodes) if name in values]
         if self.fixed_shapes:
             return {name: values[name].shape for name in fed}
-        return {name: self.seams.open_shape(name, values[name].shape) for name in fed if name not in anatomy.inputs}
+        return {name: self.cut_points.open_shape(name, values[name].shape) for name in fed if name not in graph.inputs}
 
-    def _saved(self, anatomy: Anatomy, cut: CutModel) -> Piece:
-        with tempfile.NamedTemporaryFile(dir=anatomy.folder, suffix=".onnx", delete=False) as file:
+    def _saved(self, graph: ModelGraph, cut: CutModel) -> Piece:
+        with tempfile.NamedTemporaryFile(dir=graph.folder, suffix=".onnx", delete=False) as file:
             file.write(cut.proto.SerializeToString())
         return Piece(cut, Path(file.name))
 
     def _as_candidates(self, name: str) -> Stored:
-        return self._in_type(self._values[name], self.seams.candidate_type(name) or self._values[name].dtype)
+        return self._in_type(self._values[name], self.cut_points.candidate_type(name) or self._values[name].dtype)
 
     def _in_type(self, stored: Stored, dtype: str) -> Stored:
         if stored.dtype == dtype or dtype not in FORMATS:

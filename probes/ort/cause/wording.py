@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.cause.faults import DEATHS
-from bitwatch.probes.ort.cause.record import Cause, DepthError
+from bitwatch.probes.ort.records import DepthError, OrtCause
 from bitwatch.probes.ort.slower_ops import growth_in_words
 
 SYMPTOMS = {
@@ -27,7 +27,7 @@ _STEPS = {
 }
 
 
-def findings_in_words(cause: Cause) -> list[str]:
+def findings_in_words(cause: OrtCause) -> list[str]:
     sentences = [
         *_steadiness(cause),
         *_place(cause),
@@ -50,12 +50,12 @@ def findings_in_words(cause: Cause) -> list[str]:
     return sentences
 
 
-def _steadiness(cause: Cause) -> Iterator[str]:
+def _steadiness(cause: OrtCause) -> Iterator[str]:
     for role in cause.unsteady:
         yield f"The {role} is nondeterministic: it differs from itself between runs on the same inputs."
 
 
-def _place(cause: Cause) -> Iterator[str]:
+def _place(cause: OrtCause) -> Iterator[str]:
     named = listing((f"{node} ({op})" for node, op in zip(cause.nodes, cause.ops, strict=False)), 10)
     share = f"{len(cause.nodes)} of {cause.graph_nodes:,} nodes" if cause.graph_nodes else ""
     if cause.builds_up and not cause.nodes:
@@ -72,7 +72,7 @@ def _place(cause: Cause) -> Iterator[str]:
             yield "That does not account for all of the difference: it also arises elsewhere in the graph."
 
 
-def _depth(cause: Cause) -> Iterator[str]:
+def _depth(cause: OrtCause) -> Iterator[str]:
     def point(each: DepthError) -> str:
         size = "shape, NaN or infinity" if each.error is None else f"{each.error:.1e}" if each.error else "0"
         return f"{size} at {each.depth}"
@@ -83,7 +83,7 @@ def _depth(cause: Cause) -> Iterator[str]:
         yield f"Error by depth, relative to each tensor's mean magnitude: {listing(map(point, points), 20)}.{start}"
 
 
-def _passes(cause: Cause) -> Iterator[str]:
+def _passes(cause: OrtCause) -> Iterator[str]:
     passes = " and ".join(filter(None, [", ".join(cause.optimizers[:-1]), *cause.optimizers[-1:]]))
     if cause.optimizers and cause.cures_whole_model:
         yield f"Disabling {passes} on the {cause.optimizers_side} cures it, as a run of the whole model confirmed."
@@ -97,7 +97,7 @@ def _passes(cause: Cause) -> Iterator[str]:
     elif cause.workaround:
         yield f"No pass can be named, but a lower optimisation level on the {cause.optimizers_side} cures it."
     elif "optimizers" in cause.finished:
-        places = ["a kernel", *["the removal of Casts, which is always on"] * ("Cast" in cause.ops)]
+        places = ["a kernel", "the removal of Casts, which is always on"] if "Cast" in cause.ops else ["a kernel"]
         lead = f", which points at {' or '.join(places)}" if cause.ops and not cause.two_models else ""
         yield f"Disabling optimiser passes does not cure it{lead}."
     if cause.workaround:
@@ -109,7 +109,7 @@ def _passes(cause: Cause) -> Iterator[str]:
         yield f"Workaround{whose}: {cause.workaround}"
 
 
-def _releases(cause: Cause) -> Iterator[str]:
+def _releases(cause: OrtCause) -> Iterator[str]:
     if not cause.releases:
         return
     # "Bad" means unlike the baseline, which is no fault where the baseline is the one that looks wrong.
@@ -135,7 +135,7 @@ def _releases(cause: Cause) -> Iterator[str]:
     yield f"{verdict[:1].upper()}{verdict[1:]}{'. ' if verdict else ''}Releases tried, {tried}."
 
 
-def _opinions(cause: Cause) -> Iterator[str]:
+def _opinions(cause: OrtCause) -> Iterator[str]:
     said = [f"{each.witness} agrees with the {each.agrees_with}" for each in cause.opinions if each.independent]
     if not cause.unsteady and cause.symptom not in DEATHS:
         said += [f"{each.witness} agrees with neither side" for each in cause.opinions if each.agrees_with == "neither"]

@@ -1,18 +1,16 @@
-"""Holds one ONNX Runtime session, and answers the requests that `runtimes/child_loop.py` passes on.
-
-A tensor crosses as a file of raw bytes (strings as a JSON list), beside an entry with its name, type and shape.
-"""
+"""Holds one ONNX Runtime session."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
 import gc
-import json
 import time
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Callable, Iterator
+from typing import Any, Iterator
+
+from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, read_tensor, write_tensor
 
 PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-webgpu")
 LEVELS = {
@@ -32,11 +30,7 @@ RAW_TYPES = {
 RAW_BY_ORT_NAME = {f"tensor({name.replace('_', '')})": name for name in RAW_TYPES}
 
 
-class Unsupported(Exception):
-    """This release's Python interface cannot carry a value. That is no fault of the model or the kernel."""
-
-
-class Server:
+class Server(BaseServer):
     def hello(self, cuda: bool) -> dict[str, Any]:
         import numpy
         import onnxruntime
@@ -95,11 +89,9 @@ class Server:
     def outputs(self) -> dict[str, Any]:
         return {"outputs": [[output.name, output.type, output.shape] for output in self.session.get_outputs()]}
 
-    def feed(self, index: str, number: int) -> dict[str, Any]:
-        entries = json.loads(Path(index).read_text())[number]
-        arrays = {entry["name"]: self._read(entry, Path(index).parent) for entry in entries}
-        raw_inputs = {entry["name"]: entry["dtype"] for entry in entries if entry["dtype"] in RAW_TYPES}
-        self.call: Callable[[], Any]
+    def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        arrays = {entry["name"]: read_tensor(entry) for entry in inputs}
+        raw_inputs = {entry["name"]: entry["dtype"] for entry in inputs if entry["dtype"] in RAW_TYPES}
         if raw_inputs or any(output.type in RAW_BY_ORT_NAME for output in self.session.get_outputs()):
             values = {name: self._ort_value(array, raw_inputs.get(name)) for name, array in arrays.items()}
             self.call = lambda: self.session.run_with_ort_values(None, values)
@@ -107,16 +99,11 @@ class Server:
             self.call = lambda: self.session.run(None, arrays)
         return {}
 
-    def run(self, folder: str) -> dict[str, Any]:
-        entries: list[dict[str, Any]] = []
+    def run(self, folder: str, **_: Any) -> dict[str, Any]:
+        entries = []
         for output, value in zip(self.session.get_outputs(), self.call()):
-            for name, dtype, array in self._tensors(output.name, output.type, value):
-                file = Path(folder) / str(len(entries))
-                if dtype == "string":
-                    file.write_text(json.dumps(array.ravel().tolist()))
-                else:
-                    file.write_bytes(self.np.ascontiguousarray(array).reshape(-1).view("u1").data)
-                entries.append({"name": name, "dtype": dtype, "shape": list(array.shape), "file": file.name})
+            for name, array in self._tensors(output.name, output.type, value):
+                entries.append(write_tensor(name, array, folder, RAW_BY_ORT_NAME.get(output.type)))
         return {"outputs": entries}
 
     def end_profile(self) -> dict[str, Any]:
@@ -129,14 +116,6 @@ class Server:
             gc.collect()
         return {}
 
-    def _read(self, entry: dict[str, Any], folder: Path) -> Any:
-        file, dtype = folder / entry["file"], entry["dtype"]
-        if dtype == "string":
-            return self.np.array(json.loads(file.read_text()), dtype=object).reshape(entry["shape"])
-        return self.np.fromfile(file, f"u{RAW_TYPES[dtype][1]}" if dtype in RAW_TYPES else dtype).reshape(
-            entry["shape"]
-        )
-
     def _ort_value(self, array: Any, raw_type: str | None) -> Any:
         if array.dtype.hasobject:
             raise Unsupported("strings cannot be fed to a model that also has bfloat16 or float8 inputs or outputs")
@@ -146,7 +125,7 @@ class Server:
             raise Unsupported(f"this release's Python interface takes no {raw_type} input")
         return self.ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, RAW_TYPES[raw_type][0])
 
-    def _tensors(self, name: str, kind: str, value: Any) -> Iterator[tuple[str, str, Any]]:
+    def _tensors(self, name: str, kind: str, value: Any) -> Iterator[tuple[str, Any]]:
         """An output as plain tensors. A container also gives its length, so that an empty one is still compared."""
         np = self.np
         if any(packed in kind for packed in ("int4)", "int2)", "float4", "e8m0")):
@@ -158,18 +137,18 @@ class Server:
                 bits = np.empty(value.shape(), f"u{RAW_TYPES[RAW_BY_ORT_NAME[kind]][1]}")
                 if bits.size:
                     ctypes.memmove(bits.ctypes.data, value.data_ptr(), bits.nbytes)
-                yield name, RAW_BY_ORT_NAME[kind], bits
+                yield name, bits
                 return
             value = value.numpy()
         if isinstance(value, np.ndarray):
-            yield name, "string" if value.dtype.kind in "OU" else value.dtype.name, value
+            yield name, value
         elif isinstance(value, dict):
             keys = sorted(value)
             yield from self._tensors(f"{name}.keys", kind, np.array(keys))
             dtype = np.float32 if "tensor(float)" in kind else None
             yield from self._tensors(f"{name}.values", kind, np.array([value[key] for key in keys], dtype))
         elif value is None or isinstance(value, list):
-            yield f"{name}[length]", "int64", np.array(-1 if value is None else len(value), np.int64)
+            yield f"{name}[length]", np.array(-1 if value is None else len(value), np.int64)
             for position, item in enumerate(value or []):
                 yield from self._tensors(f"{name}[{position}]", kind, item)
         else:

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitwatch.probes.ort.cause import pass_names
-from bitwatch.probes.ort.cause.pass_names import RULES, TRANSFORMERS, logged_passes
+from bitwatch.probes.ort.cause import passes
+from bitwatch.probes.ort.cause.passes import RULES, TRANSFORMERS, logged_passes
 
 from support import BAD, CASES, GOOD, RECENT, cause_of, python_with, save_model
 
@@ -71,7 +71,7 @@ def test_the_workaround_is_a_line_of_python_that_works():
 
 def test_a_rule_that_is_missing_from_the_list_is_named_by_its_transformer(monkeypatch):
     [container, _] = RULES
-    monkeypatch.setitem(pass_names.RULES, container, [rule for rule in RULES[container] if rule != "Pad_Fusion"])
+    monkeypatch.setitem(passes.RULES, container, [rule for rule in RULES[container] if rule != "Pad_Fusion"])
     assert cause_of(CASES / "pad_maxpool" / "model.onnx")["optimizers"] == [container]
 
 

@@ -8,8 +8,8 @@ import pytest
 from packaging.version import Version
 
 from bitwatch import UserError, compare_ort, run_suite
-from bitwatch.probes.ort.cause.record import Release
 from bitwatch.probes.ort.cause.releases import History
+from bitwatch.probes.ort.records import Release
 
 from support import BAD, CASES, GOOD, RECENT, cause_of, cli, probe_table, strict_json, write_suite
 

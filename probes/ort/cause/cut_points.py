@@ -5,8 +5,7 @@ from collections.abc import Collection, Sequence
 import onnx
 
 from bitwatch.probes.numerics.formats import FORMATS
-from bitwatch.probes.ort.cause.anatomy import Anatomy, Nodes
-from bitwatch.probes.ort.cause.cut_model import Shape, element_type
+from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes, Shape, element_type
 from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.session import Variant
 
@@ -17,9 +16,9 @@ _CARRIED = {
 Types = dict[str, tuple[str, list[int | str | None]]]
 
 
-class Seams:
+class CutPoints:
     def __init__(
-        self, baseline_runner: Runner, baseline: Anatomy, candidate_runner: Runner, candidate: Anatomy
+        self, baseline_runner: Runner, baseline: ModelGraph, candidate_runner: Runner, candidate: ModelGraph
     ) -> None:
         self._baseline, self._candidate = baseline, candidate
         self.one_model = baseline is candidate
@@ -37,8 +36,8 @@ class Seams:
             return False
         if self.one_model:
             return True
-        for anatomy in (self._baseline, self._candidate):
-            if name not in anatomy.producer or anatomy.producer[name] in anatomy.constant:
+        for graph in (self._baseline, self._candidate):
+            if name not in graph.producer or graph.producer[name] in graph.constant:
                 return False
         kinds = {"float" if "float" in kind or "double" in kind else kind for kind, _ in types}
         # One name on tensors of different shapes is a coincidence of two exports.
@@ -54,33 +53,33 @@ class Seams:
             return [None] * len(actual)
         return [size if isinstance(dim, int) else dim for dim, size in zip(inferred, actual, strict=True)]
 
-    def with_weights(self, anatomy: Anatomy, nodes: Nodes, keep_out: Collection[str] = ()) -> Nodes:
+    def with_weights(self, graph: ModelGraph, nodes: Nodes, keep_out: Collection[str] = ()) -> Nodes:
         """With the nodes that prepare their weights, wherever in the graph those stand."""
-        prepared = [name for name in anatomy.needs(nodes) if anatomy.producer.get(name) in anatomy.constant]
-        return nodes | anatomy.upstream((name for name in prepared if name not in keep_out), keep_out.__contains__)
+        prepared = [name for name in graph.needs(nodes) if graph.producer.get(name) in graph.constant]
+        return nodes | graph.upstream((name for name in prepared if name not in keep_out), keep_out.__contains__)
 
     def closed(self, nodes: Nodes) -> Nodes:
         """The least cut that holds these nodes and has nothing at its edge that cannot be carried."""
-        anatomy = self._candidate
+        graph = self._candidate
         while True:
-            stuck = [name for name in anatomy.needs(nodes) if name in anatomy.producer and not self.carries(name)]
-            unread = [name for name in anatomy.writes(nodes) if nodes.isdisjoint(anatomy.consumers[name])]
-            readers = [anatomy.consumers[name] for name in unread if not self.carries(name)]
-            grown = nodes.union(anatomy.upstream(stuck, self.carries), *readers)
+            stuck = [name for name in graph.needs(nodes) if name in graph.producer and not self.carries(name)]
+            unread = [name for name in graph.writes(nodes) if nodes.isdisjoint(graph.consumers[name])]
+            readers = [graph.consumers[name] for name in unread if not self.carries(name)]
+            grown = nodes.union(graph.upstream(stuck, self.carries), *readers)
             if grown == nodes:
                 return nodes
             nodes = grown
 
     def trimmed(self, nodes: Nodes) -> Nodes:
         """The largest such cut within these nodes."""
-        anatomy = self._candidate
+        graph = self._candidate
 
         def is_stuck(place: int) -> bool:
-            edge = [name for name in anatomy.reads[place] if anatomy.producer.get(name, place) not in nodes]
+            edge = [name for name in graph.reads[place] if graph.producer.get(name, place) not in nodes]
             edge += [
                 name
-                for name in anatomy.writes([place])
-                if anatomy.consumers[name] and nodes.isdisjoint(anatomy.consumers[name])
+                for name in graph.writes([place])
+                if graph.consumers[name] and nodes.isdisjoint(graph.consumers[name])
             ]
             return not all(map(self.carries, edge))
 
@@ -90,14 +89,14 @@ class Seams:
 
     def outputs_of(self, nodes: Nodes) -> list[str]:
         """What the rest of the model takes from them. No other tensor is shown, since that would undo fusions."""
-        anatomy = self._candidate
-        written = anatomy.writes(nodes)
+        graph = self._candidate
+        written = graph.writes(nodes)
         taken = [
             name
             for name in written
-            if name in anatomy.outputs or (self.carries(name) and not anatomy.consumers[name] <= nodes)
+            if name in graph.outputs or (self.carries(name) and not graph.consumers[name] <= nodes)
         ]
-        shown = taken or [name for name in written if self.carries(name) and not anatomy.consumers[name]]
+        shown = taken or [name for name in written if self.carries(name) and not graph.consumers[name]]
         return [name for name in shown if name in self._baseline.producer]
 
     def baseline_nodes(self, nodes: Nodes, outputs: Collection[str]) -> Nodes:
@@ -108,12 +107,12 @@ class Seams:
         return self._baseline.upstream(outputs, lambda name: name not in inside and self.carries(name))
 
 
-def _inferred_types(runner: Runner, anatomy: Anatomy) -> Types:
+def _inferred_types(runner: Runner, graph: ModelGraph) -> Types:
     """ONNX Runtime is asked, and not onnx, since only it knows its own ops."""
     model = onnx.ModelProto()
-    model.CopyFrom(anatomy.model)
-    inner = [name for name in anatomy.producer if name not in anatomy.outputs]
-    model.graph.output.extend(anatomy.declared.get(name) or onnx.ValueInfoProto(name=name) for name in inner)
-    path = anatomy.path.with_suffix(".typed.onnx")
+    model.CopyFrom(graph.model)
+    inner = [name for name in graph.producer if name not in graph.outputs]
+    model.graph.output.extend(graph.declared.get(name) or onnx.ValueInfoProto(name=name) for name in inner)
+    path = graph.path.with_suffix(".typed.onnx")
     path.write_bytes(model.SerializeToString())
     return runner.output_types(Variant(path, "off", only_to_inspect=True))

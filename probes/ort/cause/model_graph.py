@@ -1,18 +1,22 @@
-"""A model taken apart: its nodes in running order, what flows between them, and its weights in a file of their own."""
+"""A model taken apart into its nodes in running order and what flows between them, and some nodes as a model again."""
 
 import graphlib
 import heapq
 import tempfile
 import uuid
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 
+from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.files.local import link_or_copy
 from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
+from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.ort.model import Model
 
 # Below these, weights stay where they are: loading is quick anyway, and shape inference cannot read external data.
@@ -22,10 +26,12 @@ _ALIGNMENT = 64
 _RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
 
 Nodes = frozenset[int]
-"""Places in `Anatomy.nodes`."""
+"""Places in `ModelGraph.nodes`."""
+Shape = Sequence[int | str | None] | None
+_TAP = " (tapped)"
 
 
-class Anatomy:
+class ModelGraph:
     """Every cut is saved in `folder`, where it shares the weights' files, so that it costs only its nodes to write."""
 
     def __init__(self, model: Model, scratch: Path, move_weights: bool = True) -> None:
@@ -171,3 +177,79 @@ def append_data(tensor: onnx.TensorProto, data: bytes, file: BinaryIO, location:
     for key, value in (("location", location), ("offset", file.tell()), ("length", len(data))):
         tensor.external_data.add(key=key, value=str(value))
     file.write(data)
+
+
+@dataclass(frozen=True)
+class CutModel:
+    proto: onnx.ModelProto
+    feed: dict[str, Stored]
+    outputs: dict[str, str]
+    """For each output of the cut, the tensor of the whole model that it shows."""
+
+
+def element_type(dtype: str) -> int:
+    if dtype == "string":
+        return int(onnx.TensorProto.STRING)
+    return int(onnx.helper.np_dtype_to_tensor_dtype(FORMATS[dtype].dtype if dtype in FORMATS else np.dtype(dtype)))
+
+
+def cut_model(
+    whole: ModelGraph,
+    nodes: Nodes,
+    outputs: Collection[str],
+    values: Mapping[str, Stored],
+    shapes: Mapping[str, Shape],
+    frozen: Collection[str],
+    declare_inside: bool = True,
+) -> CutModel:
+    """`values` has each tensor that comes in from outside, and `shapes` what to declare for it.
+
+    Those in `frozen` become weights, and the others inputs.
+    """
+    source = whole.model
+    proto = onnx.ModelProto(ir_version=source.ir_version, producer_name="bitwatch", opset_import=source.opset_import)
+    graph, feed = proto.graph, {}
+    graph.name = "cut"
+    for name in whole.needs(nodes):
+        if whole.is_fixed(name):
+            _add_fixed(whole, name, graph)
+        elif name in frozen:
+            graph.initializer.append(onnx.numpy_helper.from_array(values[name].read(), name))
+            if source.ir_version < 4:
+                graph.input.append(_typed(name, values[name].dtype, values[name].shape))
+            continue
+        if name in shapes and not whole.is_fixed(name):
+            graph.input.append(_typed(name, values[name].dtype, shapes[name]))
+        elif name in whole.inputs:
+            graph.input.append(whole.inputs[name])
+        if name in values:
+            feed[name] = values[name]
+    graph.node.extend(whole.nodes[place] for place in sorted(nodes))
+
+    shown = {}
+    for name in outputs:
+        output = name
+        # An output stops more fusions than a second reader does, so a tensor that had such a reader gets one again.
+        if name not in whole.outputs and not nodes.isdisjoint(whole.consumers[name]):
+            output = name + _TAP
+            graph.node.append(onnx.helper.make_node("Identity", [name], [output]))
+        declared = whole.declared.get(output) if declare_inside else None
+        graph.output.append(declared or onnx.ValueInfoProto(name=output))
+        shown[output] = name
+    inside = [name for name in whole.writes(nodes) if name in whole.declared and name not in shown]
+    graph.value_info.extend(whole.declared[name] for name in inside if declare_inside)
+    proto.functions.extend(source.functions)
+    return CutModel(proto, feed, shown)
+
+
+def _add_fixed(whole: ModelGraph, name: str, graph: onnx.GraphProto) -> None:
+    if name in whole.weights:
+        graph.initializer.append(whole.weights[name])
+    elif name in whole.sparse_weights:
+        graph.sparse_initializer.append(whole.sparse_weights[name])
+    else:
+        graph.node.append(whole.literals[name])
+
+
+def _typed(name: str, dtype: str, shape: Shape) -> onnx.ValueInfoProto:
+    return onnx.helper.make_tensor_value_info(name, element_type(dtype), shape)

@@ -1,6 +1,5 @@
 """Third opinions on which side is wrong. None of them is always right, so each is only evidence."""
 
-import json
 import sys
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -12,22 +11,22 @@ from packaging.version import InvalidVersion, Version
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure, Unavailable, UserError, one_line
 from bitwatch.probes.ort.cause.faults import DEATHS, Judge, behaves_alike
-from bitwatch.probes.ort.cause.record import Cause, Opinion, Role
+from bitwatch.probes.ort.cause.reproducer import save_standalone
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
-from bitwatch.probes.ort.cause.standalone import save_standalone
 from bitwatch.probes.ort.cause.trials import Trial
-from bitwatch.probes.ort.runtime import Runtimes
-from bitwatch.probes.ort.session import Setup
-from bitwatch.probes.ort.side import Side
-from bitwatch.probes.runtimes.child import Child, ChildDied
+from bitwatch.probes.ort.records import Opinion, OrtCause, Role
+from bitwatch.probes.ort.session import ONE_THREAD, SCRIPT, Setup
+from bitwatch.probes.ort.side import Runtimes, Side
+from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.runtimes.session import Session
 
 REFERENCE = "onnx's reference evaluator"
 REFERENCE_SECONDS = 60
 ROLES: tuple[Role, Role] = ("baseline", "candidate")
-_EVALUATOR = Path(__file__).with_name("evaluate_reference.py")
+_EVALUATOR = SCRIPT.with_name("serve_reference.py")
 
 
-class Witnesses:
+class Oracles:
     """They run the candidate's cut."""
 
     def __init__(self, trial: Trial, judge: Judge, runners: Sequence[Runner], runtimes: Runtimes) -> None:
@@ -91,20 +90,16 @@ class Witnesses:
             return self._opinion(witness, self._piece.run(runner, self._trial.folder), kin)
 
     def _reference(self) -> Outcome:
-        index = Path(tempfile.mkdtemp(dir=self._trial.folder)) / "inputs.json"
-        index.write_text(json.dumps([stored.entry(name) for name, stored in self._piece.cut.feed.items()]))
-        model = index.with_name("model.onnx")
-        save_standalone(self._piece, model)
-        command = [sys.executable, "-P", str(_EVALUATOR), str(model), str(index)]
+        folder = Path(tempfile.mkdtemp(dir=self._trial.folder))
+        save_standalone(self._piece, folder / "model.onnx")
+        runtime = Runtime((sys.executable,), None, "Reinstall onnx.")
         try:
-            with Child(command, index.parent, {"OPENBLAS_NUM_THREADS": "1"}) as child:
-                status, output = child.finish(REFERENCE_SECONDS)
-                said = (child.log_tail().splitlines() or [f"it exited with status {status}"])[-1]
-        except ChildDied as death:
-            status, said = 1, f"it {death.what}"
-        if status:
-            return Failure("reference", "unavailable", one_line(said, 200))
-        return self._piece.renamed(StoredTensors.listed(json.loads(output.splitlines()[-1]), index.parent))
+            with Session(_EVALUATOR, "reference", runtime, REFERENCE_SECONDS, folder, ONE_THREAD, folder) as session:
+                session.ask("loading the model", "load", model=str(folder / "model.onnx"))
+                session.feed(StoredTensors(self._piece.cut.feed))
+                return self._piece.renamed(session.run())
+        except Failure as failure:  # its errors are its own, and match neither side's
+            return Failure("reference", "unavailable", f"it {failure.message}")
 
     def _opinion(self, witness: str, outcome: Outcome, kin: Role | None) -> Opinion:
         sides = zip(ROLES, (self._trial.baseline, self._trial.candidate), strict=True)
@@ -118,7 +113,7 @@ class Witnesses:
         return Opinion(witness=witness, agrees_with="both" if alike else "neither", independent=False)
 
 
-def side_that_looks_wrong(cause: Cause) -> Role | None:
+def side_that_looks_wrong(cause: OrtCause) -> Role | None:
     """None unless an independent witness takes a side, none takes the other, and no more of them reject both."""
     if cause.symptom in DEATHS:
         return "candidate"

@@ -1,12 +1,37 @@
-"""What a search found: the `cause` of a result."""
+"""The `details` and the `cause` of an `ort` result."""
 
 from typing import Literal
 
-from pydantic import BaseModel, Field, computed_field
+from pydantic import BaseModel, Field
 
-from bitwatch.probes.ort.slower_ops import SlowerOp
+from bitwatch.probes.result import Cause, Details
 
 Role = Literal["baseline", "candidate"]
+
+
+class FeedShapes(BaseModel):
+    name: str | None
+    shapes: dict[str, list[int]]
+
+
+class SlowerOp(BaseModel):
+    op: str
+    baseline_ms: float
+    candidate_ms: float
+    nodes: list[str]
+    """Those of the model's own nodes that grew most."""
+
+
+class OrtDetails(Details):
+    feeds: list[FeedShapes] = []
+    provider: str = "CPUExecutionProvider"
+    """The candidate's, as are the op types."""
+    op_types: list[str] = []
+    custom_op_types: list[str] = []
+    slower_ops: list[SlowerOp] = []
+    part: str | None = None
+    candidate: str | None = None
+    """Its name, for a model in parts, whose cells' names hold the part too."""
 
 
 class DepthError(BaseModel):
@@ -32,10 +57,9 @@ class Release(BaseModel):
     reason: str
 
 
-class Cause(BaseModel):
+class OrtCause(Cause):
     """An empty list says that nothing was found only if its step is in `finished`."""
 
-    summary: list[str] = []
     symptom: str | None = None
     nodes: list[str] = []
     ops: list[str] = []
@@ -59,17 +83,14 @@ class Cause(BaseModel):
     fixed_in: str | None = None
     releases: list[Release] = []
     slower_ops: list[SlowerOp] = []
-    reproducer: str | None = None
     reproducer_confirmed: bool | None = None
     finished: list[str] = []
     unfinished: list[str] = []
     seconds: float = 0
 
-    @computed_field  # type: ignore[prop-decorator]
-    @property
-    def key(self) -> str | None:
-        """Passes or op types, and not node names, so that one fault in two models is one cause."""
-        if {"nodes", "optimizers"} & set(self.unfinished):
-            return None
+    def completed(self) -> "OrtCause":
+        """With every field written, and a key of passes or op types, so that one fault in two models is one cause."""
         names = self.optimizers or sorted(set(self.ops)) or [each.op for each in self.slower_ops[:1]]
-        return f"ort: {', '.join(names)}" if names else None
+        is_settled = names and not {"nodes", "optimizers"} & set(self.unfinished)
+        fields = {name: value for name, value in self if name != "traceback"}
+        return OrtCause(**fields | {"key": f"ort: {', '.join(names)}" if is_settled else None})
