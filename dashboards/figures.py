@@ -12,7 +12,7 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.dashboards.blocks import Figure
-from bitwatch.dashboards.looks import LINE_COLOURS, LOOKS, PATTERNS, SYMBOLS
+from bitwatch.dashboards.theme import LINE_COLOURS, PATTERNS, STYLES, SYMBOLS
 
 ROW_PIXELS, COLUMN_PIXELS, LETTER_PIXELS = 26, 84, 7
 HOVER = "%{hovertext}<extra></extra>"
@@ -148,7 +148,8 @@ def paired_bars(
             for at, row in enumerate(rows)
             if row in by_row
         ]
-        traces += [bars(points, name, number, orientation="h")] * bool(points)
+        if points:
+            traces.append(bars(points, name, number, orientation="h"))
     height = 110 + len(rows) * max(ROW_PIXELS, 14 * len(traces))
     return (
         figure(traces, axis_from_zero(title, (x for each in traces for x in each["x"])), rows_axis(rows), height=height)
@@ -159,13 +160,13 @@ def paired_bars(
 
 def status_map(rows: Sequence[str], x: dict[str, Any], squares: Sequence[Sequence[Square | None]]) -> Figure:
     """None leaves a place blank."""
-    states = list(LOOKS)
+    states = list(STYLES)
 
     def each(read: Callable[[Square], Any]) -> list[list[Any]]:
         return [[square and read(square) for square in row] for row in squares]
 
     def text(square: Square) -> str:
-        return f"{LOOKS[square.state].mark} {plain(square.label)}".strip()
+        return f"{STYLES[square.state].mark} {plain(square.label)}".strip()
 
     heatmap = {
         "type": "heatmap",
@@ -173,7 +174,7 @@ def status_map(rows: Sequence[str], x: dict[str, Any], squares: Sequence[Sequenc
         "zmin": -0.5,
         "zmax": len(states) - 0.5,
         "colorscale": [
-            [(at + edge) / len(states), LOOKS[state].colour] for at, state in enumerate(states) for edge in (0, 1)
+            [(at + edge) / len(states), STYLES[state].colour] for at, state in enumerate(states) for edge in (0, 1)
         ],
         "showscale": False,
         "text": [[text(square) if square else "" for square in row] for row in squares],

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from bitwatch.dashboards.looks import MISSING, state_of
+from bitwatch.dashboards.theme import MISSING, state_of
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.result import Result
 from bitwatch.tracking.alerts.decisions import still_open

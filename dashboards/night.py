@@ -4,9 +4,9 @@ from collections import Counter
 from collections.abc import Sequence
 
 from bitwatch.dashboards.blocks import AlertCard, Badge, Block, Heading, Line, Page, Piece, Table, Text
-from bitwatch.dashboards.looks import state_of, urgency
 from bitwatch.dashboards.render import render
 from bitwatch.dashboards.runs import speed_of, versions_of
+from bitwatch.dashboards.theme import state_of, urgency
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import Result, Summary
 from bitwatch.tracking.alerts.events import AlertEvent
@@ -32,11 +32,12 @@ def night_page(
         for result in ordered
     ]
     blocks: list[Block] = [tally(list(map(state_of, ordered)))]
-    blocks += [Heading("Alerts of this night"), *(AlertCard(event, link(event.run_id)) for event in events)] * bool(
-        events
-    )
+    if events:
+        blocks += [Heading("Alerts of this night"), *(AlertCard(event, link(event.run_id)) for event in events)]
     blocks += [Heading("Cells"), Table(("Cell", "Status", "Versions", "Time", "Reason"), rows)]
-    blocks += [Text(f"{summary.probe}: {summary.message}", "code" * ("\n" in summary.message)) for summary in summaries]
+    blocks += [
+        Text(f"{summary.probe}: {summary.message}", "code" if "\n" in summary.message else "") for summary in summaries
+    ]
     return render(Page("summary.html", f"{night.suite}, night {night.label}", blocks))
 
 

@@ -11,7 +11,7 @@ import jinja2
 from pydantic_core import to_json
 
 from bitwatch.dashboards.blocks import Chart, Charts, Link, Page
-from bitwatch.dashboards.looks import LOOKS
+from bitwatch.dashboards.theme import STYLES
 
 PLOTLY = "plotly.min.js"
 
@@ -46,7 +46,7 @@ def render(page: Page, menu: Sequence[Link] = ()) -> str:
         menu=menu,
         root="../" * page.path.count("/"),
         drawn_at=datetime.now(UTC),
-        looks=LOOKS,
+        styles=STYLES,
         has_charts=has_charts,
         plotly=plotly_source() if has_charts and not menu else None,
     )

@@ -6,11 +6,11 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bitwatch.dashboards.history import cell_name, result_or_error, with_distinct_nights
-from bitwatch.dashboards.looks import state_of
 from bitwatch.dashboards.runs import link_to
+from bitwatch.dashboards.theme import state_of
 from bitwatch.probes.errors import UserError, listing, one_line
 from bitwatch.probes.files.ordering import grouped
-from bitwatch.probes.result import FORMAT, Result, Status
+from bitwatch.probes.result import FORMAT, Details, Result, Status
 from bitwatch.probes.runtimes.settings import home_folder
 from bitwatch.tracking.alerts.facts import changed_facts
 from bitwatch.tracking.store.client import Store, store_exists
@@ -95,7 +95,7 @@ def _runs_named(store: Store, written: str, suite: str | None) -> tuple[str, lis
         raise UserError(f'several suites have a night "{shown}". Choose one with --suite: {listing(sorted(suites))}.')
     uses = list(grouped(with_distinct_nights(records), lambda record: record.night).values())
     if chosen := uses[-1:] if use is None else uses[use - 1 : use]:
-        return f"night {label}" + f" ({use or len(uses)})" * (len(uses) > 1), chosen[0]
+        return f"night {label} ({use or len(uses)})" if len(uses) > 1 else f"night {label}", chosen[0]
     if (parts := _RUN.fullmatch(written.strip().lower())) and (records := records_by_id(store, parts[1])):
         if len(records) > 1:
             raise UserError(f'several runs have an id that starts with "{shown}". Give more of it.')
@@ -116,7 +116,7 @@ def _side(store: Store, record: RunRecord, warnings: list[str]) -> RunSide:
     )
     if isinstance(result := result_or_error(store, record), Result):
         side.cause, side.fingerprint = result.cause_in_words, result.fingerprints.get("candidate")
-        side.op_time_ms = result.model_dump()["details"].get("op_time_ms", {}).get("candidate", {})
+        side.op_time_ms = Details.read(result.details).op_time_ms.get("candidate", {})
     else:
         warnings.append(result)
     return side

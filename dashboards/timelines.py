@@ -23,8 +23,8 @@ from bitwatch.dashboards.figures import (
     upright_line,
 )
 from bitwatch.dashboards.history import Series
-from bitwatch.dashboards.looks import GREY, LINE_COLOURS, MISSING, VERMILION
 from bitwatch.dashboards.runs import device_of, link_to, square_of
+from bitwatch.dashboards.theme import GREY, LINE_COLOURS, MISSING, VERMILION
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
 from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
@@ -69,7 +69,8 @@ class Timeline:
             for record in self._records:
                 with contextlib.suppress(KeyError):  # it was not measured that night
                     points.append(self._point(record, read(record.metrics), name))
-            traces += [line(points, name, number)] * bool(points)
+            if points:
+                traces.append(line(points, name, number))
         return self._figure(traces, axis_from_zero(title, (y for each in traces for y in each["y"])), of_speed=False)
 
     def of_times(self, title: str, metric: str, spread: tuple[str, str], baseline: str | None = None) -> Figure | None:
@@ -78,11 +79,12 @@ class Timeline:
         by_hardware = grouped(timed, lambda record: hardware_of(record.facts))
         traces, steps = [], []
         for number, records in enumerate(by_hardware.values()):
-            where = f" on {device_of(records[0])}" * (len(by_hardware) > 1)
+            where = f" on {device_of(records[0])}" if len(by_hardware) > 1 else ""
             traces += self._band(records, spread, 2 * number)
             for offset, (name, key) in enumerate((("candidate", metric), ("baseline", baseline))):
                 points = [self._point(each, each.metrics[key], name) for each in records if key in each.metrics]
-                traces += [line(points, name + where, 2 * number + offset)] * bool(points)
+                if points:
+                    traces.append(line(points, name + where, 2 * number + offset))
             if found := find_slowdown([record.metrics[metric] for record in records]):
                 steps.append((self._places[records[found.index].night], f"step of {found.ratio - 1:+.0%}"))
         # The search finds only the step that still holds. Earlier ones are known by their alerts.
@@ -119,7 +121,7 @@ class Timeline:
             return [quiet | outline | {"fill": "toself", "fillcolor": f"{colour}30"}]
         reach = {"array": [high - low for low, high in zip(lows, highs, strict=True)], "arrayminus": [0] * len(lows)}
         bars = {"symmetric": False, "thickness": 1, "color": colour, **reach}
-        return [quiet | {"x": places, "y": lows, "mode": "none", "error_y": bars}] * bool(having)
+        return [quiet | {"x": places, "y": lows, "mode": "none", "error_y": bars}] if having else []
 
     def _figure(
         self,
@@ -154,7 +156,8 @@ class Timeline:
             (alerts, "alert", "star", VERMILION),
         ):
             marker = {"symbol": symbol, "color": colour, "size": 10}
-            traces += [trace("scatter", points, name, mode="markers", marker=marker, yaxis="y2")] * bool(points)
+            if points:
+                traces.append(trace("scatter", points, name, mode="markers", marker=marker, yaxis="y2"))
         middle, ticks = len(self._nights) / 2, 8 if of_speed else 4  # only times are drawn across the page
         shapes = [upright_line(point.x, GREY) for point in changed[-5 * MOST_FLAGS :]]
         shapes += [upright_line(at - 0.5, VERMILION, "dash") for at, _ in steps]

@@ -1,6 +1,7 @@
 """What a probe family provides, and how one of its jobs is run."""
 
 import abc
+import functools
 import hashlib
 import math
 import re
@@ -176,6 +177,7 @@ def reproducer_folder(result: Result) -> Path:
     return home_folder() / "reproducers" / f"{name}-{result.id[:8]}"
 
 
+@functools.cache
 def family_named(name: str) -> Family[Any]:
     known = entry_points(group="bitwatch.probes")
     if name not in known.names:

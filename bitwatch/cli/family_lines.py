@@ -1,6 +1,5 @@
 """What only some families' results hold, as text for people. Each function gives no lines for the others."""
 
-from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Result
 
 
@@ -28,14 +27,3 @@ def program_lines(result: Result) -> list[str]:
     return [
         f"  {line}" for role, side in sides.items() for line in summary_lines(role, SideSummary.model_validate(side))
     ]
-
-
-def profile_lines(result: Result) -> list[str]:
-    details = result.model_dump(include={"details": {"placement", "op_time_ms"}})["details"]
-    lines = []
-    for role, times in details.get("op_time_ms", {}).items():
-        placement = details.get("placement", {}).get(role, {})
-        nodes = listing(f"{sum(ops.values())} nodes on {provider}" for provider, ops in placement.items())
-        slowest = listing((f"{op} {ms:.3g} ms" for op, ms in times.items()), most=3)
-        lines += [f"  {role}: {f'{nodes}; ' if placement else ''}profiled time by op: {slowest}"] if times else []
-    return lines

@@ -9,16 +9,18 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bitwatch.cli.family_lines import profile_lines, program_lines, replay_lines
-from bitwatch.cli.tensor_lines import tensor_lines
+from bitwatch.cli.family_lines import program_lines, replay_lines
 from bitwatch.cli.terminal import print_json, printable
 from bitwatch.flows.outcome import Outcome
-from bitwatch.probes.result import Result
+from bitwatch.probes.errors import listing
+from bitwatch.probes.result import Comparison, Details, Result
 from bitwatch.probes.runtimes.speed import ratio_in_words
 from bitwatch.tracking.alerts.messages import entries
 
 _SUMMARIES = ("parts_verdict", "fastest")
 COLOURS = {0: "green", 1: "bold red", 3: "yellow"}
+MOST_TENSORS = 20
+MOST_IN_FULL = 3  # a decoder has two outputs a layer, which would bury the verdict
 
 
 def finish(
@@ -46,7 +48,7 @@ def print_outcome(outcome: Outcome, tensors: bool = False) -> None:
         lines += (
             _timing_lines(result)
             + failure_lines(result)
-            + (profile_lines(result) + tensor_lines(result.comparisons) if tensors else [])
+            + (_profile_lines(result) + tensor_lines(result.comparisons) if tensors else [])
         )
         lines += [f"  {waiver.how} by {waiver.by} (alert {waiver.alert}): {waiver.why}" for waiver in result.waived]
         unsaid = [sentence for sentence in result.cause_in_words if not any(sentence in line for line in lines)]
@@ -99,8 +101,47 @@ def _timing_lines(result: Result) -> list[str]:
 
 
 def failure_lines(result: Result) -> list[str]:
-    failure = result.details.get("failure")
-    if not isinstance(failure, dict) or not failure["stderr_tail"]:
+    failure = Details.read(result.details).failure
+    if not (failure and failure.stderr_tail):
         return []
-    tail = str(failure["stderr_tail"]).splitlines()[-8:]
-    return [f"  the {failure['side']}'s standard error ends:", *(f"    {line[:300]}" for line in tail)]
+    tail = failure.stderr_tail.splitlines()[-8:]
+    return [f"  the {failure.side}'s standard error ends:", *(f"    {line[:300]}" for line in tail)]
+
+
+def _profile_lines(result: Result) -> list[str]:
+    details, lines = Details.read(result.details), []
+    for role, times in details.op_time_ms.items():
+        nodes = [f"{sum(ops.values())} nodes on {where}" for where, ops in details.placement.get(role, {}).items()]
+        slowest = listing((f"{op} {ms:.3g} ms" for op, ms in times.items()), most=3)
+        if times:
+            lines.append(f"  {role}: {f'{listing(nodes)}; ' if nodes else ''}profiled time by op: {slowest}")
+    return lines
+
+
+def tensor_lines(comparisons: Sequence[Comparison]) -> list[str]:
+    worst_first = sorted(comparisons, key=lambda each: -each.status.severity)
+    lines = [line for each in worst_first[:MOST_IN_FULL] for line in _one_tensor(each)]
+    lines += [_one_tensor(each)[0] for each in worst_first[MOST_IN_FULL:MOST_TENSORS]]
+    if len(comparisons) > MOST_TENSORS:
+        lines.append(f"  and {len(comparisons) - MOST_TENSORS} more, none of them worse; --json has all")
+    return lines
+
+
+def _one_tensor(each: Comparison) -> list[str]:
+    kind = f"{each.dtype} {each.shape}" if each.dtype else f"{each.candidate_dtype} {each.candidate_shape}"
+    lines = [f"  {each.label}, {kind}: {each.status}, {each.reason}"]
+    if each.differing and each.ulp_histogram:
+        bins = ", ".join(f"{ulp if ulp < 9 else 'above 8'}: {n:,}" for ulp, n in enumerate(each.ulp_histogram) if n)
+        lines += [
+            f"    bits flipped {each.bits_flipped:,}; NaN mismatches {each.nan_mismatches:,}; "
+            f"infinity mismatches {each.inf_mismatches:,}; worst element at {each.worst_index}",
+            f"    largest error {_number(each.max_abs_error)} absolute, {_number(each.max_rel_error)} relative; "
+            f"cosine {_number(each.cosine, 9)}; mean magnitude {_number(each.baseline_mean_abs)} "
+            f"against {_number(each.candidate_mean_abs)}",
+            f"    elements by ULP distance: {bins or 'none'}",
+        ]
+    return lines
+
+
+def _number(value: float | None, digits: int = 4) -> str:
+    return "undefined" if value is None else f"{value:.{digits}g}"

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 from bitwatch.dashboards.blocks import Block, Chart, Figure, Heading, Legend, chart
 from bitwatch.dashboards.figures import Point, axis, bars, figure, hover_of, labelled_axis, status_map
 from bitwatch.dashboards.history import Series, SuiteHistory
-from bitwatch.dashboards.looks import MISSING
 from bitwatch.dashboards.runs import latest_square, link_to
+from bitwatch.dashboards.theme import MISSING
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.store.records import RunRecord
 

@@ -5,10 +5,10 @@ from pathlib import Path
 
 from bitwatch.dashboards.blocks import Badge, Block, Chart, Heading, Items, Line, Page, Table, Text, chart
 from bitwatch.dashboards.figures import paired_bars
-from bitwatch.dashboards.looks import MISSING
-from bitwatch.dashboards.profiles import times_side_by_side
 from bitwatch.dashboards.render import render
+from bitwatch.dashboards.runs import times_side_by_side
 from bitwatch.dashboards.side_by_side import RunPair, RunSide, SideBySide, metric_rows, outputs_in_words, side_by_side
+from bitwatch.dashboards.theme import MISSING
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files.local import write_whole
 from bitwatch.probes.runtimes.settings import home_folder

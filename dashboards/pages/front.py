@@ -21,9 +21,9 @@ from bitwatch.dashboards.blocks import (
 )
 from bitwatch.dashboards.figures import Square, hover_of, nights_axis, status_map
 from bitwatch.dashboards.history import Series, SuiteHistory
-from bitwatch.dashboards.looks import LOOKS, MISSING, urgency
 from bitwatch.dashboards.night import tally
 from bitwatch.dashboards.runs import badge_of, speed_of, square_of, time_in_words, versions_of
+from bitwatch.dashboards.theme import MISSING, STYLES, urgency
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.alerts.decisions import still_open
@@ -93,7 +93,7 @@ def _getting_started() -> list[Block]:
 
 
 def _facets(series: Series) -> Facets:
-    is_problem = bool(series.open_alerts) or (LOOKS[series.state].is_problem and not series.has_left)
+    is_problem = bool(series.open_alerts) or (STYLES[series.state].is_problem and not series.has_left)
     return Facets(series.latest.family, series.latest.pool, is_problem)
 
 
@@ -109,7 +109,7 @@ def _suite_blocks(suite: SuiteHistory) -> Iterator[Block]:
     rows = [asdict(_facets(group[0])) | {"page": group[0].page} for group in groups]
     yield Heading(f"Suite {suite.name}")
     yield Chart("Status by night", {"": figure}, rows=rows)
-    yield Legend(list(LOOKS))
+    yield Legend(list(STYLES))
     yield Heading(f"Latest night: {nights[-1]}", 3)
     yield Text(f"It ended {time_in_words(suite.finished_at)}.", "quiet")
     current = [series for series in suite.series if not series.has_left]
@@ -125,7 +125,7 @@ def _rows(probe: Sequence[Series]) -> list[list[Series]]:
 
     def is_quiet(series: Series) -> bool:
         states = filter(None, series.states[-MOST_NIGHTS:])
-        return len(probe) > MOST_ROWS and not series.open_alerts and not any(LOOKS[each].is_problem for each in states)
+        return len(probe) > MOST_ROWS and not series.open_alerts and not any(STYLES[each].is_problem for each in states)
 
     return list(grouped(probe, lambda series: series.latest.pool if is_quiet(series) else series).values())
 
@@ -138,7 +138,7 @@ def _square(group: Sequence[Series], at: int) -> Square | None:
     if present[0].states[at] == MISSING:
         return Square(MISSING, hover_of(f"{night}: no result"))
     counts = Counter(series.states[at] for series in present)
-    summary = [listing(f"{count} {state}" for state, count in counts.items())] * (len(group) > 1)
+    summary = [listing(f"{count} {state}" for state, count in counts.items())] if len(group) > 1 else []
     return square_of(present[0].by_night[night], *summary)
 
 

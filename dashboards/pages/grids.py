@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from bitwatch.dashboards.blocks import Badge, Block, Chart, Charts, Figure, Heading, Line, Link, Table, Text, chart
 from bitwatch.dashboards.figures import Point, axis, bars, figure, hover_of, plain, rows_axis, trace
 from bitwatch.dashboards.history import Series, SuiteHistory
-from bitwatch.dashboards.looks import LOOKS, MISSING
 from bitwatch.dashboards.runs import badge_of, latest_square, link_to
+from bitwatch.dashboards.theme import MISSING, STYLES
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.grid.candidates import Candidate, candidate_named
@@ -78,7 +78,7 @@ def _mark(series: Series) -> str:
         and any(each.kind == "stock_card" for each in series.result.findings)
     ):
         return "†"
-    return "" if series.state in ("identical", "planned") else LOOKS[series.state].mark
+    return "" if series.state in ("identical", "planned") else STYLES[series.state].mark
 
 
 def _core_map(sweep: Sequence[Series], transposed: bool, quantity: _Quantity) -> Figure | None:
@@ -111,7 +111,7 @@ def _core_map(sweep: Sequence[Series], transposed: bool, quantity: _Quantity) ->
         labels.append("<br>".join(filter(None, (_mark(each), quantity.text(each)))))
     outlines = [
         {"type": "rect", "x0": x - 0.45, "x1": x + 0.45, "y0": y - 0.45, "y1": y + 0.45, "layer": "above"}
-        | {"line": {"color": LOOKS[each.state].colour, "width": 2.5 if LOOKS[each.state].is_problem else 1}}
+        | {"line": {"color": STYLES[each.state].colour, "width": 2.5 if STYLES[each.state].is_problem else 1}}
         for (x, y), each in cells.items()
         if each.state not in ("identical", "planned")
     ]

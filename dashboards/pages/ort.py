@@ -15,9 +15,8 @@ from bitwatch.dashboards.figures import (
     version_order,
 )
 from bitwatch.dashboards.history import Series, SuiteHistory
-from bitwatch.dashboards.looks import MISSING, state_of, urgency
-from bitwatch.dashboards.profiles import op_times, placement
-from bitwatch.dashboards.runs import device_of, latest_square, link_to, speed_of, square_of
+from bitwatch.dashboards.runs import device_of, latest_square, link_to, op_times, placement, speed_of, square_of
+from bitwatch.dashboards.theme import MISSING, state_of, urgency
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.store.records import RunRecord
 

@@ -5,11 +5,10 @@ from dataclasses import replace
 
 from bitwatch.dashboards.blocks import AlertCard, Badge, Block, Charts, Heading, Items, Line, Page, Table, Text, chart
 from bitwatch.dashboards.history import Series
-from bitwatch.dashboards.looks import MISSING
 from bitwatch.dashboards.pages.captures import ulp_histogram
 from bitwatch.dashboards.pages.stages import error_by_depth
-from bitwatch.dashboards.profiles import op_times, placement
-from bitwatch.dashboards.runs import badge_of, link_to, speed_of, time_in_words, versions_of
+from bitwatch.dashboards.runs import badge_of, link_to, op_times, placement, speed_of, time_in_words, versions_of
+from bitwatch.dashboards.theme import MISSING
 from bitwatch.dashboards.timelines import Timeline
 from bitwatch.probes.errors import one_line
 from bitwatch.tracking.store.ui import run_link
@@ -20,7 +19,7 @@ MOST_ROWS, MOST_FINDINGS = 30, 20
 def series_page(series: Series) -> Page:
     timeline, record = Timeline(series), series.latest
     about = f"Suite {record.suite}, family {record.family}, pool {record.pool}. Runs: {len(series.records):,}."
-    blocks: list[Block] = [Text(about + " It has left the suite." * series.has_left, "quiet")]
+    blocks: list[Block] = [Text(f"{about} It has left the suite." if series.has_left else about, "quiet")]
     if series.state == MISSING:
         blocks.append(Text([Badge(MISSING), f" It has no result for night {series.nights[-1]}."], "warning"))
     for alert in series.open_alerts:
@@ -57,8 +56,9 @@ def _latest(series: Series) -> Iterator[Block]:
         return
     said = {sentence for alert in series.open_alerts for sentence in alert.cause}
     findings = [f"{each.kind}: {one_line(each.message, 600)}" for each in result.findings]
-    more = [f"And {len(findings) - MOST_FINDINGS} more, in the run's result.json."] * (len(findings) > MOST_FINDINGS)
-    yield Items([*(each for each in result.cause_in_words if each not in said), *findings[:MOST_FINDINGS], *more])
+    if len(findings) > MOST_FINDINGS:
+        findings[MOST_FINDINGS:] = [f"And {len(findings) - MOST_FINDINGS} more, in the run's result.json."]
+    yield Items([*(each for each in result.cause_in_words if each not in said), *findings])
     if record.family == "stages":
         yield error_by_depth(result, link)
     histogram = chart("ULP histogram", ulp_histogram({record.night: record}))

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator
 from bitwatch.dashboards.blocks import Block, Chart, Figure, Items
 from bitwatch.dashboards.figures import Point, axis, figure, flag, hover_of, labelled_axis, trace, upright_line
 from bitwatch.dashboards.history import SuiteHistory
-from bitwatch.dashboards.looks import BLUE, GREY, VERMILION
 from bitwatch.dashboards.runs import link_to, series_heading
+from bitwatch.dashboards.theme import BLUE, GREY, VERMILION
 from bitwatch.probes.result import Comparison, Result, Status
 
 _MEASURES: dict[str, Callable[[Comparison], float | None]] = {

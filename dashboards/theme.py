@@ -7,7 +7,7 @@ from bitwatch.tracking.store.records import RunRecord
 
 
 @dataclass(frozen=True)
-class Look:
+class Style:
     mark: str
     colour: str
     ink: str = "#111111"
@@ -16,16 +16,16 @@ class Look:
 
 MISSING = "missing"
 # Passes are pale and problems strong, so that what needs attention stands out in greyscale too.
-LOOKS = {
-    "identical": Look("=", "#cdeadf"),
-    "close": Look("≈", "#cfe8f8"),
-    "planned": Look("p", "#ececec"),
-    "infeasible": Look("/", "#cfcfcf"),
-    "too slow": Look("S", "#e69f00", is_problem=True),
-    "unverified": Look("?", "#f0e442", is_problem=True),
-    MISSING: Look("∅", "#333333", "#ffffff", is_problem=True),
-    "mismatch": Look("≠", "#c24e00", "#ffffff", is_problem=True),
-    "crash": Look("!", "#9c3a70", "#ffffff", is_problem=True),
+STYLES = {
+    "identical": Style("=", "#cdeadf"),
+    "close": Style("≈", "#cfe8f8"),
+    "planned": Style("p", "#ececec"),
+    "infeasible": Style("/", "#cfcfcf"),
+    "too slow": Style("S", "#e69f00", is_problem=True),
+    "unverified": Style("?", "#f0e442", is_problem=True),
+    MISSING: Style("∅", "#333333", "#ffffff", is_problem=True),
+    "mismatch": Style("≠", "#c24e00", "#ffffff", is_problem=True),
+    "crash": Style("!", "#9c3a70", "#ffffff", is_problem=True),
 }
 BLUE, VERMILION, GREY = "#0072b2", "#d55e00", "#6e7781"
 LINE_COLOURS = (BLUE, "#e69f00", "#009e73", "#cc79a7", VERMILION, "#56b4e9", "#000000")
@@ -38,4 +38,4 @@ def state_of(record: RunRecord | Result) -> str:
 
 
 def urgency(state: str) -> int:
-    return list(LOOKS).index(state) if LOOKS[state].is_problem else 0
+    return list(STYLES).index(state) if STYLES[state].is_problem else 0
