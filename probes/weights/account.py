@@ -1,49 +1,102 @@
-"""The account of two checkpoints, in which every tensor of either has its entry."""
+"""The account of two checkpoints, in which every tensor of either has its entry or a reason to be left out."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import re
+from collections.abc import Callable, Mapping, Sequence
+
+import numpy as np
 
 from bitwatch.probes.errors import listing
-from bitwatch.probes.result import Status
+from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights.cuts import Cut
-from bitwatch.probes.weights.judging import Entry, judge_link, judge_misnamed, judge_single
-from bitwatch.probes.weights.leftovers import Leftovers
+from bitwatch.probes.weights.entries import Entry, judge_broken_rename, judge_link, judge_unpaired
 from bitwatch.probes.weights.matching import Matching
-from bitwatch.probes.weights.patterns import Renames, expect_names
-from bitwatch.probes.weights.tensor import Link, Tensor
+from bitwatch.probes.weights.renames import Renames, expect_names, matches
+from bitwatch.probes.weights.spec import WeightsSpec
+from bitwatch.probes.weights.tensor import Tensor
+from bitwatch.probes.weights.unmatched import Unmatched
+
+Sides = Mapping[str, Checkpoint]
+"""The baseline and then the candidate, by those words."""
+_MOST_ELEMENTS = 8  # of a graph's shapes and scalars
+_MADE_UP = re.compile(r"(val|scalar_tensor(_default)?)(_[0-9]+)*")  # as torch.onnx names the scalars of an expression
 
 
-@dataclass(frozen=True)
 class Account:
-    entries: list[Entry]
-    unconfirmed: list[Link]
-
-
-def draw_up(baseline: Sequence[Tensor], candidate: Sequence[Tensor], renames: Renames, tied: Sequence[str]) -> Account:
-    expect_names(baseline, candidate, renames)
-    matching = Matching(baseline, candidate, renames)
-    leftovers = Leftovers(matching, tied)
-    entries: list[Entry] = []
-    parts: dict[Tensor, list[Entry]] = {cut.whole: [] for cut in matching.cuts}
-    for link in matching.links:
-        check_time()
-        entry, whole = (
-            judge_link(link, leftovers.copies.get(link.candidate)),
-            link.baseline.whole or link.candidate.whole,
+    def __init__(self, sides: Sides, spec: WeightsSpec) -> None:
+        self.sides, self.spec, self.renames = sides, spec, Renames(spec.rename)
+        self.two_graphs = all(side.is_graph for side in sides.values())
+        self.stored = {
+            role: [Tensor(**vars(each), position=at) for at, each in enumerate(side.tensors)]
+            for role, side in sides.items()
+        }
+        self.ignored = self._select(lambda each: matches(spec.ignore, each))
+        # Only another graph could have the shapes and scalars in a graph's nodes too.
+        weights = {each.name for side in self.stored.values() for each in side if not each.in_node}
+        self.graph_constants = self._select(
+            lambda each: not self.two_graphs and _is_small_in_node(each) and each.name not in weights
         )
-        if entry.status.agrees and (stated := renames.broken_by(link)):
-            entry = judge_misnamed(link, stated)
-        (parts[whole] if whole and entry.status.agrees else entries).append(entry)
-    entries += [_joined(cut, parts[cut.whole]) for cut in matching.cuts if parts[cut.whole]]
-    names = {each.name for each in candidate}
-    for tensor, single in leftovers.singles.items():
-        promised = single.in_baseline and renames.singles_out(tensor) and tensor.known_as not in names
-        entries.append(judge_single(single, tensor.known_as if promised else None))
-    entries.sort(key=lambda entry: (not entry.baseline, (entry.baseline or entry.candidate)[0].position))
-    _check_complete(entries, baseline, candidate)
-    failed = {tensor for entry in entries if entry.status.fails for tensor in entry.baseline}
-    return Account(entries, [link for link in matching.unconfirmed if link.baseline not in failed])
+        left_out = {each for side in (*self.ignored.values(), *self.graph_constants.values()) for each in side}
+        baseline, candidate = self._select(lambda each: each not in left_out).values()
+        self.compared = [*baseline, *candidate]
+
+        expect_names(baseline, candidate, self.renames)
+        matching = Matching(baseline, candidate, self.renames)
+        entries = self._judge(matching)
+        _check_complete(entries, self.compared)
+        failed = {tensor for entry in entries if entry.status.fails for tensor in entry.baseline}
+        self.unconfirmed = [link for link in matching.unconfirmed if link.baseline not in failed]
+        self.entries = self._without_graph_constants(entries)
+        self.faults = [entry for entry in self.entries if entry.status.fails]
+
+    def _select(self, wanted: Callable[[Tensor], bool]) -> dict[str, list[Tensor]]:
+        return {role: list(filter(wanted, side)) for role, side in self.stored.items()}
+
+    def _judge(self, matching: Matching) -> list[Entry]:
+        unmatched = Unmatched(matching, self.spec.tied)
+        entries: list[Entry] = []
+        parts: dict[Tensor, list[Entry]] = {cut.whole: [] for cut in matching.cuts}
+        for link in matching.links:
+            check_time()
+            entry = judge_link(link, unmatched.copies.get(link.candidate))
+            if entry.status.agrees and (stated := self.renames.broken_by(link)):
+                entry = judge_broken_rename(link, stated)
+            (parts[link.whole] if link.whole and entry.status.agrees else entries).append(entry)
+        entries += [_joined(cut, parts[cut.whole]) for cut in matching.cuts if parts[cut.whole]]
+        names = {each.name for each in matching.candidate.tensors}
+        for tensor, unpaired in unmatched.unpaired.items():
+            promised = unpaired.in_baseline and self.renames.singles_out(tensor) and tensor.known_as not in names
+            entries.append(judge_unpaired(unpaired, tensor.known_as if promised else None))
+        return sorted(entries, key=lambda entry: (not entry.baseline, entry.tensors[0].position))
+
+    def _without_graph_constants(self, entries: list[Entry]) -> list[Entry]:
+        """Leaves out the shapes, indices and scalars among a graph's initializers that have proved no weight."""
+        kept = []
+        for entry in entries:
+            role, tensor = "baseline" if entry.baseline else "candidate", entry.tensors[0]
+            alone = entry.status.fails and not (entry.baseline and entry.candidate) and not tensor.whole
+            in_the_graph = self.sides[role].is_graph and not self.two_graphs
+            if alone and in_the_graph and tensor.known_as == tensor.name and _is_no_weight(tensor):
+                self.graph_constants[role].append(tensor)
+            else:
+                kept.append(entry)
+        return kept
+
+
+def is_graph_constant(tensor: Tensor) -> bool:
+    return _is_small_in_node(tensor) or _is_no_weight(tensor)
+
+
+def _is_small_in_node(tensor: Tensor) -> bool:
+    return tensor.in_node and tensor.array.size <= _MOST_ELEMENTS
+
+
+def _is_no_weight(tensor: Tensor) -> bool:
+    array = tensor.array
+    is_small = array.size <= _MOST_ELEMENTS
+    if array.dtype.name in ("int32", "int64"):
+        return is_small or np.array_equal(array.ravel(), np.arange(array.size))
+    return is_small and bool(_MADE_UP.fullmatch(tensor.name))
 
 
 def _joined(cut: Cut, entries: list[Entry]) -> Entry:
@@ -75,19 +128,12 @@ def _joined(cut: Cut, entries: list[Entry]) -> Entry:
     )
 
 
-def _check_complete(entries: Sequence[Entry], baseline: Sequence[Tensor], candidate: Sequence[Tensor]) -> None:
+def _check_complete(entries: Sequence[Entry], tensors: Sequence[Tensor]) -> None:
     """A fault in the matching must not become a pass, so each element is counted again."""
-    uncounted = {tensor: tensor.array.size for tensor in (*baseline, *candidate)}
+    uncounted = {tensor: tensor.array.size for tensor in tensors}
     unseen = set(uncounted)
-    for tensor in (each for entry in entries for each in (*entry.baseline, *entry.candidate)):
+    for tensor in (each for entry in entries for each in entry.tensors):
         uncounted[tensor.whole or tensor] -= tensor.array.size
         unseen.discard(tensor.whole or tensor)
     if wrong := [tensor.name for tensor, count in uncounted.items() if count or tensor in unseen]:
         raise AssertionError(f"the account does not balance for {listing(wrong, 3)}")
-
-
-def worst_status(entries: Sequence[Entry]) -> Status:
-    """Agreement on no element at all is no pass."""
-    worst = max((entry.status for entry in entries), key=lambda status: status.severity, default=Status.UNVERIFIED)
-    compared = any(comparison.elements for entry in entries for comparison in entry.comparisons)
-    return worst if worst.fails or compared else Status.UNVERIFIED

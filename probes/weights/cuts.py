@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from bitwatch.probes.weights.lookup import Lookup
 from bitwatch.probes.weights.names import is_weight_and_bias
 from bitwatch.probes.weights.scheme import Scheme
-from bitwatch.probes.weights.tensor import Link, Tensor
+from bitwatch.probes.weights.tensor import Link, Lookup, Tensor
 
 _NEW_AXIS = 0  # as an extent: the part lacks the axis, and fills one place on it
 

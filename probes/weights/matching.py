@@ -5,12 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.runtimes.time_limit import check_time
 from bitwatch.probes.weights import swaps, values
-from bitwatch.probes.weights.constants import Constants
 from bitwatch.probes.weights.cuts import Cut, Cutter
-from bitwatch.probes.weights.lookup import Lookup, Twins, twins_among
-from bitwatch.probes.weights.patterns import Renames
-from bitwatch.probes.weights.scheme import Scheme
-from bitwatch.probes.weights.tensor import Link, Tensor
+from bitwatch.probes.weights.renames import Renames
+from bitwatch.probes.weights.scheme import ConstantTensors, Scheme
+from bitwatch.probes.weights.tensor import Link, Lookup, Tensor, Twins, twins_among
 
 
 class Side:
@@ -19,15 +17,12 @@ class Side:
         self.free = dict.fromkeys(tensors)
         """Those without a place yet, in order."""
         self.lookup = Lookup(tensors, is_baseline)
-        self.named = {name: alike[0] for name, alike in grouped(tensors, _known_as).items() if len(alike) == 1}
-
-
-def _known_as(tensor: Tensor) -> str:
-    return tensor.known_as
+        by_name = grouped(tensors, lambda each: each.known_as)
+        self.named = {name: alike[0] for name, alike in by_name.items() if len(alike) == 1}
 
 
 class Matching:
-    """Links the tensors whose values are on both sides. What stays free is for `leftovers` to explain."""
+    """Links the tensors whose values are on both sides. What stays free is for `unmatched` to explain."""
 
     def __init__(self, baseline: Sequence[Tensor], candidate: Sequence[Tensor], renames: Renames) -> None:
         self.baseline, self.candidate = Side(baseline, True), Side(candidate, False)
@@ -106,9 +101,8 @@ class Matching:
             if link.baseline in self.baseline.free
             and not (same_type and link.baseline.array.dtype != link.candidate.array.dtype)
         }
-        for old, new in self.scheme.pair_up(
-            list(axes), [each for each in twins if each in self.candidate.free], insist
-        ):
+        free = [each for each in twins if each in self.candidate.free]
+        for old, new in self.scheme.pair_up(list(axes), free, insist):
             self.add(Link(old, new, axes[old]))
 
     def _cut(self, how: Callable[[Cutter, Tensor], Cut | None], wanted: Callable[[Tensor], bool]) -> None:
@@ -127,15 +121,8 @@ class Matching:
                     self.add(link)
                 self._learn(cut.links)
 
-    def _is_as_named(self, link: Link) -> bool:
-        old, new = link.baseline, link.candidate
-        if old.whole:
-            names = (f"{name}{list(old.place)}" for name in (old.whole.name, *old.whole.inner_names))
-            return self._renames.apply(names) == new.known_as
-        return old.known_as == new.known_as
-
     def _check_names(self) -> None:
-        renamed = {link for link in self.links if not self._is_as_named(link)}
+        renamed = {link for link in self.links if not self._renames.is_as_named(link)}
         if not renamed:
             return
         # Equal tensors can have the same name on both sides by chance, as when layers are numbered afresh.
@@ -151,11 +138,11 @@ class Matching:
             if link.axes is not None:
                 link.found_in = None
         self._mark_taken_names()
-        self.unconfirmed = swaps.beyond_names([link for link in movable if link in renamed and not link.found_in])
+        self.unconfirmed = swaps.unconfirmed([link for link in movable if link in renamed and not link.found_in])
         self._part_unrelated_constants()
 
     def _part_unrelated_constants(self) -> None:
-        if unrelated := Constants(self.links).unrelated:
+        if unrelated := ConstantTensors(self.links).unrelated:
             # One wrong pair can have pushed others out of their places, which the sound pairs now show.
             self._unlink(unrelated)
             scheme = Scheme()
@@ -166,9 +153,9 @@ class Matching:
                 if (axes := values.relation(old.array, new.array)) is not None:
                     self.add(Link(old, new, axes))
             self.unrelated = {*olds, *news}
-        constants = Constants(self.links)
+        constants = ConstantTensors(self.links)
         self._unlink(constants.unrelated)
-        self.unrelated |= {each for link in constants.unrelated for each in (link.baseline, link.candidate)}
+        self.unrelated |= {each for link in constants.unrelated for each in link.sides}
         self.unconfirmed += constants.unconfirmed
 
     def _unlink(self, links: Sequence[Link]) -> None:

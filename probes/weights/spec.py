@@ -7,6 +7,7 @@ from pydantic import AfterValidator
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import Name, ProbeSpec
+from bitwatch.probes.keys import Texts
 
 
 def _sha256(written: str) -> str:
@@ -34,6 +35,6 @@ class WeightsSpec(ProbeSpec):
     baseline_sha256: Sha256 | None = None
     candidate_sha256: Sha256 | None = None
 
-    ignore: list[str] = []
+    ignore: Texts = []
     rename: Annotated[dict[str, str], AfterValidator(_stars_agree)] = {}
-    tied: list[str] = []
+    tied: Texts = []

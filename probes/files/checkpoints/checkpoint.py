@@ -25,7 +25,10 @@ class Checkpoint:
         self._context = context
         self._archives: dict[str, MappedZip] = {}
         self._beside: dict[str, Path] = {}
-        self._contents = Contents()
+        self._named: dict[str, StoredTensor] = {}
+        self.others: list[str] = []
+        """The entries that are not tensors."""
+        self.is_graph = False
         self.findings: list[Finding] = []
         self.entries: list[Location] = []
         """The files that were named or chosen. On the hub, each at the commit that it came from."""
@@ -46,15 +49,7 @@ class Checkpoint:
 
     @property
     def tensors(self) -> list[StoredTensor]:
-        return list(self._contents.tensors.values())
-
-    @property
-    def others(self) -> list[str]:
-        return self._contents.others
-
-    @property
-    def is_graph(self) -> bool:
-        return self._contents.is_graph
+        return list(self._named.values())
 
     def sha256(self) -> str:
         digest = hashlib.sha256()
@@ -106,7 +101,7 @@ class Checkpoint:
             shards = formats.read_index(path)
             for name in sorted(set(shards.values())):
                 self._read(self._fetch_beside(location, name), location.parent / name, may_be_index=False)
-            if missing := [name for name in shards if name not in self._contents.tensors]:
+            if missing := [name for name in shards if name not in self._named]:
                 raise ValueError(f"it lists tensors that are in none of its shards: {listing(missing, 4)}")
 
     def _contents_of(self, kind: Kind, path: Path, location: Location) -> Contents:
@@ -132,11 +127,11 @@ class Checkpoint:
             ) from None
 
     def _include(self, contents: Contents) -> None:
-        if repeated := [name for name in contents.tensors if name in self._contents.tensors]:
+        if repeated := [name for name in contents.tensors if name in self._named]:
             raise ValueError(f"it holds tensors that are in another shard too: {listing(repeated, 4)}")
-        self._contents.tensors |= contents.tensors
-        self._contents.others += contents.others
-        self._contents.is_graph |= contents.is_graph
+        self._named |= contents.tensors
+        self.others += contents.others
+        self.is_graph |= contents.is_graph
 
 
 def local_files(checkpoints: Iterable[str], folder: Path) -> dict[str, list[Path]]:

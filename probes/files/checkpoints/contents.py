@@ -1,7 +1,7 @@
 """What a checkpoint's file holds."""
 
-from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -24,14 +24,16 @@ class StoredTensor:
     """For a weight whose name an exporter made up, the name that it has by the node that reads it."""
 
 
-@dataclass
 class Contents:
     """What a reader found in one file."""
 
-    tensors: dict[str, StoredTensor] = field(default_factory=dict)
-    others: list[str] = field(default_factory=list)
-    """The entries that are not tensors."""
-    is_graph: bool = False
+    def __init__(self, tensors: Iterable[StoredTensor] = (), is_graph: bool = False) -> None:
+        self.tensors: dict[str, StoredTensor] = {}
+        self.others: list[str] = []
+        """The entries that are not tensors."""
+        self.is_graph = is_graph
+        for tensor in tensors:
+            self.add(tensor)
 
     def add(self, tensor: StoredTensor) -> StoredTensor:
         """Two subgraphs may use one name, and so may `{"a.b": ...}` and `{"a": {"b": ...}}`."""

@@ -1,7 +1,6 @@
 """Telling what kind of checkpoint a file is, by its content, and reading it."""
 
 import json
-from collections.abc import Callable
 from enum import Enum, auto
 from pathlib import Path
 
@@ -36,15 +35,15 @@ _OTHER_KINDS = {
 def kind_of(path: Path, shown: str) -> Kind:
     head = read_head(path, 64)
     text = head.translate(None, b"\0\xef\xbb\xbf\xfe\xff").lstrip()  # in any Unicode encoding
-    signs: dict[Kind, Callable[[], bool]] = {
-        Kind.SAFETENSORS: lambda: head[4:9] == b"\0\0\0\0{",  # first, since its length may look like any signature
-        Kind.ZIP: lambda: head.startswith((b"PK\3\4", b"PK\5\6")),
-        Kind.NPY: lambda: head.startswith(npy.MAGIC),
-        Kind.PICKLE: lambda: head[:2] in (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"),
-        Kind.ONNX: lambda: head[0] == 8 and head[2:3] in b"\x12\x1a\x22\x28\x32\x3a\x42",
-        Kind.INDEX: lambda: text.startswith(b"{"),
+    signs = {
+        Kind.SAFETENSORS: head[4:9] == b"\0\0\0\0{",  # first, since its length may look like any signature
+        Kind.ZIP: head.startswith((b"PK\3\4", b"PK\5\6")),
+        Kind.NPY: head.startswith(npy.MAGIC),
+        Kind.PICKLE: head[:2] in (b"\x80\2", b"\x80\3", b"\x80\4", b"\x80\5"),
+        Kind.ONNX: head[0] == 8 and head[2:3] in b"\x12\x1a\x22\x28\x32\x3a\x42",
+        Kind.INDEX: text.startswith(b"{"),
     }
-    if kind := next((kind for kind, fits in signs.items() if fits()), None):
+    if kind := next((kind for kind, fits in signs.items() if fits), None):
         return kind
     known = (name for start, name in _OTHER_KINDS.items() if head.lstrip().startswith(start))
     raise UserError(
@@ -67,9 +66,8 @@ def read_index(path: Path) -> dict[str, str]:
 
 
 def read_safetensors(path: Path) -> Contents:
-    contents, (loaders, metadata) = Contents(), index_safetensors(path)
-    for name, load in loaders.items():
-        contents.add(StoredTensor(name, load(), memory=object()))
+    loaders, metadata = index_safetensors(path)
+    contents = Contents(StoredTensor(name, load(), memory=object()) for name, load in loaders.items())
     # safetensors.torch.save_model stores tied weights once, and notes each name that it left out.
     for name, kept in sorted(metadata.items()):
         if kept in loaders and name not in loaders and name != "format":
@@ -78,15 +76,11 @@ def read_safetensors(path: Path) -> Contents:
 
 
 def read_npy(path: Path) -> Contents:
-    contents = Contents()
-    contents.add(StoredTensor(NAMELESS, npy.read_npy(path, None)))
-    return contents
+    return Contents([StoredTensor(NAMELESS, npy.read_npy(path, None))])
 
 
 def read_archive(archive: MappedZip) -> Contents:
     if pickle := torch_file.pickle_in(archive):
         return torch_file.read_zipped(archive, pickle)
-    contents = Contents()
-    for name, member in npy.arrays_of(archive.zip).items():
-        contents.add(StoredTensor(name, npy.array_in(archive[member], None)))
-    return contents
+    members = npy.arrays_of(archive.zip).items()
+    return Contents(StoredTensor(name, npy.array_in(archive[member], None)) for name, member in members)

@@ -10,9 +10,8 @@ from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
 from bitwatch.probes.numerics.tolerance import EXACT
 from bitwatch.probes.result import Comparison, Status
 from bitwatch.probes.weights import values
-from bitwatch.probes.weights.leftovers import Single
-from bitwatch.probes.weights.resemblance import nearest_axes
 from bitwatch.probes.weights.tensor import Link, Tensor
+from bitwatch.probes.weights.unmatched import Unpaired, nearest_axes
 
 
 @dataclass
@@ -29,6 +28,10 @@ class Entry:
     flushed: int = 0
     """How many values a cast turned into zero."""
 
+    @property
+    def tensors(self) -> list[Tensor]:
+        return [*self.baseline, *self.candidate]
+
 
 @dataclass
 class _Rounding:
@@ -38,12 +41,17 @@ class _Rounding:
     largest: float = 0
 
 
-def described(array: Array) -> str:
+def _described(array: Array) -> str:
     return f"{type_name(array)} {list(array.shape)}"
 
 
+def _both_names(link: Link) -> str:
+    old, new = link.sides
+    return old.name if old.name == new.name else f"{old.name} (now {new.name})"
+
+
 def judge_link(link: Link, copy_of: Tensor | None) -> Entry:
-    old, new = link.baseline, link.candidate
+    old, new = link.sides
     if link.axes is not None and not link.found_in:
         return _faithful(link, link.axes)
     kind, what, comparison = _difference(old, new)
@@ -53,50 +61,46 @@ def judge_link(link: Link, copy_of: Tensor | None) -> Entry:
     elif link.found_in:
         kind, note = "swapped", f"The values of {old.name} are in {link.found_in.name}, and belong in {new.name}."
     elif copy_of:
-        kind, note = (
-            "duplicated",
-            f"{new.name} is a copy of {copy_of.name}, in place of the baseline's {old.name}: {what}.",
-        )
+        kind = "duplicated"
+        note = f"{new.name} is a copy of {copy_of.name}, in place of the baseline's {old.name}: {what}."
     else:
-        note = f"{old.name}{'' if old.name == new.name else f' (now {new.name})'}: {what}."
+        note = f"{_both_names(link)}: {what}."
     return Entry([kind], Status.MISMATCH, [old], [new], note, [comparison])
 
 
-def judge_misnamed(link: Link, stated: str) -> Entry:
-    old, new = link.baseline, link.candidate
+def judge_broken_rename(link: Link, stated: str) -> Entry:
+    old, new = link.sides
     note = f"The values of {old.name} are in {new.name}, but rename says that they belong in {stated}."
     comparison = _comparison(old, new, Status.MISMATCH, f"it is not named {stated}", new.array.size)
     return Entry(["swapped"], Status.MISMATCH, [old], [new], note, [comparison])
 
 
-def judge_single(single: Single, stated: str | None) -> Entry:
+def judge_unpaired(unpaired: Unpaired, stated: str | None) -> Entry:
     """`stated` is the name that the user gave it, if the candidate has no such name."""
-    tensor, copy_of = single.tensor, single.copy_of
-    sides = ([tensor], []) if single.in_baseline else ([], [tensor])
-    own, other = ("baseline", "candidate") if single.in_baseline else ("candidate", "baseline")
-    if single.tied and copy_of and not stated:
+    tensor, copy_of = unpaired.tensor, unpaired.copy_of
+    sides = ([tensor], []) if unpaired.in_baseline else ([], [tensor])
+    own, other = ("baseline", "candidate") if unpaired.in_baseline else ("candidate", "baseline")
+    if unpaired.tied and copy_of and not stated:
         note = f"{tensor.name} is tied to {copy_of.name} in the {own}, and the {other} stores them once."
-        link = single.across
+        link = unpaired.across
         if not link or link.axes is None or link.baseline.array.dtype == link.candidate.array.dtype:
             return Entry(["tied"], Status.IDENTICAL, *sides, note)
         cast = _faithful(link, link.axes)
         cast.comparisons[0].name = tensor.name
         kinds, note = (["changed"], cast.note) if cast.status.fails else (["tied", "cast"], note)
         return Entry(kinds, cast.status, *sides, note, cast.comparisons, cast.links, cast.flushed)
-    subject = f"{tensor.name} ({described(tensor.array)})"
+    subject = f"{tensor.name} ({_described(tensor.array)})"
     if stated:
         kind, note = "dropped", f"{subject} is not in the candidate, where rename says that it is {stated}."
-    elif single.in_baseline:
+    elif unpaired.in_baseline:
         kind, note = "dropped", f"{subject} is not in the candidate."
         note += f" It equals {copy_of.name}; if the two are tied, list it as tied." if copy_of else ""
     elif copy_of:
-        kind, note = (
-            "duplicated",
-            f"{subject} is a second copy of {copy_of.name}. If the two are tied, list it as tied.",
-        )
+        kind = "duplicated"
+        note = f"{subject} is a second copy of {copy_of.name}. If the two are tied, list it as tied."
     else:
         kind, note = "added", f"{subject} is not in the baseline."
-    old, new = (tensor, None) if single.in_baseline else (None, tensor)
+    old, new = (tensor, None) if unpaired.in_baseline else (None, tensor)
     comparison = _comparison(old, new, Status.MISMATCH, f"the {other} lacks it", tensor.array.size)
     return Entry([kind], Status.MISMATCH, *sides, note, [comparison])
 
@@ -118,14 +122,13 @@ def _comparison(old: Tensor | None, new: Tensor | None, status: Status, reason: 
 
 
 def _faithful(link: Link, axes: values.Axes) -> Entry:
-    old, new = link.baseline, link.candidate
+    old, new = link.sides
     changes = {}
-    if old.name != new.name and not (old.whole or new.whole):
+    if old.name != new.name and not link.whole:
         changes["renamed"] = f"renamed to {new.name}"
     if values.is_transposed(axes):
-        changes["transposed"] = (
-            f"transposed from {list(old.array.shape)} to {list(new.array.shape)} by axes {list(axes)}"
-        )
+        shapes = f"from {list(old.array.shape)} to {list(new.array.shape)}"
+        changes["transposed"] = f"transposed {shapes} by axes {list(axes)}"
     if old.array.dtype == new.array.dtype:
         comparison, flushed = _comparison(old, new, Status.IDENTICAL, "the same bits", 0), 0
         comparison.bits_flipped = comparison.max_ulp = comparison.max_abs_error = 0
@@ -137,7 +140,7 @@ def _faithful(link: Link, axes: values.Axes) -> Entry:
         if rounding.overflowed:
             comparison.status, comparison.inf_mismatches = Status.MISMATCH, rounding.overflowed
             comparison.reason = f"{rounding.overflowed:,} of {old.array.size:,} elements overflow when {cast}"
-            note = f"{old.name}{'' if old.name == new.name else f' (now {new.name})'}: {comparison.reason}."
+            note = f"{_both_names(link)}: {comparison.reason}."
             return Entry(["changed"], Status.MISMATCH, [old], [new], note, [comparison])
     note = f"{old.name} is {', and '.join(changes.values()) or 'the same'}."
     return Entry(list(changes) or ["same"], comparison.status, [old], [new], note, [comparison], [link], flushed)
@@ -182,12 +185,12 @@ def _difference(old: Tensor, new: Tensor) -> tuple[str, str, Comparison]:
     axes = None if same_bytes else nearest_axes(before, after)
     if axes is None or (retyped and {before.dtype.kind, after.dtype.kind} & {"c", "S"}):
         kind = "retyped" if retyped and (same_bytes or before.shape == after.shape) else "reshaped"
-        what = f"{described(before)} became {described(after)}{', with the same bytes' * same_bytes}"
+        what = f"{_described(before)} became {_described(after)}{', with the same bytes' if same_bytes else ''}"
         return kind, what, _comparison(old, new, Status.MISMATCH, what, before.size)
     if looks_quantized(old, new):
-        what = f"{described(before)} was quantized to {type_name(after)}"
+        what = f"{_described(before)} was quantized to {type_name(after)}"
         return "changed", what, _comparison(old, new, Status.MISMATCH, what, before.size)
-    before, steps = before.transpose(axes), ["transposing"] * values.is_transposed(axes)
+    before, steps = before.transpose(axes), ["transposing"] if values.is_transposed(axes) else []
     if retyped:
         steps.append(f"a cast from {type_name(before)} to {type_name(after)}")
         # A cast that loses no value would have been accepted, so an integer's loss is measured in a type that shows it.
@@ -197,8 +200,10 @@ def _difference(old: Tensor, new: Tensor) -> tuple[str, str, Comparison]:
         before, after = (values.converted(each, np.dtype("float64")) for each in (before, after))
     comparison = compare_tensors(before, after, EXACT, name=old.name)
     what = comparison.reason.removesuffix(", which breaks exact bits")
-    what += ", and it is now all zeros" * (comparison.candidate_all_zero and not comparison.baseline_all_zero)
-    what += f", after allowing for {' and '.join(steps)}" * bool(steps)
+    if comparison.candidate_all_zero and not comparison.baseline_all_zero:
+        what += ", and it is now all zeros"
+    if steps:
+        what += f", after allowing for {' and '.join(steps)}"
     sides = _comparison(old, new, Status.MISMATCH, what, 0)
     told = ("status", "reason", "dtype", "shape", "candidate_dtype", "candidate_shape")
     return "changed", what, comparison.model_copy(update={key: getattr(sides, key) for key in told})
