@@ -34,6 +34,8 @@ PATTERNS = ("", "/", ".", "x", "\\", "-")
 
 
 def state_of(record: RunRecord | Result) -> str:
+    if record.speed_unverified and record.status.agrees:
+        return "unverified"
     return "too slow" if record.too_slow and not record.status.fails else record.status.value
 
 

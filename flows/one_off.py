@@ -73,7 +73,7 @@ def replay_capture(
 ) -> Outcome:
     """Run a capture's launches again, and compare what they store. `settings` are a `replay` probe's other keys."""
     chosen = {key: value for key, value in (("kernels", kernel), ("frames", frame)) if value is not None}
-    return _run_probe("replay", Path(capture).absolute(), {"captures": [capture], **chosen, **settings}, track)
+    return _run_probe("replay", Path(capture).absolute(), _joined({"captures": [capture], **chosen}, settings), track)
 
 
 def sweep_grid(
@@ -107,6 +107,12 @@ def _run_probe(
             outcome.results += done.results
             outcome.summaries += done.summaries
     return outcome
+
+
+def _joined(arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:
+    for key in arguments.keys() & settings.keys():
+        raise UserError(f"{key} is given twice: as an argument, and by that name. Keep one of them.")
+    return {**arguments, **settings}
 
 
 def _as_written(value: Any) -> Any:

@@ -22,3 +22,20 @@ class Outcome(BaseModel):
     @property
     def exit_code(self) -> int:
         return exit_code(self.results)
+
+    def __bool__(self) -> bool:
+        """Whether it passed, so that `assert outcome` means what it seems to."""
+        return self.exit_code == 0
+
+    def check(self) -> None:
+        """Raises AssertionError, with the reasons, unless the exit code is 0."""
+        __tracebackhide__ = True  # pytest then shows the caller's line
+        if not self:
+            reasons = [line for result in self.results if result.exit_code for line in _reasons(result)]
+            raise AssertionError("\n".join(reasons) or "Nothing was checked.")
+
+
+def _reasons(result: Result) -> list[str]:
+    speed = [finding.message for finding in result.findings if finding.kind in ("slowdown", "timing")]
+    more = [f"  {sentence}" for sentence in (*speed, *result.cause_in_words) if sentence not in result.reason]
+    return [f"{result.probe} / {result.cell}: {result.status_in_words}. {result.reason}", *more]

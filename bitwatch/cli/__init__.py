@@ -29,6 +29,7 @@ from bitwatch.cli import (
     weights,
     worker,
 )
+from bitwatch.cli.options import Command
 from bitwatch.cli.terminal import printable, show_progress
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.runtimes.settings import turn_telemetry_off
@@ -53,6 +54,8 @@ for service in (serve.serve, deploy.deploy, worker.worker, doctor.doctor):
     app.command()(service)
 app.add_typer(pte.app, name="pte")
 app.add_typer(alerts.app, name="alerts")
+for registered in (*app.registered_commands, *pte.app.registered_commands, *alerts.app.registered_commands):
+    registered.cls = Command
 
 
 def _print_version(wanted: bool) -> None:

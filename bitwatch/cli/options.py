@@ -1,9 +1,15 @@
 """Options that several commands share, and how options become the keys of a probe."""
 
-from typing import Annotated, Any
+import copy
+from collections.abc import Iterable
+from typing import Annotated, Any, TypeVar
 
 import typer
+from typer.core import TyperCommand, TyperOption
 
+from bitwatch.probes.errors import UserError
+
+Value = TypeVar("Value")
 Many = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
 Track = Annotated[bool, typer.Option("--track", help="Log the results to MLflow, outside any series.")]
@@ -16,6 +22,32 @@ MinCosine = Annotated[float | None, typer.Option(help="The least cosine similari
 MaxSlowdown = Annotated[float | None, typer.Option(help="Fail if the time ratio is surely above this.")]
 NoTiming = Annotated[bool, typer.Option("--no-timing", help="Compare the outputs only.")]
 Timeout = Annotated[float | None, typer.Option(help="Seconds for one load or call. Default: 600.")]
+
+
+class Command(TyperCommand):
+    """Left to itself, the parser keeps only an option's last value, and the other would silently go unchecked."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        collector = copy.copy(self)
+        collector.params = [copy.copy(each) for each in self.params]
+        single = [each for each in collector.params if isinstance(each, TyperOption) and not each.multiple]
+        for option in single:
+            option.multiple = True
+        values = collector.make_parser(ctx).parse_args(args=list(args))[0]
+        for option in single:
+            if isinstance(found := values.get(str(option.name)), list) and len(set(found)) > 1:
+                names = " or ".join([option.opts[0], *option.secondary_opts])
+                ctx.fail(f"{names} is given more than once, and takes one value. Keep one, or run once for each.")
+        return super().parse_args(ctx, args)
+
+
+def by_name(option: str, pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]:
+    """For a repeatable NAME=VALUE."""
+    table: dict[str, Value] = {}
+    for name, value in pairs:
+        if table.setdefault(name, value) != value:
+            raise UserError(f'{option} gives "{name}" two values. Keep one of them.')
+    return table
 
 
 def given(**keys: object) -> dict[str, Any]:

@@ -14,6 +14,7 @@ from bitwatch.cli.options import (
     Rtol,
     Timeout,
     Track,
+    by_name,
     given,
     tolerance_table,
 )
@@ -83,7 +84,7 @@ def ort(
 def _numbers(option: str, settings: Many) -> dict[str, list[float]]:
     from bitwatch.probes.keys import numbers_in
 
-    parsed: dict[str, list[float]] = {}
+    parsed = []
     for setting in settings or []:
         name, _, text = setting.rpartition("=")
         try:
@@ -92,6 +93,5 @@ def _numbers(option: str, settings: Many) -> dict[str, list[float]]:
             name = ""
         if not name:
             raise UserError(f'{option} "{setting}" cannot be read. Write a name, =, and numbers with commas between.')
-        if parsed.setdefault(name, numbers) != numbers:
-            raise UserError(f'{option} gives "{name}" two values. Keep one of them.')
-    return parsed
+        parsed.append((name, numbers))
+    return by_name(option, parsed)

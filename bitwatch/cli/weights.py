@@ -3,7 +3,7 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Json, Many, Track
+from bitwatch.cli.options import Json, Many, Track, by_name
 from bitwatch.cli.terminal import working
 from bitwatch.probes.errors import UserError
 
@@ -40,7 +40,7 @@ def weights(
             baseline_sha256=baseline_sha256,
             candidate_sha256=candidate_sha256,
             ignore=ignore or [],
-            rename=dict(map(_rule, rename or [])),
+            rename=by_name("--rename", map(_rule, rename or [])),
             tied=tied or [],
         )
     finish(outcome, as_json)

@@ -11,7 +11,7 @@ from bitwatch.probes.ort.records import FeedShapes, OrtDetails
 from bitwatch.probes.ort.session import SideRun, run_side, timed_session
 from bitwatch.probes.ort.slower_ops import growth_in_words, profile_both, slower_ops
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.ort.verdict import advice, judge_cell
+from bitwatch.probes.ort.verdict import advice, interface_changes, judge_cell
 from bitwatch.probes.result import Finding, Result, Status, as_json
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime
@@ -36,8 +36,8 @@ class CellRunner:
             self._baselines[key] = run_side(plan.baseline, scratch)
         runs = self._baselines[key], run_side(plan.candidate, scratch)
         verdict = judge_cell(*runs, plan.feeds.names, spec)
-        verdict.findings += plan.feeds.findings
-        verdict.findings += advice(plan.baseline.model.graph, plan.candidate.model.graph, verdict.comparisons)
+        graphs = plan.baseline.model.graph, plan.candidate.model.graph
+        verdict.findings += [*plan.feeds.findings, *interface_changes(*graphs), *advice(*graphs, verdict.comparisons)]
         fingerprints: dict[str, str] = {run.setup.role: run.fingerprint for run in runs if run.fingerprint}
         runs[1].discard_outputs()
 

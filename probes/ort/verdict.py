@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from bitwatch.probes.errors import Failure, listing
 from bitwatch.probes.numerics.verdict import Verdict, judge_cases
-from bitwatch.probes.ort.graph import Graph
+from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.profile import uses_tf32
 from bitwatch.probes.ort.session import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
@@ -46,6 +46,42 @@ def _remedy(baseline: SideRun, feed_names: Sequence[str | None]) -> str:
         if name and not isinstance(outcome, Failure):
             return f'if the model runs only with the {name}, set kv_cache (--kv-cache) to "{name.split()[0]}".'
     return "check the inputs, or set dims, shapes or ranges for generated ones."
+
+
+def interface_changes(baseline: Graph, candidate: Graph) -> Iterator[Finding]:
+    """What would break a caller, and what feeding and pairing by name has made up for here."""
+    changes = []
+    for noun, old, new in (
+        ("outputs", baseline.outputs, candidate.outputs),
+        (
+            "inputs",
+            *([name for name, port in each.inputs.items() if not port.optional] for each in (baseline, candidate)),
+        ),
+    ):
+        if moved := [
+            f"{name} from {at} to {new.index(name)}"
+            for at, name in enumerate(old)
+            if name in new and new.index(name) != at
+        ]:
+            changes.append(
+                f"The {noun} are in another order, which breaks a caller that counts them: {listing(moved, 4)}."
+            )
+    ports = [(port, candidate.inputs[name]) for name, port in baseline.inputs.items() if name in candidate.inputs]
+    if retyped := [f"{old.name} from {old.dtype} to {new.dtype}" for old, new in ports if old.dtype != new.dtype]:
+        changes.append(f"Inputs changed type, and each side was fed its own: {listing(retyped, 4)}.")
+    if narrowed := [f"{old.described} is now {new.described}" for old, new in ports if _takes_less(old, new)]:
+        changes.append(f"Inputs no longer take every shape that they did: {listing(narrowed, 4)}.")
+    if needed := [old.name for old, new in ports if old.optional and not new.optional]:
+        changes.append(f"Inputs that could be left out must now be fed: {listing(needed, 4)}.")
+    return (Finding(kind="interface", message=message) for message in changes)
+
+
+def _takes_less(old: Port, new: Port) -> bool:
+    if old.shape is None or new.shape is None:
+        return new.shape is not None
+    return any(
+        isinstance(before, str) and isinstance(after, int) for before, after in zip(old.shape, new.shape, strict=False)
+    )
 
 
 def advice(baseline: Graph, candidate: Graph, comparisons: Sequence[Comparison]) -> Iterator[Finding]:

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import math
 import os
 import tempfile
 from collections.abc import Callable, Mapping, Sequence
@@ -52,7 +51,7 @@ class Session:
         self.role, self.timeout, self.scratch = role, timeout, scratch
         self._start = functools.partial(start_child, script, role, runtime, variables or {}, folder)
         self.build: Build | None = None
-        self.load_ms = math.nan
+        self.load_ms = 0.0
 
     def __enter__(self) -> Self:
         self.runtime, self.child = self._start()
