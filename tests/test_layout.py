@@ -1,6 +1,8 @@
 """Who may import what."""
 
 import ast
+import functools
+import graphlib
 import subprocess
 import sys
 
@@ -11,16 +13,61 @@ import bitwatch
 from support import CASES, GOOD, ROOT, probe_table, write_suite
 
 LAYERS = ["bitwatch", "flows", "dashboards", "tracking", "probes"]
+FAMILIES = {"grid", "ort", "pte", "replay", "stages", "weights"}
 OWNERS = {"mlflow": "tracking", "prefect": "flows", "plotly": "dashboards"}
 SOURCES = [path.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")]
 
 
+@functools.cache
 def imports(path):
+    """Those inside functions, and those for type checkers alone, count too."""
+    return list(_imports(path))
+
+
+def _imports(path):
     for node in ast.walk(ast.parse((ROOT / path).read_text())):
         if isinstance(node, ast.Import):
             yield from (alias.name for alias in node.names)
         elif isinstance(node, ast.ImportFrom):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+def module_of(path):
+    name = ".".join(path.with_suffix("").parts).removesuffix(".__init__")
+    return name if path.parts[0] == "bitwatch" else f"bitwatch.{name}"
+
+
+@functools.cache
+def import_graph():
+    modules = {module_of(path): path for path in SOURCES}
+    return {
+        module: {name if name in modules else name.rpartition(".")[0] for name in imports(path)} & modules.keys()
+        for module, path in modules.items()
+    }
+
+
+def test_no_import_forms_a_cycle():
+    graph = import_graph()
+    assert sum(map(len, graph.values())) > 1000
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_a_family_itself_imports_its_modules_within_probes():
+    for module, imported in import_graph().items():
+        if module.startswith(("bitwatch.probes.", "bitwatch.tracking.")):
+            families = {name.split(".")[2] for name in imported if name.startswith("bitwatch.probes.")} & FAMILIES
+            assert families <= {module.split(".")[2]}, module
+
+
+def test_the_tops_of_probes_and_tracking_hold_no_loose_module():
+    earlier_names = {"remote", "timed_cell", "user_code", "verdict"}
+    assert {path.stem for path in (ROOT / "probes").glob("*.py")} == {
+        *("__init__", "errors", "family", "keys", "result"),
+        *earlier_names,
+    }
+    assert [path.name for path in (ROOT / "tracking").glob("*.py")] == ["__init__.py"]
+    imported = {name for names in import_graph().values() for name in names}
+    assert not imported & {f"bitwatch.probes.{name}" for name in (*earlier_names, "runtimes.asking")}
 
 
 def test_imports_point_only_down_and_each_service_has_one_owner():

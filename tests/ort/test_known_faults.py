@@ -11,7 +11,7 @@ import pytest
 from bitwatch import compare_ort
 from bitwatch.probes.ort.side import Side
 
-from support import CASES, GOOD, RECENT, cause_of, daily, one_cell, python_with
+from support import CASES, GOOD, RECENT, cause_of, one_cell, python_with
 from support import known_case as case
 
 RELEASES = [f"1.{minor}" for minor in "15.0 15.1 16.3 17.3 18.1 19.2 20.1 21.1 22.1 23.2 24.4 25.1".split()]
@@ -56,9 +56,7 @@ def explained(name, **settings):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "name", daily(WRONG_OR_CRASHING, "pad_maxpool", "int_div_zero", "layernorm_keepdims", "reshape_empty")
-)
+@pytest.mark.parametrize("name", WRONG_OR_CRASHING)
 def test_each_fault_is_explained_and_its_reproducer_tells_the_sides_apart(name):
     cause, expected = explained(name)
     assert (cause["nodes"], cause["optimizers"]) == (expected["nodes"], expected["optimizers"])

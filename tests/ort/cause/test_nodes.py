@@ -8,7 +8,7 @@ import pytest
 
 from bitwatch.probes.files.location import download_from_hub
 
-from support import BAD, GOOD, RECENT, cause_of, cli, daily, python_with, save_model, strict_json, write_program
+from support import BAD, GOOD, RECENT, cause_of, cli, python_with, save_model, strict_json, write_program
 
 pytestmark = pytest.mark.slow
 IMAGE = "float[1,2,8,8]"
@@ -63,7 +63,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", daily(FORMS, "branches written in turns", "a sequence as output"))
+@pytest.mark.parametrize("form", FORMS)
 def test_the_pair_at_fault_is_found(form):
     cause = cause_of(image_model(*FORMS[form]))
     assert (cause["nodes"], cause["ops"]) == (["pad", "pool"], ["Pad", "MaxPool"])
@@ -151,7 +151,6 @@ def test_a_fault_that_only_the_cutting_makes_is_no_evidence():
     assert (cause["nodes"], cause["optimizers"], cause["only_place"]) == (["y"], [], True)
 
 
-@pytest.mark.full
 def test_of_two_faults_the_one_that_makes_the_outputs_wrong_is_named_and_dated():
     slight = f"{faulty('low')} k = Constant<value_float=0.04>() m = ReduceMean(pool) e = Mul(m, k)"
     model = image_model(f"{slight} mean = {WRONG_AVERAGE}(x) y = Add(mean, e)", opset=19, ir=9)
@@ -164,7 +163,6 @@ def test_a_random_op_further_on_adds_no_nodes():
     assert (cause["nodes"], cause["nondeterministic"]) == (["pad", "pool"], False)
 
 
-@pytest.mark.full
 def test_a_last_bit_is_named_with_the_distant_node_that_magnifies_it():
     chain = " ".join(f"t{i + 1} = Neg(t{i})" for i in range(8))
     model = save_model(
@@ -199,7 +197,6 @@ def test_error_that_builds_up_blames_no_node_and_is_shown_by_depth():
     assert points[-1]["error"] > 30 * points[0]["error"] > 0
 
 
-@pytest.mark.full
 def test_a_gross_fault_is_found_behind_error_that_builds_up():
     layers(40, 0.2, "half.onnx", "float16", lambda text: text.replace("h36 = Sin", "h36 = Cos"))
     cause = cause_of(layers(40, 0.2), RECENT, f"{RECENT},model=half.onnx")
@@ -250,7 +247,6 @@ def test_a_hang_is_traced_back_to_the_pass_behind_it():
     assert (cause["symptom"], cause["nodes"], cause["optimizers"]) == ("hang", ["zero", "count"], ["DivMulFusion"])
 
 
-@pytest.mark.full
 def test_a_search_that_runs_out_of_time_says_how_far_it_got():
     # Each load of the candidate takes a second, and the graph needs a dozen.
     code = "import runpy, sys, time, onnxruntime as o; s = o.set_seed; o.set_seed = lambda n: (time.sleep(1), s(n)); "

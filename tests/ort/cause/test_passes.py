@@ -36,7 +36,6 @@ FAULTS = {
 }
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("release", [RECENT, "1.16.3"], ids=["logged", "before passes were logged"])
 @pytest.mark.parametrize("name", FAULTS)
 def test_passes_beyond_the_sample_cases(name, release):
@@ -131,7 +130,6 @@ for disabled in (sys.argv[1:], sys.argv[2:]):
 """
 
 
-@pytest.mark.full
 @pytest.mark.parametrize("rule", RULES["Level1_RuleBasedTransformer"])
 def test_each_rule_is_spelt_as_onnx_runtime_spells_it(rule):
     """A wrong name is ignored in silence, so each must be seen to switch its rule off."""

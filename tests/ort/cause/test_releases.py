@@ -64,7 +64,7 @@ def test_a_search_that_is_cut_short_never_gives_a_wrong_release():
         assert all(found in (None, right) for found, right in zip(early, truth, strict=True))
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_bisect_says_which_releases_it_tried():
     done = cli("ort", PAD, "--baseline", GOOD, "--candidate", BAD, "--bisect", "--no-timing", "--json")
     cause = strict_json(done.stdout)["results"][0]["cause"]
@@ -74,7 +74,7 @@ def test_bisect_says_which_releases_it_tried():
     assert (cause["finished"], cause["reproducer"]) == (["releases"], None)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_releases_that_predate_the_opset_are_skipped_and_never_called_good():
     old, model = onnx.load(PAD), "new.onnx"
     onnx.save(old, "old.onnx")
