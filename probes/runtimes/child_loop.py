@@ -99,6 +99,12 @@ def load_script(path: Path) -> Any:
     return SimpleNamespace(**runpy.run_path(str(path)))
 
 
+def location_of(module: Any) -> str:
+    """For the reply to `hello`: a package's folder, or the file of a lone module."""
+    file = Path(module.__file__)
+    return str(file.parent if file.stem == "__init__" else file)
+
+
 def main() -> None:
     # Replies get a descriptor of their own, and whatever a runtime prints goes to standard error.
     replies = os.fdopen(os.dup(1), "w")
