@@ -1,7 +1,7 @@
 """Options that several commands share, and how options become the keys of a probe."""
 
 import copy
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, TypeVar
 
 import typer
@@ -53,6 +53,12 @@ def by_name(option: str, pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]
 def given(**keys: object) -> dict[str, Any]:
     """An option that was left out leaves its key at the probe's own default."""
     return {key: value for key, value in keys.items() if value is not None}
+
+
+def keys_given(context: typer.Context, keys: Collection[str]) -> dict[str, Any]:
+    """The options that are named as one of a probe's `keys`, less those that were left out."""
+    chosen = {key: value for key, value in context.params.items() if key in keys and value not in (None, ())}
+    return {key: list(value) if isinstance(value, tuple) else value for key, value in chosen.items()}
 
 
 def tolerance_table(
