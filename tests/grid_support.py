@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 from bitwatch import sweep_grid
+from bitwatch.probes.runtimes.tenstorrent.target import TTNN
 
 from support import ROOT, write_program
 
@@ -20,6 +21,11 @@ def pretend_card(name="card", **faults):
     command = shlex.join(["env", f"PRETEND_TTNN={settings}", f"PYTHONPATH={PRETEND}", sys.executable])
     program = write_program(name, f'exec {command} "$@"')
     return f"python={program}"
+
+
+def real_ttnn():
+    """The command of its interpreter."""
+    return TTNN.runtime(TTNN.side(TTNN.usual), Path()).command
 
 
 def events(kind, name="card"):
@@ -37,4 +43,4 @@ def statuses(outcome):
 
 
 def swept(candidates, faults=None, shape=SHAPE, **settings):
-    return sweep_grid(shape, candidates, **{"ttnn": pretend_card(**faults or {})} | settings)
+    return sweep_grid(shape, candidates, **{"runtime": pretend_card(**faults or {})} | settings)

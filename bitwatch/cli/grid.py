@@ -2,13 +2,16 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Atol, Json, Many, MaxUlp, MinCosine, NoTiming, Rtol, Track, given, tolerance_table
+from bitwatch.cli import options
+from bitwatch.cli.options import Atol, Json, Many, MaxUlp, MinCosine, NoTiming, Rtol, Track
 from bitwatch.cli.terminal import working
 
 _CANDIDATES = "base, H, W, Tauto, auto, autoT, autoBS, all; a grid such as T8x8 or R8x8; slices such as h4, w2 or h4T."
+_RUNTIME = "Which ttnn: a release, latest, installed or python=PATH. Repeat to compare versions."
 
 
 def grid(
+    context: typer.Context,
     shape: Annotated[str, typer.Option(metavar="N,H,W,C", help="The input.")],
     candidates: Annotated[
         Many, typer.Option(metavar="NAME,...", help=f"{_CANDIDATES} Default: the first seven.")
@@ -35,10 +38,7 @@ def grid(
     fp32_accumulate: Annotated[bool, typer.Option("--fp32-accumulate", help="Sum in float32.")] = False,
     act_block_h: Annotated[int, typer.Option(help="A multiple of 32. 0 leaves it to ttnn.")] = 0,
     double_buffer: Annotated[bool, typer.Option(help="Of activations and weights.")] = True,
-    ttnn: Annotated[
-        Many,
-        typer.Option(metavar="SIDE", help="A release, latest, installed or python=PATH. Repeat to compare versions."),
-    ] = None,
+    runtime: Annotated[Many, typer.Option("--runtime", "--ttnn", metavar="SIDE", help=_RUNTIME)] = None,
     device_id: Annotated[int, typer.Option(help="Which card.")] = 0,
     l1_small_size: Annotated[int | None, typer.Option(help="As in ttnn.open_device. Default: 32768.")] = None,
     trace_calls: Annotated[int | None, typer.Option(metavar="N", help="Calls in a timed trace. Default: 20.")] = None,
@@ -61,35 +61,12 @@ def grid(
     Each candidate is compared with base, which is ttnn's own layout. It needs a card, TT_METAL_SIMULATOR or --plan.
     """
     from bitwatch import sweep_grid
-    from bitwatch.cli.grid_table import finish_sweep
+    from bitwatch.cli.grid_table import print_sweep
+    from bitwatch.cli.tables import finish
+    from bitwatch.probes.grid.spec import GridSpec
 
-    settings = given(
-        plan=plan,
-        out_channels=out_channels,
-        kernel=kernel,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        groups=groups,
-        activation=activation,
-        weights=weights,
-        conv=conv,
-        seed=seed,
-        dtype=dtype,
-        weights_dtype=weights_dtype,
-        fidelity=fidelity,
-        fp32_accumulate=fp32_accumulate,
-        act_block_h=act_block_h,
-        double_buffer=double_buffer,
-        ttnn=ttnn,
-        device_id=device_id,
-        l1_small_size=l1_small_size,
-        trace_calls=trace_calls,
-        timeout=timeout,
-        max_reference_error=max_reference_error,
-        tolerance=tolerance_table(max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine),
-        timing=not no_timing,
-    )
+    limits = options.tolerance_table(max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine)
+    settings = options.keys_given(context, GridSpec.model_fields) | options.given(tolerance=limits)
     with working():
-        outcome = sweep_grid(shape, candidates, track=track, **settings)
-    finish_sweep(outcome, as_json)
+        outcome = sweep_grid(track=track, timing=not no_timing, **settings)
+    finish(outcome, as_json, show=print_sweep)

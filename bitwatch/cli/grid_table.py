@@ -1,25 +1,22 @@
 """A sweep as text for people: what needs saying, a row for each candidate, and the recommendation last."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from collections.abc import Sequence
 
 from rich import box
 from rich.table import Table
 from rich.text import Text
 
-from bitwatch.cli.tables import COLOURS, failure_lines, finish, print_table
+from bitwatch.cli.tables import COLOURS, failure_lines, print_table
 from bitwatch.cli.terminal import printable
 from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.errors import listing
+from bitwatch.probes.grid.details import GridDetails
 from bitwatch.probes.result import Result, Status
+from bitwatch.probes.runtimes.tenstorrent.placement import Placement, sizes_in_words
 
 
-def finish_sweep(outcome: Outcome, as_json: bool) -> NoReturn:
-    finish(outcome, as_json, show=_print_sweep)
-
-
-def _print_sweep(outcome: Outcome) -> None:
+def print_sweep(outcome: Outcome) -> None:
     cells: dict[str, list[str]] = defaultdict(list)
     for result in outcome.results:
         if result.status is not Status.PLANNED and (result.cell == "base" or result.status is not Status.IDENTICAL):
@@ -35,41 +32,36 @@ def _print_sweep(outcome: Outcome) -> None:
         print(printable(summary.message))
 
 
-def _shards(result: Result) -> dict[str, Any]:
-    details = result.model_dump(include={"details"})["details"]
-    return (details["slices"][0]["output"] or {}) if details.get("slices") else details
+def _row(result: Result) -> dict[str, str]:
+    details = GridDetails.read(result.details)
+    shards = (details.slices[0].output or Placement()) if details.slices else details
+    found = result.comparisons[0] if result.comparisons else None
+    differing = details.chain.differing if details.chain else None
+    return {
+        "Differing": _shown(found and found.differing, ","),
+        "Largest": _shown(found and found.max_abs_error, ".3g"),
+        "Shard": sizes_in_words(shards.shard_shape),
+        "Grid": sizes_in_words(shards.grid),
+        "Major": (shards.orientation or "").removesuffix("_major"),
+        "Slices": str(len(details.slices) or ""),
+        "L1 bytes": _shown(details.peak_l1_bytes, ","),
+        "DRAM ms": _shown(result.timings.get("latency_ms"), ".3g"),
+        "Chain ms": _shown(result.timings.get("chain_latency_ms"), ".3g"),
+        "Chain bits": "" if differing is None else f"{differing:,} differ" if differing else "same",
+    }
 
 
-def _slices(result: Result) -> int | None:
-    return len(slices) if isinstance(slices := result.details.get("slices"), list) else None
-
-
-def _chain_bits(result: Result) -> str | None:
-    differing = result.measures.get("chain_differing")
-    return None if differing is None else f"{differing:,.0f} differ" if differing else "same"
-
-
-_COLUMNS: dict[str, tuple[Callable[[Result], Any], str]] = {
-    "Differing": (lambda each: each.comparisons[0].differing if each.comparisons else None, "{:,}"),
-    "Largest": (lambda each: each.comparisons[0].max_abs_error if each.comparisons else None, "{:.3g}"),
-    "Shard": (lambda each: _shards(each).get("shard_shape"), "{0[0]}x{0[1]}"),
-    "Grid": (lambda each: _shards(each).get("grid"), "{0[0]}x{0[1]}"),
-    "Major": (lambda each: (_shards(each).get("orientation") or "").partition("_")[0] or None, "{}"),
-    "Slices": (_slices, "{}"),
-    "L1 bytes": (lambda each: each.measures.get("peak_l1_bytes"), "{:,.0f}"),
-    "DRAM ms": (lambda each: each.timings.get("latency_ms"), "{:.3g}"),
-    "Chain ms": (lambda each: each.timings.get("chain_latency_ms"), "{:.3g}"),
-    "Chain bits": (_chain_bits, "{}"),
-}
+def _shown(value: object, form: str) -> str:
+    return "" if value is None else format(value, form)
 
 
 def _table(results: Sequence[Result]) -> Table:
     table = Table("Cell", "Status", box=box.SIMPLE_HEAD, padding=(0, 1), collapse_padding=True)
-    columns = []
-    for heading, (read, form) in _COLUMNS.items():
-        if any((values := [read(result) for result in results])[row] is not None for row in range(len(results))):
-            table.add_column(heading, justify="right", overflow="fold")
-            columns.append(["-" if value is None else form.format(value) for value in values])
-    for result, *row in zip(results, *columns, strict=True):
-        table.add_row(Text(printable(result.cell)), Text(result.status_in_words, COLOURS[result.exit_code]), *row)
+    rows = [_row(result) for result in results]
+    headings = [heading for heading in rows[0] if any(row[heading] for row in rows)]
+    for heading in headings:
+        table.add_column(heading, justify="right", overflow="fold")
+    for result, row in zip(results, rows, strict=True):
+        status = Text(result.status_in_words, COLOURS[result.exit_code])
+        table.add_row(Text(printable(result.cell)), status, *(row[heading] or "-" for heading in headings))
     return table

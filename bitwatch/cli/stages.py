@@ -2,15 +2,19 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Atol, Exact, Json, Many, MaxUlp, MinCosine, Rtol, Track, given, tolerance_table
+from bitwatch.cli import options
+from bitwatch.cli.options import Atol, Exact, Json, Many, MaxUlp, MinCosine, Rtol, Track
 from bitwatch.cli.terminal import printable, working
 
 Text = str | None
+_RUNTIME = "Which ttnn: a release, latest, installed or python=PATH."
+_PACKAGE = "Install it for the sides. Repeatable."
 
 
 def stages(
+    context: typer.Context,
     baseline: Annotated[str, typer.Argument(help="FILE.py:FUNCTION, a torch module, or a folder of dumps.")],
-    candidate: Annotated[str, typer.Argument(help="The same. After a side may come ,python=PATH or ,ttnn=RELEASE.")],
+    candidate: Annotated[str, typer.Argument(help="The same. A side may end in ,python=PATH or ,runtime=RELEASE.")],
     shape: Annotated[Many, typer.Option(metavar="N,C,H,W", help="Of a seeded input. Repeatable.")] = None,
     inputs: Annotated[Text, typer.Option("--inputs", "--input", metavar="FILE", help="Read the inputs.")] = None,
     prefix: Annotated[Text, typer.Option(metavar="SIDE", help="Run once; its output is both sides' input.")] = None,
@@ -28,9 +32,11 @@ def stages(
     atol: Atol = None,
     min_cosine: MinCosine = None,
     plan: Annotated[Text, typer.Option(metavar="p150|n150", help="Use ttnn's mock: placements, no numbers.")] = None,
-    ttnn: Annotated[Text, typer.Option(metavar="RELEASE", help="Or latest, installed or python=PATH.")] = None,
+    runtime: Annotated[Text, typer.Option("--runtime", "--ttnn", metavar="SIDE", help=_RUNTIME)] = None,
     python: Annotated[Text, typer.Option(metavar="PATH", help="The interpreter that runs the sides.")] = None,
-    requirement: Annotated[Many, typer.Option(metavar="PACKAGE", help="Install it for the sides. Repeatable.")] = None,
+    requirements: Annotated[
+        Many, typer.Option("--requirements", "--requirement", metavar="PACKAGE", help=_PACKAGE)
+    ] = None,
     device_id: Annotated[int | None, typer.Option(metavar="N", help="Which card. Default: 0.")] = None,
     l1_small_size: Annotated[int | None, typer.Option(metavar="BYTES", help="Default: 32768.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds for one stage. Default: 600.")] = None,
@@ -46,27 +52,12 @@ def stages(
     from bitwatch import compare_stages
     from bitwatch.cli.stages_lines import stage_lines
     from bitwatch.cli.tables import finish
+    from bitwatch.probes.stages.spec import StagesSpec
 
-    settings = given(
-        shape=shape,
-        inputs=inputs,
-        prefix=prefix,
-        seed=seed,
-        isolated=isolated,
-        only=only,
-        ignore=ignore,
-        convert=convert,
-        tolerance=tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine),
-        plan=plan,
-        ttnn=ttnn,
-        python=python,
-        requirements=requirement,
-        device_id=device_id,
-        l1_small_size=l1_small_size,
-        timeout=timeout,
-    )
+    limits = options.tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine)
+    settings = options.keys_given(context, StagesSpec.model_fields) | options.given(tolerance=limits)
     with working():
-        outcome = compare_stages(baseline, candidate, track=track, **settings)
+        outcome = compare_stages(track=track, **settings)
     for result in () if as_json else outcome.results:
         for line in stage_lines(result):
             print(printable(line))

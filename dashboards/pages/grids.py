@@ -10,7 +10,7 @@ from bitwatch.dashboards.runs import badge_of, latest_square, link_to
 from bitwatch.dashboards.theme import MISSING, STYLES
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.files.ordering import grouped
-from bitwatch.probes.grid.candidates import Candidate, candidate_named
+from bitwatch.probes.grid.details import GridDetails
 
 MOST_BARS = 24
 _MARKED = "Paler is less. ≠ changes bits, ≈ within tolerance, / does not fit, ! crashes, ? unverified, ∅ missing."
@@ -36,7 +36,7 @@ _TIME, _L1 = _Quantity("latency_ms", "Time a call (ms)"), _Quantity("peak_l1_byt
 
 
 def blocks(suite: SuiteHistory) -> Iterator[Block]:
-    sweeps = grouped(suite.current("grid"), lambda each: (each.latest.probe, each.latest.cell.partition("@")[2]))
+    sweeps = grouped(suite.current("grid"), lambda each: (each.latest.probe, each.latest.cell_parts.get("runtime")))
     for (probe, side), sweep in sweeps.items():
         quantity = _TIME if any(map(_TIME.of, sweep)) else _L1
         facts = max((each.latest for each in sweep), key=lambda run: ("target" in run.facts, run.finished_at)).facts
@@ -49,7 +49,7 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
             yield Text(f"{planned} † takes more cores than a stock card leaves free.", "warning")
         yield from _fastest(sweep)
         maps = [
-            chart(f"{quantity.title}, {way}", _core_map(sweep, way == "transposed", quantity), _MARKED)
+            chart(f"{quantity.title}, {way}", _core_map(sweep, way, quantity), _MARKED)
             for way in ("transposed", "row major")
         ]
         yield Charts([*maps, _against_chain(sweep, quantity)])
@@ -60,33 +60,24 @@ def _fastest(sweep: Sequence[Series]) -> Iterator[Block]:
     if same := [each for each in sweep if each.state == "identical" and _TIME.of(each)]:
         best = min(same, key=lambda each: _TIME.of(each) or 0)
         yield Text(["Fastest with the bits of base: ", Link(best.latest.cell, best.page), f", {_TIME.text(best)} ms."])
-        if best.result and (config := best.result.details.get("config")):
-            yield Text(str(config), "code")
-
-
-def _candidate(series: Series) -> Candidate | None:
-    try:
-        return candidate_named(series.latest.cell.partition("@")[0])
-    except ValueError:  # `all`, on a night when no device opened
-        return None
+        if best.result and (config := GridDetails.read(best.result.details).config):
+            yield Text(config, "code")
 
 
 def _mark(series: Series) -> str:
-    if (
-        series.state == "planned"
-        and series.result
-        and any(each.kind == "stock_card" for each in series.result.findings)
-    ):
+    findings = series.result.findings if series.result else []
+    if series.state == "planned" and any(each.kind == "stock_card" for each in findings):
         return "†"
     return "" if series.state in ("identical", "planned") else STYLES[series.state].mark
 
 
-def _core_map(sweep: Sequence[Series], transposed: bool, quantity: _Quantity) -> Figure | None:
-    cells = {
-        found.grid: each
-        for each in sweep
-        if (found := _candidate(each)) and found.grid and found.transposed == transposed
-    }
+def _chain_differs(series: Series) -> bool:
+    return bool(series.latest.metrics.get("chain_differing"))
+
+
+def _core_map(sweep: Sequence[Series], way: str, quantity: _Quantity) -> Figure | None:
+    chosen = [(each.latest.cell_parts, each) for each in sweep if each.latest.cell_parts.get("orientation") == way]
+    cells = {(int(parts["cores_x"]), int(parts["cores_y"])): each for parts, each in chosen}
     if not cells:
         return None
     across, down = (list(range(min(sides), max(sides) + 1)) for sides in zip(*cells, strict=True))
@@ -94,15 +85,7 @@ def _core_map(sweep: Sequence[Series], transposed: bool, quantity: _Quantity) ->
     # The few smallest grids are many times slower, and would leave all the others one shade.
     known = sorted(value for row in values for value in row if value)
     ends = {"zmin": known[0], "zmax": max(known[0] * 1.01, min(known[-1], 4 * known[0]))} if known else {}
-    shading = {
-        "type": "heatmap",
-        "x": across,
-        "y": down,
-        "z": values,
-        "colorscale": _SHADES,
-        "showscale": False,
-        **ends,
-    }
+    shading = {"type": "heatmap", "x": across, "y": down, "z": values, "colorscale": _SHADES, "showscale": False}
     points, labels = [], []
     for (x, y), each in cells.items():
         square = latest_square(each)
@@ -120,14 +103,16 @@ def _core_map(sweep: Sequence[Series], transposed: bool, quantity: _Quantity) ->
         for name, some in (("x", across), ("y", down))
     ]
     text = trace("scatter", points, mode="text", text=labels, textfont={"size": 11})
-    traces = [shading | {"hoverinfo": "skip", "xgap": 2, "ygap": 2}, text]
+    traces = [shading | ends | {"hoverinfo": "skip", "xgap": 2, "ygap": 2}, text]
     width = 120 + 70 * max(3, len(across))
     return figure(traces, sides[0], sides[1], shapes=outlines, height=90 + 36 * len(down), meta={"width": width})
 
 
 def _against_chain(sweep: Sequence[Series], quantity: _Quantity) -> Chart:
     fitting = sorted(filter(quantity.of, sweep), key=lambda each: quantity.of(each) or 0)
-    shown = [each for at, each in enumerate(fitting) if at < MOST_BARS or each.latest.cell.partition("@")[0] == "base"]
+    shown = fitting[:MOST_BARS] + [
+        each for each in fitting[MOST_BARS:] if each.latest.cell_parts["candidate"] == "base"
+    ]
     traces = []
     for number, (name, prefix) in enumerate((("DRAM to DRAM", ""), ("L1 chain", "chain_"))):
         having = [(at, each) for at, each in enumerate(shown) if quantity.of(each, prefix)]
@@ -140,23 +125,23 @@ def _against_chain(sweep: Sequence[Series], quantity: _Quantity) -> Chart:
             )
             for at, each in having
         ]
-        marks = [_mark(each) or "≠" * bool(prefix and each.latest.metrics.get("chain_differing")) for _, each in having]
+        marks = [_mark(each) or ("≠" if prefix and _chain_differs(each) else "") for _, each in having]
         traces += [
             bars(points, name, number, orientation="h", text=marks, textposition="outside", constraintext="none")
         ]
     rows = rows_axis([each.latest.cell for each in shown])
     drawn = figure([each for each in traces if each["x"]], axis(quantity.title), rows, height=110 + 28 * len(shown))
-    note = f"The lowest {MOST_BARS} of {len(fitting)}, and base. " * (len(fitting) > len(shown)) + "≠ changes bits."
-    return chart("DRAM against an L1 chain", drawn if shown else None, note)
+    note = f"The lowest {MOST_BARS} of {len(fitting)}, and base. " if len(fitting) > len(shown) else ""
+    return chart("DRAM against an L1 chain", drawn if shown else None, f"{note}≠ changes bits.")
 
 
 def _table(sweep: Sequence[Series]) -> Table:
     rows: list[list[Line]] = [
         [
-            [Link(each.latest.cell, each.page), " †" * (_mark(each) == "†")],
+            [Link(each.latest.cell, each.page), " †" if _mark(each) == "†" else ""],
             Badge(MISSING) if each.state == MISSING else badge_of(each.latest),
             _TIME.text(each),
-            _TIME.text(each, "chain_") + " ≠ other bits" * bool(each.latest.metrics.get("chain_differing")),
+            _TIME.text(each, "chain_") + (" ≠ other bits" if _chain_differs(each) else ""),
             _L1.text(each),
             "" if each.state == MISSING else one_line(each.latest.reason, 200),
         ]

@@ -9,6 +9,7 @@ from bitwatch.dashboards.history import SuiteHistory
 from bitwatch.dashboards.runs import link_to, series_heading
 from bitwatch.dashboards.theme import BLUE, GREY, VERMILION
 from bitwatch.probes.result import Comparison, Result, Status
+from bitwatch.probes.stages.details import StagesCause
 
 _MEASURES: dict[str, Callable[[Comparison], float | None]] = {
     "Largest error (absolute)": lambda each: each.max_abs_error,
@@ -60,8 +61,11 @@ def _figure(result: Result, link: str, title: str) -> Figure:
     ticks = {zero: "0", **{power: f"{10.0**power:g}" for power in range(low, high + 1, step)}}
     ticks |= {beyond: "n/a"} if points["cannot be measured"] else {}
     y = axis(title, tickvals=list(ticks), ticktext=list(ticks.values()), range=[zero - step / 2, beyond + step])
-    x = labelled_axis("Stage, in order", [each.label for each in stages], 40, 28, tickangle=-45 * (len(stages) > 6))
-    first = next((at for at, each in enumerate(stages) if each.name == result.cause.get("stage")), None)
+    x = labelled_axis(
+        "Stage, in order", [each.label for each in stages], 40, 28, tickangle=-45 if len(stages) > 6 else 0
+    )
+    cause = StagesCause.read(result.cause)
+    first = next((at for at, each in enumerate(stages) if each.name == cause.stage), None)
     if first is None:
         return figure(traces, x, y, height=380)
     label = flag(first, f"first departure: {stages[first].name}", VERMILION, leftward=first > len(stages) / 2)

@@ -20,6 +20,14 @@ class Candidate:
     slicing: Literal["none", "auto", "height", "width"] = "none"
     slices: int = 0
 
+    def cell_parts(self, runtime: str | None) -> dict[str, str]:
+        """`runtime` is None for the probe's first."""
+        parts = {"candidate": self.name, "runtime": runtime}
+        if self.grid:
+            parts["orientation"] = "transposed" if self.transposed else "row major"
+            parts["cores_x"], parts["cores_y"] = map(str, self.grid)
+        return {key: value for key, value in parts.items() if value}
+
 
 BASE = Candidate("base")
 _NAMED = (
@@ -35,8 +43,8 @@ DEFAULT_NAMES = [each.name for each in _NAMED]
 
 
 def candidate_named(name: str) -> Candidate:
-    if named := next((each for each in _NAMED if each.name == name), None):
-        return named
+    if name in DEFAULT_NAMES:
+        return _NAMED[DEFAULT_NAMES.index(name)]
     if parts := re.fullmatch(r"([TR])([0-9]{1,9})x([0-9]{1,9})", name):
         x, y = int(parts[2]), int(parts[3])
         if not (1 <= x <= MOST_CORES_A_SIDE and 1 <= y <= MOST_CORES_A_SIDE):
@@ -53,7 +61,7 @@ def candidate_named(name: str) -> Candidate:
     )
 
 
-def expanded(names: list[str], cores: tuple[int, int]) -> list[Candidate]:
+def expanded(names: list[str], cores: tuple[int, ...]) -> list[Candidate]:
     """With `all` as every block-sharded grid of a device that has these cores."""
     grids = [f"{way}{x}x{y}" for way in "TR" for x in range(cores[0], 0, -1) for y in range(cores[1], 0, -1)]
     listed = dict.fromkeys(each for name in names for each in (grids if name == ALL else [name]))

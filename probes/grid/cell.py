@@ -1,53 +1,49 @@
-"""From a candidate's trials to its result."""
+"""From a candidate's trials to its verdict and its result."""
 
 import hashlib
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from pydantic import JsonValue
-
 from bitwatch.probes.family import Job
-from bitwatch.probes.grid import layouts
 from bitwatch.probes.grid.candidates import Candidate
 from bitwatch.probes.grid.config import config_source
-from bitwatch.probes.grid.reference import ReferenceCheck
+from bitwatch.probes.grid.details import Chain, GridCause, GridDetails, ReferenceCheck
+from bitwatch.probes.grid.session import Trial
 from bitwatch.probes.grid.spec import GridSpec
-from bitwatch.probes.grid.trial import Trial
 from bitwatch.probes.numerics.compare import compare_tensors
 from bitwatch.probes.numerics.findings import tensor_findings
-from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
-from bitwatch.probes.numerics.verdict import Verdict
-from bitwatch.probes.result import Finding, Result, Status
+from bitwatch.probes.numerics.verdict import Verdict, proves_nothing
+from bitwatch.probes.result import Finding, Result, Status, as_json
+from bitwatch.probes.runtimes.tenstorrent.placement import Placement, sizes_in_words
 from bitwatch.probes.runtimes.tenstorrent.target import Target
 
 _MISSING = {"timing": "It could not be timed", "l1": "Its L1 could not be measured"}
 
 
-@dataclass(frozen=True)
-class Measured:
+@dataclass
+class Cell:
     candidate: Candidate
+    side: str | None
     direct: Trial
     chain: Trial | None = None
+    reference: ReferenceCheck | None = None
+    problem: str | None = None
+    """Of the first `base`: a clause that says why nothing can be compared with it."""
 
 
-@dataclass(frozen=True)
-class Baseline:
-    trial: Trial
-    problem: str | None
-    """A clause that says why nothing can be compared with it."""
-
-
-def judge_base(base: Trial, again: Trial | None, check: ReferenceCheck | None) -> tuple[Verdict, str | None]:
-    """Its verdict, and its `Baseline.problem`. `again` and `check` are None where there is no output."""
-    for trial in filter(None, (base, again)):
-        if trial.misfit or trial.failure:
-            problem = f"does not fit: {trial.misfit}" if trial.misfit else trial.failure and trial.failure.message
-            problem = f"base {problem}".rstrip(".")
-            return Verdict(Status.UNVERIFIED, f"Nothing can be checked, since {problem}.", trial.failure), problem
-    if base.output is None or again is None or again.output is None or check is None:
-        return _planned(base), None
-    repeat = compare_tensors(base.output, again.output, EXACT, name="output")
+def judge_base(base: Cell, again: Trial | None) -> tuple[Verdict, str | None]:
+    """Its verdict, and its `problem`. `again` is None where there is no output."""
+    first, check = base.direct, base.reference
+    for trial in filter(None, (first, again)):
+        if trial.problem:
+            return _unchecked(f"base {trial.problem}", trial)
+    if first.output is None or again is None or again.output is None:
+        return _planned(first), None
+    if check is None:
+        return _unchecked("the right output is all zeros, which proves nothing. Try another conv or activation", first)
+    repeat = compare_tensors(first.output, again.output, EXACT, name="output")
     if repeat.differing:
         reason = f"Two runs of base on one input disagree: {repeat.reason}."
         return Verdict(Status.MISMATCH, reason, comparisons=[repeat]), "base gives other bits each time"
@@ -62,113 +58,150 @@ def judge_base(base: Trial, again: Trial | None, check: ReferenceCheck | None) -
     return Verdict(Status.IDENTICAL, reason, comparisons=[repeat], findings=tensor_findings([repeat])), None
 
 
-def judge_candidate(measured: Measured, baseline: Baseline, tolerance: Tolerance) -> Verdict:
-    trial = measured.direct
-    if trial.failure and (trial.failure.kind == "died" or not baseline.problem):
-        verdict = Verdict(Status.CRASH, trial.failure.sentence, trial.failure)
-        verdict.status = Status.UNVERIFIED if trial.failure.kind == "unavailable" else verdict.status
-    elif baseline.problem:
-        own = f"does not fit: {trial.misfit}" if trial.misfit else trial.failure.message if trial.failure else "fits"
-        reason = f"It cannot be checked, since {baseline.problem}. The candidate {own.rstrip('.')}."
+def _unchecked(problem: str, trial: Trial) -> tuple[Verdict, str]:
+    return Verdict(Status.UNVERIFIED, f"Nothing can be checked, since {problem}.", trial.failure), problem
+
+
+def judge_candidate(trial: Trial, base: Cell, tolerance: Tolerance) -> Verdict:
+    if trial.failure and (trial.failure.kind == "died" or not base.problem):
+        status = Status.UNVERIFIED if trial.failure.kind == "unavailable" else Status.CRASH
+        verdict = Verdict(status, trial.failure.sentence, trial.failure)
+    elif base.problem:
+        reason = f"It cannot be checked, since {base.problem}. The candidate {trial.problem or 'fits'}."
         return Verdict(Status.UNVERIFIED, reason, trial.failure)
     elif trial.misfit:
-        return Verdict(Status.INFEASIBLE, f"It does not fit: {trial.misfit.rstrip('.')}.")
+        return Verdict(Status.INFEASIBLE, f"It {trial.problem}.")
     else:
         verdict = _planned(trial)
-    if trial.output is not None and baseline.trial.output is not None and not baseline.problem:
-        comparison = compare_tensors(baseline.trial.output, trial.output, tolerance, name="output")
-        verdict.comparisons, verdict.findings = [comparison], tensor_findings([comparison])
+    if trial.output is not None and base.direct.output is not None and not base.problem:
+        found = compare_tensors(base.direct.output, trial.output, tolerance, name="output")
+        verdict.comparisons, verdict.findings = [found], tensor_findings([found])
         if not trial.failure:
-            said = (
-                "It gives the same bits as base." if not comparison.differing else f"Against base, {comparison.reason}."
-            )
-            verdict.status, verdict.reason = comparison.status, said
+            verdict.status = found.status
+            verdict.reason = f"Against base, {found.reason}." if found.differing else "It gives the same bits as base."
+            verdict.withhold_pass(proves_nothing([found], "output", on_device=True))
     return verdict
 
 
 def _planned(trial: Trial) -> Verdict:
-    return Verdict(Status.PLANNED, f"It fits, {layouts.in_words(trial)}. The mock device computes nothing.")
+    return Verdict(Status.PLANNED, f"It fits, {_layout_in_words(trial)}. The mock device computes nothing.")
 
 
-def make_result(
-    job: Job[GridSpec], cell: str, measured: Measured, verdict: Verdict, baseline: Baseline, target: Target
-) -> Result:
-    candidate, trial, chain = measured.candidate, measured.direct, measured.chain
-    if chain and chain.failure and chain.failure.kind == "died":
-        verdict = replace(verdict, findings=list(verdict.findings))
+def make_result(job: Job[GridSpec], cell: Cell, verdict: Verdict, base: Cell, target: Target) -> Result:
+    candidate, trial, chain, spec = cell.candidate, cell.direct, cell.chain or Trial(), job.spec
+    if chain.failure and chain.failure.kind == "died":
         if verdict.status is Status.PLANNED:
             verdict.status, verdict.reason, verdict.failure = Status.CRASH, chain.failure.sentence, chain.failure
         else:
             verdict.overrule(Status.CRASH, chain.failure.sentence, chain.failure)
-    result = job.result(cell, verdict.status, verdict.reason, comparisons=verdict.comparisons)
-    result.findings = [*verdict.findings, *layouts.findings(candidate, trial, target), *_gaps(trial, "")]
-    result.fits = False if trial.misfit else True if trial.placement else None
-    result.details = {
-        "candidate": candidate.name,
-        "target": target.kind,
-        "requested_grid": list(candidate.grid) if candidate.grid else None,
-        "transposed": candidate.transposed,
-        **layouts.details(trial, is_sliced=candidate.slicing != "none"),
-        "config": config_source(job.spec, candidate),
-    }
-    if trial.peak_l1_bytes is not None:
-        result.measures["peak_l1_bytes"] = trial.peak_l1_bytes
-    if chain:
-        _add_chain(result, trial, chain)
-    if verdict.failure:
-        result.details["failure"] = verdict.failure.details
-    if result.comparisons and not baseline.problem:
-        result.fingerprints = {"baseline": _hash(baseline.trial.output), "candidate": _hash(trial.output)}
-        if chain and chain.output is not None:
-            result.fingerprints["chain"] = _hash(chain.output)
-        _add_timings(result, measured, baseline.trial)
-        if result.comparisons[0].differing:
-            result.cause = layouts.cause_of_difference(trial, baseline.trial)
+    verdict.findings += [*_grid_findings(candidate, trial, target), *_gaps(trial, ""), *_gaps(chain, " as a chain")]
+    details = GridDetails(
+        candidate=candidate.name,
+        target=target.kind,
+        requested_grid=list(candidate.grid) if candidate.grid else None,
+        transposed=candidate.transposed,
+        config=config_source(spec, candidate),
+        **_layout(trial, is_sliced=candidate.slicing != "none"),
+    )
+    measures: dict[str, float | None] = {"peak_l1_bytes": trial.peak_l1_bytes}
+    if cell.chain:
+        details.chain = _chain_details(trial, chain, verdict.findings)
+        measures |= {"chain_differing": details.chain.differing, "chain_peak_l1_bytes": chain.peak_l1_bytes}
+    if cell.reference:
+        details.reference, measures["reference_error"] = cell.reference, cell.reference.relative_error
+    was_compared = verdict.comparisons and not base.problem
+    timings = _timings(trial, chain, base.direct) if was_compared else {}
+    if timings:
+        details.replays_ms = {"dram": trial.replays_ms, "chain": chain.replays_ms}
+    result = job.judged(
+        spec.cell(candidate.name, cell.side), verdict, details=details, timings=timings, fits=trial.fits
+    )
+    result.cell_parts = candidate.cell_parts(None if cell.side == base.side else cell.side)
+    result.measures = {name: value for name, value in measures.items() if value is not None}
+    if cell.reference and not cell.reference.passes:
+        result.marks.append("differs from the reference")
+    if was_compared:
+        for role, each in (("baseline", base.direct), ("candidate", trial), ("chain", chain)):
+            if each.output is not None:
+                result.fingerprints[role] = hashlib.sha256(each.output.view("u1").data).hexdigest()
+        if verdict.comparisons[0].differing:
+            result.cause = as_json(_cause_of_difference(trial, base.direct))
     return result
-
-
-def add_reference(result: Result, check: ReferenceCheck) -> None:
-    result.details["reference"] = {**asdict(check), "passes": check.passes}
-    if check.relative_error is not None:
-        result.measures["reference_error"] = check.relative_error
-    result.marks += ["differs from the reference"] * (not check.passes)
 
 
 def _gaps(trial: Trial, where: str) -> list[Finding]:
     return [Finding(kind=kind, message=f"{_MISSING[kind]}{where}: {why}") for kind, why in trial.gaps.items()]
 
 
-def _add_chain(result: Result, direct: Trial, chain: Trial) -> None:
-    found: dict[str, Any] = {"fits": False if chain.misfit else True if chain.placement else None}
-    found |= layouts.details(chain, is_sliced=False)
-    result.findings += _gaps(chain, " as a chain")
-    if problem := chain.misfit or (chain.failure and chain.failure.message):
-        found["reason"] = problem
-        result.findings.append(Finding(kind="chain", message=f"It cannot run as an L1 chain: {problem}"))
+def _chain_details(direct: Trial, chain: Trial, findings: list[Finding]) -> Chain:
+    details = Chain(fits=chain.fits, **_layout(chain, is_sliced=False))
+    if chain.problem:
+        details.reason = chain.misfit or chain.problem
+        findings.append(Finding(kind="chain", message=f"It cannot run as an L1 chain: {details.reason}"))
     if direct.output is not None and chain.output is not None:
-        comparison = compare_tensors(direct.output, chain.output, EXACT)
-        found |= {"same_bits": not comparison.differing, "differing": comparison.differing}
-        found["max_abs_error"] = comparison.max_abs_error
-        result.measures["chain_differing"] = comparison.differing
-        if comparison.differing:
-            message = f"As an L1 chain it gives other bits than from DRAM: {comparison.reason}."
-            result.findings.append(Finding(kind="chain", message=message))
-    if chain.peak_l1_bytes is not None:
-        result.measures["chain_peak_l1_bytes"] = chain.peak_l1_bytes
-    result.details["chain"] = found
+        found = compare_tensors(direct.output, chain.output, EXACT)
+        details.same_bits, details.differing = not found.differing, found.differing
+        details.max_abs_error = found.max_abs_error
+        if found.differing:
+            message = f"As an L1 chain it gives other bits than from DRAM: {found.reason}."
+            findings.append(Finding(kind="chain", message=message))
+    return details
 
 
-def _add_timings(result: Result, measured: Measured, base: Trial) -> None:
-    direct, chain = measured.direct, measured.chain or Trial()
+def _timings(direct: Trial, chain: Trial, base: Trial) -> dict[str, float]:
     figures = {"latency_ms": direct.latency_ms, "chain_latency_ms": chain.latency_ms}
     if direct.latency_ms and base.latency_ms:
         figures |= {"baseline_latency_ms": base.latency_ms, "latency_ratio": direct.latency_ms / base.latency_ms}
-    result.timings = {name: value for name, value in figures.items() if value is not None}
-    if result.timings:
-        replays: dict[str, JsonValue] = {"dram": list(direct.replays_ms), "chain": list(chain.replays_ms)}
-        result.details["replays_ms"] = replays
+    return {name: value for name, value in figures.items() if value is not None}
 
 
-def _hash(output: Array | None) -> str:
-    assert output is not None
-    return hashlib.sha256(output.view("u1").data).hexdigest()
+def _layout(trial: Trial, is_sliced: bool) -> dict[str, Any]:
+    """The fields of a `Layout`."""
+    fields = dict(trial.placement or Placement(), peak_l1_bytes=trial.peak_l1_bytes)
+    if trial.slices:
+        fields |= {"slices": trial.slices} if is_sliced else {"input": trial.slices[0].input}
+    return fields
+
+
+def _layout_in_words(trial: Trial) -> str:
+    shards, count, parts = trial.placement, len(trial.slices), []
+    if not (shards and shards.grid):
+        shards = trial.slices[0].output if count else None
+        parts.append(f"in {count} slices" if count > 1 else "in 1 slice" if count else "through DRAM")
+    if shards:
+        parts.append(f"with output shards of {shards.shards_in_words}")
+    if trial.peak_l1_bytes is not None:
+        parts.append(f"and {trial.peak_l1_bytes:,} bytes of L1 a core")
+    return ", ".join(parts)
+
+
+def _grid_findings(candidate: Candidate, trial: Trial, target: Target) -> Iterator[Finding]:
+    if trial.placement is None:
+        return
+    asked, came_out, board = candidate.grid, trial.placement.grid, target.board
+    if asked and came_out and tuple(came_out) != asked:
+        message = f"It asks for {sizes_in_words(asked)}, and came out on {sizes_in_words(came_out)}."
+        yield Finding(kind="grid", message=message)
+    inner = [shards.grid for each in trial.slices for shards in (each.input, each.output) if shards]
+    needed = [max(sides) for sides in zip(*filter(None, (asked, came_out, *inner)), strict=True)]
+    if board and needed and not board.leaves_free(needed):
+        there = "Expect it not to fit there" if asked else "ttnn will choose another grid there"
+        free = f"a stock {board.name} leaves only {sizes_in_words(board.free_cores)} free"
+        yield Finding(kind="stock_card", message=f"It takes {sizes_in_words(needed)} cores, but {free}. {there}.")
+
+
+def _cause_of_difference(trial: Trial, base: Trial) -> GridCause:
+    ours, theirs = _channels_a_shard(trial), _channels_a_shard(base)
+    cause = GridCause(summary=[f"It ran {_layout_in_words(trial)}.", f"base ran {_layout_in_words(base)}."])
+    if ours and theirs and ours != theirs:
+        cause.input_channels_a_core, cause.key = [theirs, ours], f"channels {theirs} to {ours}"
+        cause.summary.append(
+            f"The likely cause: a core holds {ours} input channels where base's holds {theirs}, so products are summed "
+            "in other groups, and round differently."
+        )
+    return cause
+
+
+def _channels_a_shard(trial: Trial) -> int | None:
+    shards = trial.slices[0].input if trial.slices else None
+    return shards.shard_shape[1] if shards and shards.shard_shape else None

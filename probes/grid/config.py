@@ -12,7 +12,7 @@ def config_source(spec: GridSpec, candidate: Candidate) -> str:
     settings = [f"weights_dtype=ttnn.{spec.weights_dtype or spec.dtype}"]
     if spec.activation != "none":
         # GELU's parameter asks for its fast approximation, and has no default.
-        parameter = ", 0.0" * (spec.activation == "gelu")
+        parameter = ", 0.0" if spec.activation == "gelu" else ""
         settings.append(f"activation=ttnn.UnaryWithParam(ttnn.UnaryOpType.{spec.activation.upper()}{parameter})")
     if candidate.sharding:
         settings.append(f"shard_layout=ttnn.TensorMemoryLayout.{candidate.sharding.upper()}_SHARDED")
@@ -24,7 +24,9 @@ def config_source(spec: GridSpec, candidate: Candidate) -> str:
     if spec.act_block_h:
         settings.append(f"act_block_h_override={spec.act_block_h}")
     settings += [f"enable_{what}_double_buffer={spec.double_buffer}" for what in ("act", "weights")]
-    precision = f"math_fidelity=ttnn.MathFidelity.{spec.fidelity}" + ", fp32_dest_acc_en=True" * spec.fp32_accumulate
+    precision = f"math_fidelity=ttnn.MathFidelity.{spec.fidelity}"
+    if spec.fp32_accumulate:
+        precision += ", fp32_dest_acc_en=True"
     return "\n".join(
         [
             "conv_config = ttnn.Conv2dConfig(",

@@ -8,6 +8,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
+from bitwatch.probes.cases.case import Case, Values
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.grid.spec import GridSpec
 from bitwatch.probes.grid.stored_conv import StoredConv
@@ -53,9 +54,14 @@ class Conv:
     weight: Array
     bias: Array | None
 
+    @property
+    def case(self) -> Case:
+        arrays = {"input": self.input, "weight": self.weight, "bias": self.bias}
+        return Case({name: array for name, array in arrays.items() if array is not None})
+
     def sha256(self, settings: object) -> str:
         digest = hashlib.sha256(repr((asdict(self.geometry), settings)).encode())
-        for array in (self.input, self.weight, *([] if self.bias is None else [self.bias])):
+        for array in self.case.tensors.values():
             digest.update(array.data)
         return digest.hexdigest()
 
@@ -103,9 +109,9 @@ def make_conv(spec: GridSpec, stored: StoredConv | None) -> Conv:
     else:
         # At this scale the outputs are about 1, and the bias is large enough to be missed if it is dropped.
         scale = np.float32(math.sqrt(2 / math.prod(geometry.weight_shape[1:])))
-        weight = for_weights.standard_normal(geometry.weight_shape, np.float32) * scale
-        bias = for_weights.standard_normal(geometry.out_channels, np.float32) / 2
-    values = np.maximum(for_input.standard_normal(geometry.shape, np.float32), 0)
+        weight = Values(tuple(geometry.weight_shape)).draw(for_weights) * scale
+        bias = Values((geometry.out_channels,)).draw(for_weights) / 2
+    values = np.maximum(Values(tuple(geometry.shape)).draw(for_input), 0)
     kept_as = spec.weights_dtype or spec.dtype
     return Conv(
         geometry, _held(values, spec.dtype), _held(weight, kept_as), None if bias is None else _held(bias, kept_as)

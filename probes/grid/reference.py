@@ -2,11 +2,11 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from bitwatch.probes.grid.conv import Conv
+from bitwatch.probes.grid.details import ReferenceCheck
 from bitwatch.probes.grid.spec import Activation, GridSpec
 from bitwatch.probes.numerics.formats import Array
 
@@ -30,20 +30,6 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "tanh": np.tanh,
     "none": lambda x: x,
 }
-
-
-@dataclass(frozen=True)
-class ReferenceCheck:
-    relative_error: float | None
-    """The length of the difference over that of the reference. None if either is not finite."""
-    max_abs_error: float | None
-    limit: float
-    gross_errors: int = 0
-    """Elements that are far off. A few of them hardly add to the whole error."""
-
-    @property
-    def passes(self) -> bool:
-        return self.relative_error is not None and self.relative_error <= self.limit and not self.gross_errors
 
 
 def reference_sums(conv: Conv) -> Array:
@@ -71,10 +57,8 @@ def check_against(conv: Conv, output: Array, spec: GridSpec) -> ReferenceCheck |
     with np.errstate(all="ignore"):
         for sums, actual in zip(reference_sums(conv), output, strict=True):
             expected = ACTIVATIONS[spec.activation](sums.astype(np.float64))
-            error, squares = (
-                np.abs(actual.astype(np.float64) - expected),
-                np.square(sums, dtype=np.float64).mean((0, 1)),
-            )
+            error = np.abs(actual.astype(np.float64) - expected)
+            squares = np.square(sums, dtype=np.float64).mean((0, 1))
             sizes = np.abs(expected) + np.sqrt(np.maximum(squares, squares.mean()))
             gross += int(np.count_nonzero(error > ONE_ELEMENT * limit * sizes))
             wrong, whole = wrong + np.square(error).sum(), whole + np.square(expected).sum()
@@ -82,5 +66,7 @@ def check_against(conv: Conv, output: Array, spec: GridSpec) -> ReferenceCheck |
         if not whole:
             return None
         relative = float(np.sqrt(wrong / whole))
-    is_finite = math.isfinite(relative)
-    return ReferenceCheck(relative, largest, limit, gross) if is_finite else ReferenceCheck(None, None, limit, gross)
+    if not math.isfinite(relative):
+        return ReferenceCheck(relative_error=None, max_abs_error=None, limit=limit, gross_errors=gross, passes=False)
+    ok = relative <= limit and not gross
+    return ReferenceCheck(relative_error=relative, max_abs_error=largest, limit=limit, gross_errors=gross, passes=ok)

@@ -1,17 +1,15 @@
 """The keys of a `grid` probe."""
 
-import re
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
 from bitwatch.probes.family import Name, ProbeSpec, check_name
 from bitwatch.probes.grid.candidates import ALL, BASE, DEFAULT_NAMES, candidate_named
-from bitwatch.probes.keys import as_list, in_any_case
+from bitwatch.probes.keys import as_list, as_sizes, in_any_case
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
-from bitwatch.probes.runtimes.tenstorrent.keys import DeviceKeys
-from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.target import DeviceKeys, RuntimeText
 
 Activation = Literal["relu", "relu6", "gelu", "silu", "sigmoid", "tanh", "none"]
 DataType = Literal["bfloat16", "float32", "bfloat8_b"]
@@ -24,9 +22,8 @@ def _numbers(form: str, *counts: int, least: int = 1) -> BeforeValidator:
     """A list, one number, or text such as "3,3" or "3x3"."""
 
     def read(value: Any) -> Any:
-        if isinstance(value, str) and re.fullmatch(r"\s*-?[0-9]{1,12}(\s*[,x]\s*-?[0-9]{1,12})*\s*", value):
-            value = [int(each) for each in re.split("[,x]", value)]
-        items = list(value) if isinstance(value, list | tuple) else [value]
+        sizes = as_sizes(value)
+        items = sizes if isinstance(sizes, list) else [sizes]
         if len(items) not in counts or any(type(each) is not int for each in items):
             raise ValueError(f"write whole numbers, as {form}.")
         if not all(least <= each <= LARGEST_NUMBER for each in items):
@@ -36,31 +33,26 @@ def _numbers(form: str, *counts: int, least: int = 1) -> BeforeValidator:
     return BeforeValidator(read)
 
 
-def _listed(split: Callable[[str], list[str]]) -> BeforeValidator:
-    def read(value: Any) -> Any:
-        items = as_list(value)
-        if not isinstance(items, list | tuple) or not all(isinstance(each, str) for each in items):
-            return value
-        return list(dict.fromkeys(part.strip() for each in items for part in split(each) if part.strip()))
-
-    return BeforeValidator(read)
+def _names(value: Any) -> Any:
+    """Each text may hold several, with commas between them."""
+    items = as_list(value)
+    if not isinstance(items, list | tuple) or not all(isinstance(each, str) for each in items):
+        return value
+    return [name.strip() for each in items for name in each.split(",") if name.strip()]
 
 
 def _candidates(names: list[str]) -> list[str]:
-    for name in names:
-        if name != ALL:
-            candidate_named(name)
-    return list(dict.fromkeys([BASE.name, *names]))
+    return list(dict.fromkeys([BASE.name, *(name if name == ALL else candidate_named(name).name for name in names)]))
 
 
-def _sides(sides: list[str]) -> list[str]:
-    for side in sides:
-        TtnnChoice.of(side)
+def _runtimes(written: Sequence[str]) -> list[str]:
+    sides = list(dict.fromkeys(each.strip() for each in written))
     for side in sides[1:]:
         check_name(f"autoBS@{side}")
     return sides
 
 
+Runtimes = Annotated[list[RuntimeText], Field(strict=False), BeforeValidator(as_list), AfterValidator(_runtimes)]
 Pair = Annotated[list[int], _numbers("one for both, or HEIGHT,WIDTH", 1, 2)]
 Padding = Annotated[list[int], _numbers("one for all, HEIGHT,WIDTH or TOP,BOTTOM,LEFT,RIGHT", 1, 2, 4, least=0)]
 Count = Annotated[int, Field(ge=1, le=LARGEST_NUMBER)]
@@ -70,9 +62,9 @@ class GridSpec(ProbeSpec, DeviceKeys):
     """Of the conv's keys, None takes the value from `weights`, or else the default."""
 
     shape: Annotated[list[int], _numbers("N,H,W,C", 4)]
-    candidates: Annotated[
-        list[str], Field(min_length=1), _listed(lambda text: text.split(",")), AfterValidator(_candidates)
-    ] = DEFAULT_NAMES
+    candidates: Annotated[list[str], Field(min_length=1), BeforeValidator(_names), AfterValidator(_candidates)] = (
+        DEFAULT_NAMES
+    )
 
     out_channels: Count | None = None
     kernel: Pair | None = None
@@ -97,7 +89,7 @@ class GridSpec(ProbeSpec, DeviceKeys):
     timing: bool = True
     trace_calls: int = Field(default=20, ge=1, le=1000)
 
-    ttnn: Annotated[list[str], _listed(lambda text: [text]), AfterValidator(_sides)] = []
+    runtime: Runtimes = Field(default=[], validation_alias=AliasChoices("runtime", "ttnn"))
     pool: Name | None = None
     timeout: float | None = Field(default=None, gt=0, le=86_400)
 
@@ -110,7 +102,7 @@ class GridSpec(ProbeSpec, DeviceKeys):
     @property
     def sides(self) -> list[str | None]:
         """Each ttnn as it is written. The first one's `base` is what all others are compared with."""
-        return list[str | None](self.ttnn) or [None]
+        return list[str | None](self.runtime) or [None]
 
     def cell(self, candidate: str, side: str | None) -> str:
         return candidate if side == self.sides[0] else f"{candidate}@{side}"

@@ -1,7 +1,7 @@
 """A named conv of an ONNX model or a checkpoint."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -53,7 +53,7 @@ class _Entry:
     """Any of which picks it. The first is the one to list."""
     weight: str
     bias: str | None
-    attributes: dict[str, Any] | None = field(default=None)
+    attributes: dict[str, Any] | None = None
 
 
 def read_conv(checkpoint: Checkpoint, name: str | None) -> StoredConv:

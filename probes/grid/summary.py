@@ -1,18 +1,16 @@
 """What a sweep recommends."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from bitwatch.probes.errors import listing
+from bitwatch.probes.files.ordering import grouped
+from bitwatch.probes.grid.details import GridDetails
 from bitwatch.probes.result import Result, Status, Summary
 
 
 def summaries(results: Sequence[Result]) -> list[Summary]:
     """One for each ttnn that has something to recommend."""
-    by_side: dict[str, list[Result]] = defaultdict(list)
-    for result in results:
-        by_side[result.cell.partition("@")[2]].append(result)
-    found = []
+    by_side, found = grouped(results, lambda each: each.cell_parts.get("runtime")), []
     for some in by_side.values():
         if summary := _fastest(some) or _untimed(some):
             if len(by_side) > 1:
@@ -35,7 +33,7 @@ def _fastest(results: Sequence[Result]) -> Summary | None:
     chain = min(chains, key=lambda each: each.timings["chain_latency_ms"], default=None)
     if chain:
         message += f". As an L1 chain it is {chain.cell}: {chain.timings['chain_latency_ms']:.3g} ms"
-    config = best.details["config"]
+    config = GridDetails.read(best.details).config
     return Summary(
         probe=best.probe,
         kind="fastest",
@@ -53,7 +51,8 @@ def _untimed(results: Sequence[Result]) -> Summary | None:
         kind, cells = "plan", [each.cell for each in planned]
         tight = sum(any(finding.kind == "stock_card" for finding in each.findings) for each in planned)
         message = f"{len(planned)} of {len(results)} candidates fit the mock device"
-        message += f", {tight} of them on more cores than a stock card leaves free" * bool(tight)
+        if tight:
+            message += f", {tight} of them on more cores than a stock card leaves free"
         message += ". Their bits and times need a card."
     else:
         return None

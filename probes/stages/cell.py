@@ -8,39 +8,32 @@ from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
+from bitwatch.probes.cases.case import Case
 from bitwatch.probes.errors import UserError, listing, suggestion
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.files.location import Location
-from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.numerics.verdict import Verdict, worst
+from bitwatch.probes.numerics.verdict import Verdict, matches
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, Board
+from bitwatch.probes.stages.cause import Isolation, attribute, cause_of, needs_second_run, stage_rows
+from bitwatch.probes.stages.details import StagesDetails
 from bitwatch.probes.stages.inputs import Inputs
 from bitwatch.probes.stages.interpreter import Interpreter
-from bitwatch.probes.stages.isolation import Isolation, attribute, needs_second_run
-from bitwatch.probes.stages.judging import comparisons_of, judge
-from bitwatch.probes.stages.pairing import compare_stage, in_form_of, lone_stage
-from bitwatch.probes.stages.record import cause_of, stage_details
-from bitwatch.probes.stages.session import run_side
-from bitwatch.probes.stages.side_setup import Receiver, Setup
+from bitwatch.probes.stages.pairing import compare_stage, comparisons_of, in_form_of, lone_stage
+from bitwatch.probes.stages.session import Receiver, Setup, run_side
 from bitwatch.probes.stages.sources import TORCH_SUFFIXES, Code, Dumps, find_source
-from bitwatch.probes.stages.spec import StagesSpec, matches
+from bitwatch.probes.stages.spec import StagesSpec
 from bitwatch.probes.stages.trace import Stage, Trace
+from bitwatch.probes.stages.verdict import judge_stages, with_isolated
 
 
 def prepare(job: Job[StagesSpec], context: Context) -> dict[str, Setup]:
     """Finds bad input before anything runs."""
     spec = job.spec
     inputs = Inputs(context.scratch, spec.seed or 0)
-    if spec.inputs:
-        path = Location.in_job(job, spec.inputs).fetch(context)
-        if not (file := TensorFile(path)):
-            raise UserError(f"{path} holds no tensor. Save the inputs in it.")
-        inputs.adopt({"0": next(iter(file.values()))} if file.single else file, spec.inputs)
-    elif spec.shape:
-        inputs.generate(spec.shape, "generated")
+    inputs.adopt(spec.case(lambda written: Location.in_job(job, written).fetch(context)))
     return {
         role: Setup(role, side, find_source(side, job, context), Interpreter(side, job), job, inputs, context.scratch)
         for role, side in spec.sides.items()
@@ -54,10 +47,10 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
     if prefix:
         if prefix.failure or not prefix.last_value:
             reason = prefix.failure.sentence if prefix.failure else "The prefix gave no tensor to use as the input."
-            details = {"failure": prefix.failure.details} if prefix.failure else {}
-            return job.result(job.cells[0], Status.UNVERIFIED, reason, details=details, facts=_facts(spec, [prefix]))
-        outputs = [prefix.stages[name] for name in prefix.last_value]
-        inputs.adopt({str(at): each.read() for at, each in enumerate(outputs)}, f"the output of {spec.prefix}")
+            verdict = Verdict(Status.UNVERIFIED, reason, prefix.failure)
+            return job.judged(job.cells[0], verdict, facts=_facts(spec, [prefix]))
+        outputs = {str(at): prefix.stages[name].read() for at, name in enumerate(prefix.last_value)}
+        inputs.adopt(Case(outputs, f"the output of {spec.prefix}"))
         old, new = (replace(each, is_real=prefix.computes is not False) for each in (old, new))
 
     baseline = _run(replace(old, module_inputs=spec.isolated))
@@ -65,25 +58,24 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
     _check_patterns(spec, baseline, candidate)
     chained = comparisons_of(baseline, candidate)
     guessed = f"the input was a guess, {inputs.in_words()}. Set --shape or --inputs."
-    verdict = judge(baseline, candidate, chained, guessed if inputs.is_a_guess else "check the inputs that they get.")
+    remedy = guessed if inputs.is_a_guess else "check the inputs that they get."
+    verdict = judge_stages(baseline, candidate, chained, remedy)
     isolation = _isolate(new, baseline, candidate) if spec.isolated and chained else None
     if isolation and isolation.fed:
-        verdict = _with_isolated(verdict, baseline, isolation.fed)
-    if verdict.status.agrees and (unread := [name for each in (old, new) for name in _unread_tensors(each)]):
-        verdict.overrule(Status.UNVERIFIED, f"{listing(unread, 6)} cannot be compared. Save as .npy, or use --ignore.")
+        verdict = with_isolated(verdict, baseline, isolation.fed)
+    if unread := [name for each in (old, new) for name in _unread_tensors(each)]:
+        verdict.withhold_pass(f"{listing(unread, 6)} cannot be compared. Save as .npy, or use --ignore.")
 
     traces = [each for each in (prefix, baseline, candidate) if each]
-    findings = [*verdict.findings, *(isolation.findings if isolation else []), *inputs.findings]
-    findings += [finding for trace in traces for finding in trace.findings]
-    result = job.result(
+    verdict.findings += [*(isolation.findings if isolation else []), *inputs.findings]
+    verdict.findings += [finding for trace in traces for finding in trace.findings]
+    verdict.findings += _setup_findings(old, new, baseline, candidate)
+    result = job.judged(
         job.cells[0],
-        verdict.status,
-        verdict.reason,
-        comparisons=verdict.comparisons,
-        findings=[*findings, *_setup_findings(old, new, baseline, candidate)],
+        verdict,
         cause=cause_of(baseline, candidate, chained, isolation, verdict.status),
-        facts=_facts(spec, traces) | {"inputs": inputs.origin, "inputs_sha256": inputs.sha256},
-        details={"stages": stage_details(baseline, candidate, verdict.comparisons, isolation)},
+        facts=_facts(spec, traces) | {"inputs": inputs.origin, "inputs_sha256": inputs.stored.sha256()},
+        details=StagesDetails(stages=list(stage_rows(baseline, candidate, verdict.comparisons, isolation))),
         measures={"stages": len(candidate.stages)},
     )
     for setup, trace in ((old, baseline), (new, candidate)):
@@ -91,11 +83,9 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
             result.facts[f"{trace.role}_sha256"] = sha256
         if verdict.status is not Status.UNVERIFIED and not trace.failure:
             result.fingerprints[trace.role] = trace.fingerprint
-    if verdict.failure:
-        result.details["failure"] = verdict.failure.details
     if verdict.status.fails:  # accepting one departure must not excuse stages that later go unchecked
-        result.marks += ["baseline failed"] * bool(baseline.failure)
-        result.marks += ["not computed"] * any(each.computes is False for each in traces)
+        gaps = {"baseline failed": baseline.failure, "not computed": any(each.computes is False for each in traces)}
+        result.marks += [mark for mark, applies in gaps.items() if applies]
         result.marks += [f"{name} has its own error" for name in isolation.with_origin("own")] if isolation else []
     return result
 
@@ -109,7 +99,7 @@ def _against(baseline: Trace, spec: StagesSpec, feed: bool) -> Receiver:
     def receive(stage: Stage, is_input: bool) -> Array | None:
         other = (baseline.module_inputs if is_input else baseline.stages).get(stage.name)
         if stage.is_real and other and other.is_real:
-            stage.comparison = compare_stage(other, stage, spec.tolerance_of(stage.name), spec.convert)
+            stage.comparison = compare_stage(other, stage, spec.tolerance_for(stage.name), spec.convert)
         elif stage.is_real and not (other or is_input or baseline.failure or baseline.computes is False):
             stage.comparison = lone_stage(stage, in_baseline=False)
         stage.discard()
@@ -126,22 +116,12 @@ def _isolate(setup: Setup, baseline: Trace, chained: Trace) -> Isolation:
     return attribute(baseline, chained, fed)
 
 
-def _with_isolated(chained: Verdict, baseline: Trace, fed: Trace) -> Verdict:
-    """The comparisons are the isolated run's, but errors that pass one by one can add up: both runs must pass."""
-    isolated = judge(baseline, fed, comparisons_of(baseline, fed), "")
-    if isolated.status.severity > chained.status.severity:
-        return worst([isolated, chained])
-    if isolated.status.severity < chained.status.severity:
-        chained.reason += " No stage does so when it is given the baseline's input."
-    return replace(chained, comparisons=isolated.comparisons)
-
-
 def _check_patterns(spec: StagesSpec, *traces: Trace) -> None:
     """A misspelt pattern would be a check that never runs."""
     names = [name for trace in traces for name in (*trace.stages, *trace.left_out)]
     if not names or any(trace.failure for trace in traces):
         return
-    for key, patterns in (("only", spec.only), ("stage_tolerance", spec.stage_tolerance)):
+    for key, patterns in (("only", spec.only), ("output_tolerance", spec.output_tolerance)):
         for pattern in patterns:
             if not any(matches(name, pattern) for name in names):
                 raise UserError(f'{key}: no stage matches "{pattern}". {suggestion(pattern, names)}')
@@ -162,7 +142,7 @@ def _setup_findings(old: Setup, new: Setup, baseline: Trace, candidate: Trace) -
         shows = "nothing" if baseline.is_dumps else "only whether it repeats itself"
         yield Finding(kind="same_side", message=f"Both sides are {old.side.written}, so this shows {shows}.")
     for trace in (baseline, candidate):
-        if old.inputs and not (trace.took_inputs or trace.is_dumps or trace.failure):
+        if old.inputs.stored and not (trace.took_inputs or trace.is_dumps or trace.failure):
             yield Finding(kind="inputs", message=f"The {trace.role} takes no input, so it did not get the shared one.")
     if left_out := list(dict.fromkeys([*baseline.left_out, *candidate.left_out])):
         yield Finding(kind="ignored", message=f"{len(left_out)} stages were left out: {listing(left_out, 6)}.")
@@ -176,7 +156,7 @@ def _core_findings(board: Board, *traces: Trace) -> Iterator[Finding]:
     """The mock has more cores than a stock card, which keeps some for dispatch."""
     width, height = board.free_cores
     for trace in traces:
-        grids = {name: each.place["grid"] for name, each in trace.stages.items() if "grid" in each.place}
+        grids = {name: each.place.grid for name, each in trace.stages.items() if each.place.grid}
         if wide := [name for name, grid in grids.items() if not board.leaves_free(grid)]:
             message = f"A stock {board.name} leaves {width}x{height} cores free, and the {trace.role} uses more for: "
             yield Finding(kind="stock_card", message=f"{message}{listing(wide, 6)}.")
@@ -186,7 +166,7 @@ def _identity(setup: Setup) -> object:
     source, side = setup.source, setup.side
     if isinstance(source, Dumps):
         return source.path.resolve()
-    return source.file.resolve() if source.file else source.module, source.name, side.python, side.ttnn
+    return source.file.resolve() if source.file else source.module, source.name, side.python, side.runtime
 
 
 def _facts(spec: StagesSpec, traces: list[Trace]) -> dict[str, str]:
@@ -194,5 +174,5 @@ def _facts(spec: StagesSpec, traces: list[Trace]) -> dict[str, str]:
     facts |= {f"{trace.role}_{key}": value for trace in traces for key, value in trace.facts.items()}
     facts |= {"seed": str(spec.seed or 0), "tolerance": str(spec.tolerance)}
     chosen = {"plan": spec.plan, "only": ", ".join(spec.only), "ignore": ", ".join(spec.ignore)}
-    chosen |= {"isolated": "true" * spec.isolated, "convert": "true" * spec.convert}
+    chosen |= {"isolated": "true" if spec.isolated else None, "convert": "true" if spec.convert else None}
     return facts | {key: value for key, value in chosen.items() if value}

@@ -1,9 +1,10 @@
 """The `stages` family: two implementations of a network, compared at every named intermediate."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
-from bitwatch.probes.errors import Unavailable, UserError
+from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Check, Context, Family, Job
 from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.location import local_path
@@ -11,14 +12,14 @@ from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.tenstorrent.target import Target
 from bitwatch.probes.runtimes.user_code import code_files
 from bitwatch.probes.stages.cell import prepare, run_cell
-from bitwatch.probes.stages.session import load_side
-from bitwatch.probes.stages.side_setup import Setup
+from bitwatch.probes.stages.details import StagesCause, StagesDetails
+from bitwatch.probes.stages.session import Setup, run_side
 from bitwatch.probes.stages.sources import Dumps, files_in
 from bitwatch.probes.stages.spec import StagesSpec
 
 
 class StagesFamily(Family[StagesSpec]):
-    spec = StagesSpec
+    spec, details_type, cause_type = StagesSpec, StagesDetails, StagesCause
 
     def jobs(self, spec: StagesSpec, folder: Path) -> list[Job[StagesSpec]]:
         return [Job(spec, spec.pool_name, (spec.sides["candidate"].cell,), folder)]
@@ -48,17 +49,14 @@ class StagesFamily(Family[StagesSpec]):
 
 
 def _check(setup: Setup) -> Check:
-    if isinstance(setup.source, Dumps) and not setup.source.needs_ttnn:
+    if isinstance(setup.source, Dumps) and not setup.tensorbins:
         return Check(setup.role, True, f"{setup.source.path} holds {len(setup.source.tensors)} stages.")
-    trace = load_side(setup)
+    trace = run_side(replace(setup, only_load=True))
     if trace.failure:
         return Check(setup.role, False, trace.failure.sentence)
     libraries = ", ".join(f"{name} {version}" for name, version in trace.facts.items())
-    if trace.wants_device:
-        try:
-            Target.of(setup.job.spec.plan).check_present()
-        except Unavailable as error:
-            return Check(setup.role, False, str(error))
+    if trace.wants_device and (absence := Target.of(setup.job.spec.plan).absence):
+        return Check(setup.role, False, absence)
     return Check(setup.role, True, f"{setup.side.written} loads, with {libraries}.")
 
 

@@ -13,10 +13,9 @@ from packaging.requirements import Requirement
 from bitwatch.probes.family import Job
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.interpreters import named_interpreter
-from bitwatch.probes.runtimes.tenstorrent.runtime import DEFAULT_RELEASE, TtnnChoice
+from bitwatch.probes.runtimes.tenstorrent.target import TTNN, ttnn_side
 from bitwatch.probes.runtimes.user_code import interpreter_of
-from bitwatch.probes.stages.side import Side
-from bitwatch.probes.stages.spec import StagesSpec
+from bitwatch.probes.stages.spec import Side, StagesSpec
 
 TORCH = "torch==2.13.0"
 _ON_TORCH = ("torch", "torchvision", "timm", "transformers")
@@ -27,14 +26,14 @@ _BESIDE_TORCH = ("huggingface-hub", "ml-dtypes", "safetensors")
 class Interpreter:
     def __init__(self, side: Side, job: Job[StagesSpec]) -> None:
         spec, self._job, self._side = job.spec, job, side
-        self._python = side.python or (None if side.ttnn else spec.python)
-        written = None if side.python else side.ttnn or spec.ttnn
-        self._ttnn = TtnnChoice.of(written) if written else None
+        self._python = side.python or (None if side.runtime else spec.python)
+        written = None if side.python else side.runtime or spec.runtime
+        self._ttnn = ttnn_side(written) if written else None
         self._added: set[str] = set()
 
     @property
     def is_named(self) -> bool:
-        return bool(self._python or (self._ttnn and not self._ttnn.is_release))
+        return bool(self._python or (self._ttnn and not self._ttnn.is_published))
 
     def leave_the_probes_python(self) -> None:
         """For dumps, where it is meant for the other side and has no ttnn to read them."""
@@ -50,7 +49,7 @@ class Interpreter:
 
     def _add(self, module: str) -> bool:
         if module == "ttnn":
-            had, self._ttnn = self._ttnn, self._ttnn or TtnnChoice(DEFAULT_RELEASE)
+            had, self._ttnn = self._ttnn, self._ttnn or ttnn_side(TTNN.usual)
             return had is None
         if module in _ON_TORCH:
             wanted = {TORCH, *_BESIDE_TORCH, module} - {"torch"}
@@ -68,6 +67,6 @@ class Interpreter:
         own = {Requirement(each).name.lower() for each in spec.requirements}
         requirements = [*spec.requirements, *sorted(each for each in self._added if Requirement(each).name not in own)]
         if self._ttnn:
-            return self._ttnn.resolve(folder, requirements)
+            return TTNN.runtime(self._ttnn, folder, requirements)
         listed = spec.model_copy(update={"python": None, "requirements": requirements and [*requirements, "numpy"]})
         return Runtime((interpreter_of(replace(self._job, spec=listed)),), None, "Check the probe's requirements.")

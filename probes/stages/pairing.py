@@ -1,4 +1,4 @@
-"""One stage on both sides: comparing the two, and putting the baseline's in the candidate's form."""
+"""Pairing the two sides' stages: their order, their comparisons, and the baseline's in the candidate's form."""
 
 import math
 
@@ -6,7 +6,35 @@ from bitwatch.probes.numerics.compare import compare_as, compare_named, compare_
 from bitwatch.probes.numerics.formats import FORMATS, Array, common_type, type_name
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
 from bitwatch.probes.result import Comparison, Status
-from bitwatch.probes.stages.trace import Stage
+from bitwatch.probes.stages.trace import Stage, Trace
+
+
+def stage_order(baseline: Trace, candidate: Trace) -> list[str]:
+    """The baseline's, with each stage that it lacks after the one that it follows in the candidate.
+
+    File names say nothing of what was computed first, so against a folder it is the order in which the code ran.
+    """
+    if baseline.is_folder and not candidate.is_dumps:
+        baseline, candidate = candidate, baseline
+    following: dict[str | None, list[str]] = {}
+    last = None
+    for name in candidate.stages:
+        if name in baseline.stages:
+            last = name
+        else:
+            following.setdefault(last, []).append(name)
+    return [*following.get(None, []), *(each for name in baseline.stages for each in (name, *following.get(name, [])))]
+
+
+def comparisons_of(baseline: Trace, candidate: Trace) -> list[Comparison]:
+    """A side that failed lacks nothing: it never got there."""
+    found = []
+    for name in stage_order(baseline, candidate):
+        if (stage := candidate.stages.get(name)) and stage.comparison:
+            found.append(stage.comparison)
+        elif not stage and not candidate.failure and baseline.stages[name].is_real and candidate.computes is not False:
+            found.append(lone_stage(baseline.stages[name], in_baseline=True))
+    return found
 
 
 def compare_stage(baseline: Stage, candidate: Stage, tolerance: Tolerance, convert: bool) -> Comparison:

@@ -17,8 +17,7 @@ from bitwatch.probes.files.location import Location
 from bitwatch.probes.files.ordering import natural_key
 from bitwatch.probes.files.tensors import SUFFIXES, TensorFile
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.stages.side import Side
-from bitwatch.probes.stages.spec import StagesSpec
+from bitwatch.probes.stages.spec import Side, StagesSpec
 
 MOST_STAGES = 20_000
 TENSORBIN = ".tensorbin"
@@ -38,9 +37,7 @@ class Code:
 
     @property
     def sha256(self) -> str | None:
-        if self.file is None:
-            return None
-        return sha256_of(self.file)
+        return sha256_of(self.file) if self.file else None
 
 
 @dataclass(frozen=True)
@@ -49,10 +46,6 @@ class Dumps:
     tensors: dict[str, Path | Callable[[], Array]]
     """In stage order. A path is a .tensorbin, which only ttnn can read."""
     passed_over: list[str]
-
-    @property
-    def needs_ttnn(self) -> bool:
-        return any(isinstance(each, Path) for each in self.tensors.values())
 
 
 def find_source(side: Side, job: Job[StagesSpec], context: Context) -> Code | Dumps:

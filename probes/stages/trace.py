@@ -8,12 +8,14 @@ from pathlib import Path
 from typing import Any, Self
 
 import xxhash
-from pydantic import JsonValue
 
 from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import Array, type_name
 from bitwatch.probes.result import Comparison, Finding
+from bitwatch.probes.runtimes.tenstorrent.placement import Placement
+
+IN_FILE = Placement(memory="file")
 
 
 @dataclass
@@ -23,7 +25,7 @@ class Stage:
     """What it was on its side, such as bfloat8_b, which `read` gives as float32."""
     shape: tuple[int, ...]
     library: str
-    place: dict[str, Any]
+    place: Placement
     read: Callable[[], Array]
     digest: str
     stored: Stored | None = None
@@ -44,18 +46,14 @@ class Stage:
         with stored.file.open("rb") as stream:
             digest = hashlib.file_digest(stream, xxhash.xxh3_128).hexdigest()
         module = event["call"] if event["hooked"] else None
-        facts = event["type"], stored.shape, event["library"], event["place"]
+        facts = event["type"], stored.shape, event["library"], Placement(**event["place"])
         return cls(name, *facts, stored.read, digest, stored, is_real, module, event["live"])
 
     @classmethod
     def dumped(cls, name: str, read: Callable[[], Array]) -> Self:
         array = read()
         digest = xxhash.xxh3_128(array.ravel().view("u1").data if array.dtype.kind != "O" else b"").hexdigest()
-        return cls(name, type_name(array), array.shape, "numpy", {"memory": "file"}, read, digest)
-
-    @property
-    def details(self) -> dict[str, JsonValue]:
-        return {"dtype": self.type, "shape": list(self.shape), "library": self.library, **self.place}
+        return cls(name, type_name(array), array.shape, "numpy", IN_FILE, read, digest)
 
     @property
     def differs(self) -> bool:
@@ -98,6 +96,8 @@ class Trace:
     """The stages of the last thing that it gave, which may have been a tuple."""
     left_out: list[str] = field(default_factory=list)
     failure: Failure | None = None
+    other_library: str | None = None
+    """numpy or torch, if it may have failed for want of an input from that."""
     computes: bool | None = None
     """Whether its device does. None if it opened none."""
     took_inputs: bool = False

@@ -119,7 +119,7 @@ def test_stored_weights_reach_the_device_unless_they_can_only_give_zeros():
         ({"act_block_h": 48}, "multiple of 32"),
         ({"activation": "rellu"}, 'Did you mean "relu"'),
         ({"plan": "p100"}, "p150"),
-        ({"ttnn": "new"}, "not a ttnn"),
+        ({"ttnn": "new"}, "not a version"),
         ({"ttnn": "python=nowhere"}, "not a program"),
         ({"conv": "first"}, "Add weights"),
         ({"weights": "absent.onnx"}, "absent.onnx"),

@@ -9,13 +9,12 @@ import pytest
 
 from bitwatch import sweep_grid
 from bitwatch.probes.grid import family
-from bitwatch.probes.grid.session import Session
+from bitwatch.probes.grid.session import ConvSession
 from bitwatch.probes.runtimes.machine import has_tenstorrent_card
 from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS
-from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 from bitwatch.probes.runtimes.tenstorrent.target import Target
 
-from grid_support import by_cell, statuses
+from grid_support import by_cell, real_ttnn, statuses
 from support import cli, findings, strict_json
 
 pytestmark = pytest.mark.slow
@@ -24,7 +23,7 @@ KINDS = "H,W,Tauto,auto,autoT,autoBS,h2,h3T,w2,T3x7,R8x8,R12x10,R5x11"
 
 
 def own_ttnn():
-    return TtnnChoice.of(None, for_mock=True).resolve(Path()).command[0]
+    return real_ttnn()[0]
 
 
 def test_the_known_table_of_a_p150():
@@ -109,8 +108,8 @@ class TrustedMock(Target):
 @pytest.mark.parametrize("keys", [{}, {"out_channels": 24, "stride": 2, "dtype": "bfloat8_b"}], ids=["chained", "odd"])
 def test_the_numeric_path_runs_on_the_real_ttnn_and_the_reference_exposes_the_mocks_zeros(keys, monkeypatch):
     monkeypatch.setattr(family.Target, "of", lambda _: TrustedMock("mock", BOARDS["p150"]))
-    requests, ask = [], Session.ask
-    monkeypatch.setattr(Session, "ask", lambda *given, **more: (requests.append(given[2]), ask(*given, **more))[1])
+    requests, ask = [], ConvSession.ask
+    monkeypatch.setattr(ConvSession, "ask", lambda *given, **more: (requests.append(given[2]), ask(*given, **more))[1])
     base, sliced = sweep_grid("1,14,14,256", "h2", **keys).results
     assert (base.status, base.details["reference"]["relative_error"], sliced.status) == ("mismatch", 1, "unverified")
     assert sliced.fits and not base.findings and requests.count("scrub") == 3 + (not keys)

@@ -6,9 +6,8 @@ import subprocess
 import pytest
 
 from bitwatch import sweep_grid
-from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
 
-from grid_support import PRETEND, SHAPE, by_cell, events, pretend_card, statuses, swept
+from grid_support import PRETEND, SHAPE, by_cell, events, pretend_card, real_ttnn, statuses, swept
 from support import cli, findings, strict_json
 
 
@@ -199,10 +198,10 @@ print("\\n" + json.dumps(dict(missing(pretend, ttnn, "ttnn"))))
 
 
 @pytest.mark.slow
-def test_the_real_module_has_every_name_and_keyword_of_the_pretend_one(tmp_path, monkeypatch):
+def test_the_real_module_has_every_name_and_keyword_of_the_pretend_one(monkeypatch):
     pretend_card()
     monkeypatch.setenv("PRETEND_TTNN", "card.json")
-    command = [*TtnnChoice.of(None, for_mock=True).resolve(tmp_path).command, "-c", NAMES, PRETEND / "ttnn.py"]
+    command = [*real_ttnn(), "-c", NAMES, PRETEND / "ttnn.py"]
     lines = subprocess.check_output(command, text=True).splitlines()
     found = json.loads(next(line for line in lines if line.startswith('{"')))
     assert found["ttnn.execute_trace(blocking)"] and found["ttnn.MeshDevice.clear_program_cache"]

@@ -106,7 +106,7 @@ def test_a_bad_side_is_refused(arguments, words):
         ({"shape": [1 << 20, 1 << 20]}, "at most"),
         ({"shape": [1], "inputs": "old/a.npy"}, "Keep one"),
         ({"plan": "p300"}, "p150"),
-        ({"ttnn": "newest"}, "is not a ttnn"),
+        ({"ttnn": "newest"}, "is not a version"),
     ],
 )
 def test_bad_settings_are_refused(settings, words):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from bitwatch import UserError
-from bitwatch.probes.stages import events
+from bitwatch.probes.stages import session
 
 from stages_support import compare, dump, errors, kinds, statuses, write
 from support import cli, findings, strict_json
@@ -221,7 +221,7 @@ def test_a_baseline_that_stops_half_way_never_gives_a_pass_but_can_show_a_mismat
     ],
 )
 def test_a_side_that_cannot_be_understood_is_refused(code, words, monkeypatch):
-    monkeypatch.setattr(events, "MOST_STAGES", 50)
+    monkeypatch.setattr(session, "MOST_STAGES", 50)
     write(code)
     with pytest.raises(UserError, match=words):
         compare(dump("old", a=[1]), shape=[2])

@@ -8,8 +8,9 @@ import pytest
 
 from bitwatch import UserError
 from bitwatch.probes.runtimes.machine import has_tenstorrent_card
+from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, mock_variables
 
-from grid_support import events, pretend_card
+from grid_support import events, pretend_card, real_ttnn
 from stages_support import compare, dump, errors, statuses, write
 from support import ROOT, cli, findings, strict_json
 
@@ -155,10 +156,7 @@ def test_with_no_card_and_no_plan_a_side_that_needs_a_device_is_unverified_even_
 
 
 def test_a_mock_that_passes_for_a_card_is_found_out(monkeypatch):
-    from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, mock_variables
-    from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
-
-    python = TtnnChoice("0.81.1").resolve(Path()).command
+    python = real_ttnn()
     for name, value in mock_variables(BOARDS["p150"], python, Path.cwd()).items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("TT_METAL_SIMULATOR", raising=False)
@@ -207,10 +205,7 @@ def test_on_a_card_or_simulator_the_bottlenecks_agree_closely():
 
 
 def test_a_mock_that_the_side_sets_up_itself_shows_placements_and_never_passes():
-    from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, mock_variables
-    from bitwatch.probes.runtimes.tenstorrent.runtime import TtnnChoice
-
-    variables = mock_variables(BOARDS["p150"], TtnnChoice("0.81.1").resolve(Path()).command, Path.cwd())
+    variables = mock_variables(BOARDS["p150"], real_ttnn(), Path.cwd())
     write(f"""
         import os, subprocess, sys
         MOCK = {variables!r} | {{"TT_METAL_INSPECTOR": "0", "TT_METAL_INSPECTOR_RPC": "0"}}

@@ -1,64 +1,40 @@
-"""Holds one conv2d on ttnn's device, for `runtimes/child_loop.py`. Tensors cross as .npy files."""
+"""Holds one conv2d on ttnn's device, for `runtimes/child_loop.py`."""
 
 from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import gc
 import re
-import runpy
-import time
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Any, Callable
+from typing import Any
 
 import numpy as np
 
-REPLAYS = 3
+from bitwatch.probes.runtimes.child_loop import BaseServer, load_script, location_of, write_tensor
+
+_SHARDS = re.compile(r"ShardSpec\{grid=\[(.*?)\], shape=\[(\d+), (\d+)\], orientation=ShardOrientation::(\w+)")
 
 
-class Unsupported(Exception):
-    pass
-
-
-def _load(path: Path) -> Any:
-    return SimpleNamespace(**runpy.run_path(str(path)))
-
-
-def _refusing(request: Callable[..., dict[str, Any]]) -> Callable[..., dict[str, Any]]:
-    """ttnn raises the same errors for a layout that does not fit and for a fault, so the parent reads the reason."""
-
-    @functools.wraps(request)
-    def answer(server: Server, **arguments: Any) -> dict[str, Any]:
-        try:
-            return request(server, **arguments)
-        except OSError:
-            raise
-        except Exception as error:
-            place = re.match(r"TT_FATAL @ (\S+)", str(error))
-            return {"refused": server.helpers.reason_of(error), "check": place[1] if place else ""}
-
-    return answer
-
-
-class Server:
+class Server(BaseServer):
     shards: Any
+    helpers: Any = None
 
     def hello(self) -> dict[str, Any]:
-        import ttnn
-
-        here, self.ttnn = Path(__file__), ttnn
-        self.helpers, self.graphs = (
-            _load(here.parents[2] / "runtimes/tenstorrent/child/device.py"),
-            _load(here.with_name("graph.py")),
-        )
-        # The first lasts as long as the device, the second as one candidate.
-        self.held, self.trial = contextlib.ExitStack(), contextlib.ExitStack()
+        self.helpers = load_script(Path(__file__).parents[2] / "runtimes/tenstorrent/child/device.py")
+        self.ttnn = self.helpers.ttnn
+        # The first lasts as long as the device, the second as one candidate, and the third as its timing.
+        self.held, self.trial, self.traced = contextlib.ExitStack(), contextlib.ExitStack(), contextlib.ExitStack()
         self.held.push(self.trial)
-        return {"version": self.helpers.version()}
+        return {"version": self.helpers.version(), "location": location_of(self.ttnn)}
 
-    @_refusing
+    def describe_error(self, error: Exception) -> dict[str, Any]:
+        """ttnn raises the same errors for a layout that does not fit and for a fault, so bitwatch reads the reason."""
+        if self.helpers is None:
+            return super().describe_error(error)
+        place = re.match(r"TT_FATAL @ (\S+)", str(error))
+        return {"error": self.helpers.reason_of(error), "check": place[1] if place else ""}
+
     def open(self, **settings: int) -> dict[str, Any]:
         self.device = self.helpers.open_device(**settings)
         atexit.register(self._close)
@@ -70,18 +46,17 @@ class Server:
         finally:
             self.ttnn.close_device(self.device)
 
-    @_refusing
     def load(
-        self, files: dict[str, str], dtype: str, weights_dtype: str, output_shape: list[int], arguments: dict[str, Any]
+        self, dtype: str, weights_dtype: str, output_shape: list[int], arguments: dict[str, Any]
     ) -> dict[str, Any]:
         ttnn, self.output_shape = self.ttnn, output_shape
         self.arguments = {key: tuple(value) if isinstance(value, list) else value for key, value in arguments.items()}
-        values = np.load(files["input"]).reshape(1, 1, -1, arguments["in_channels"])
+        values = self.inputs["input"].reshape(1, 1, -1, arguments["in_channels"])
         self.input, self.blank = (self._upload(each, dtype) for each in (values, np.zeros_like(values)))
         # conv2d itself converts them to a block type.
         kind = ttnn.float32 if weights_dtype == "float32" else ttnn.bfloat16
-        bias = ttnn.Tensor(np.load(files["bias"]).reshape(1, 1, 1, -1), kind) if "bias" in files else None
-        self.host_weights = ttnn.Tensor(np.load(files["weight"]), kind), bias
+        bias = ttnn.Tensor(self.inputs["bias"].reshape(1, 1, 1, -1), kind) if "bias" in self.inputs else None
+        self.host_weights = ttnn.Tensor(self.inputs["weight"], kind), bias
         return {}
 
     def _upload(self, values: Any, dtype: str) -> Any:
@@ -110,13 +85,12 @@ class Server:
             **self.configs,
         )
 
-    @_refusing
-    def compute(self, config: str, chained: bool, file: str | None) -> dict[str, Any]:
+    def compute(self, config: str, chained: bool, folder: str | None) -> dict[str, Any]:
         """Starts a trial. A chained one takes its input in the shards that the trial before gave its output."""
         ttnn, scope = self.ttnn, {"ttnn": self.ttnn, "device": self.device}
         exec(config, scope)
         self.configs = {name: scope[name] for name in ("conv_config", "compute_config", "slice_config")}
-        self.chained, self.source = chained, self.input
+        self.chained, self.source, outputs = chained, self.input, []
         if chained:
             self.source = self._keep(self.trial, ttnn.to_memory_config(self.input, self.shards))
         with contextlib.ExitStack() as stack:
@@ -124,39 +98,37 @@ class Server:
             self._keep(stack, output)
             self.weights = tuple(self._keep(self.trial, each) for each in weights)
             self.shards, placement = output.memory_config(), self.helpers.placement(output)
-            if file:
+            if folder:
                 if placement["memory"] != "DRAM":
                     output = self._keep(stack, ttnn.to_memory_config(output, ttnn.DRAM_MEMORY_CONFIG))
                 values = self.helpers.to_numpy(output)
                 rows = values.reshape(-1, values.shape[-1])[:, : self.output_shape[3]]
-                np.save(file, rows.reshape(self.output_shape))
-        return {"placement": placement}
+                outputs.append(write_tensor("output", rows.reshape(self.output_shape), folder))
+        return {"placement": placement, "outputs": outputs}
 
-    def _call(self) -> None:
+    def _conv_once(self) -> None:
         destination = None if self.chained else self.ttnn.DRAM_MEMORY_CONFIG
         self.ttnn.deallocate(self._conv(self.source, self.weights, destination)[0])
 
-    @_refusing
-    def trace(self, calls: int) -> dict[str, Any]:
-        ttnn, device, times = self.ttnn, self.device, []
-        self._call()  # a trace can hold only programs that are already built
+    def capture_trace(self, calls: int) -> dict[str, Any]:
+        ttnn, device = self.ttnn, self.device
+        self._conv_once()  # a trace can hold only programs that are already built
         ttnn.synchronize_device(device)
-        trace = ttnn.begin_trace_capture(device, cq_id=0)
+        self.trace, self.calls = ttnn.begin_trace_capture(device, cq_id=0), calls
+        self.trial.push(self.traced).callback(ttnn.release_trace, device, self.trace)
         try:
-            try:
-                for _ in range(calls):
-                    self._call()
-            finally:
-                ttnn.end_trace_capture(device, trace, cq_id=0)  # or the device stays capturing
-            for _ in range(REPLAYS):
-                start = time.perf_counter()
-                ttnn.execute_trace(device, trace, cq_id=0, blocking=True)
-                times.append(1000 * (time.perf_counter() - start) / calls)
+            for _ in range(calls):
+                self._conv_once()
         finally:
-            ttnn.release_trace(device, trace)
-        return {"ms": times}
+            ttnn.end_trace_capture(device, self.trace, cq_id=0)  # or the device stays capturing
+        return {}
 
-    @_refusing
+    def call(self) -> None:
+        self.ttnn.execute_trace(self.device, self.trace, cq_id=0, blocking=True)
+
+    def clock(self) -> float:
+        return super().clock() / self.calls
+
     def scrub(self) -> dict[str, Any]:
         """Overwrites the right answer, or a later candidate that skips part of its output could find it there."""
         ttnn = self.ttnn
@@ -170,26 +142,44 @@ class Server:
             ttnn.synchronize_device(self.device)
         return {}
 
-    @_refusing
     def memory_use(self) -> dict[str, Any]:
         graph = self.ttnn.graph
+        self.traced.close()  # a trace must not outlive its programs
         self.device.clear_program_cache()  # a cached program's small buffers would not be counted
         graph.begin_graph_capture(graph.RunMode.NO_DISPATCH)
         try:
             getattr(graph, "disable_python_io_recording", lambda: None)()  # which imports torch
-            self._call()
+            self._conv_once()
         finally:
             captured = graph.end_graph_capture()
             self.device.clear_program_cache()
-        return {
-            "peak": graph.extract_resource_usage_per_core(captured).peak_total,
-            "convs": self.graphs.convs_in(captured),
-        }
+        return {"peak": graph.extract_resource_usage_per_core(captured).peak_total, "slices": _slices_in(captured)}
 
-    @_refusing
     def release(self) -> dict[str, Any]:
         """Ends a trial."""
         self.trial.close()
         self.device.clear_program_cache()
         gc.collect()  # an error's traceback may still hold a tensor
         return {}
+
+
+def _slices_in(graph: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """Only the graph shows how inputs and slices were sharded. A release that words it otherwise gives less."""
+    nodes, convs = {node.get("counter"): node for node in graph}, []
+    for node in graph:
+        if (node.get("params") or {}).get("name") != "Conv2dDeviceOperation":
+            continue
+        if node["node_type"] == "function_start":
+            convs.append({"input": _first_sharded(nodes, node.get("input_tensors", [])), "output": None})
+        elif convs:
+            convs[-1]["output"] = _first_sharded(nodes, node.get("connections", []))
+    return convs
+
+
+def _first_sharded(nodes: dict[Any, dict[str, Any]], counters: list[int]) -> dict[str, Any] | None:
+    for counter in counters:
+        if parts := _SHARDS.search((nodes.get(counter, {}).get("params") or {}).get("memory_config", "")):
+            sides = [max(map(int, re.findall(rf'"{axis}":(\d+)', parts[1])), default=0) + 1 for axis in "xy"]
+            orientation = "row_major" if parts[4] == "ROW_MAJOR" else "column_major"
+            return {"shard_shape": [int(parts[2]), int(parts[3])], "grid": sides, "orientation": orientation}
+    return None

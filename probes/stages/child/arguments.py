@@ -13,6 +13,7 @@ import numpy as np
 
 _DEVICE_NAMES = ("device", "dev", "mesh_device")
 _SHAPE_NAMES = ("INPUT_SHAPE", "SHAPE", "input_shape")
+_STARRED = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Arguments:
@@ -101,7 +102,7 @@ class Arguments:
         self, parameters: list[inspect.Parameter], model: Any, source: str = ""
     ) -> list[tuple[inspect.Parameter, Any]]:
         """Each with its entry. *args, and a lone parameter that faces several inputs, get a list of entries."""
-        plain = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
+        plain = [each for each in parameters if each.kind not in _STARRED]
         star = [each for each in parameters if each.kind is each.VAR_POSITIONAL]
         required = [each for each in plain if _is_required(each)]
         optional = [each for each in plain if each.default is None]
@@ -190,10 +191,7 @@ def _source(function: Any) -> str:
 
 
 def _is_required(parameter: inspect.Parameter) -> bool:
-    return parameter.default is parameter.empty and parameter.kind not in (
-        parameter.VAR_POSITIONAL,
-        parameter.VAR_KEYWORD,
-    )
+    return parameter.default is parameter.empty and parameter.kind not in _STARRED
 
 
 def _call(function: Any, parameters: list[inspect.Parameter], values: dict[str, Any]) -> Any:

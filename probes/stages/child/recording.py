@@ -105,10 +105,8 @@ class Recorder:
             for part, (full_name, leaf) in enumerate(self._tensors.leaves(str(name), value)):
                 if not (entry := self._write(full_name, leaf, hooked, event)):
                     continue
-                answer = self._side.tell(
-                    event, **entry, name=full_name, call=str(name), part=part, live=live, hooked=hooked
-                )
-                if not (feed := answer.get("feed")):
+                entry.update(name=full_name, call=str(name), part=part, live=live, hooked=hooked)
+                if not (feed := self._side.tell(event, **entry).get("feed")):
                     continue
                 if self._files.overwrite(leaf, feed):
                     if overwritten is not None:

@@ -12,40 +12,30 @@ import importlib
 import os
 import platform
 import random
-import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 
+from bitwatch.probes.runtimes.child_loop import BaseServer, load_script
+
 HERE = Path(__file__).parent
 
 
-def _load(path: Path) -> Any:
-    return SimpleNamespace(**runpy.run_path(str(path)))
-
-
-class Unsupported(Exception):
-    """The loop asks for this name. Here each such case is an event."""
-
-
-class Server:
-    exchange: Callable[[dict[str, Any]], dict[str, Any]]
-
+class Server(BaseServer):
     def hello(self) -> dict[str, Any]:
-        self.tensors, self.modules = _load(HERE / "tensors.py"), _load(HERE / "torch_modules.py")
-        self._importing, self._turn = _load(HERE / "importing.py"), threading.RLock()
+        self.tensors, self.modules = load_script(HERE / "tensors.py"), load_script(HERE / "torch_modules.py")
+        self._importing, self._turn = load_script(HERE / "importing.py"), threading.RLock()
         return {"python": platform.python_version(), "numpy": np.__version__}
 
     def tell(self, event: str, **fields: Any) -> dict[str, Any]:
         """An event that ends the side gets no answer, so the side's own `except` cannot swallow it."""
         with self._turn:
-            return self.exchange({"event": event, **fields})
+            return dict(self.exchange({"event": event, **fields}))
 
     def note(self, kind: str, message: str) -> None:
         self.tell("note", kind=kind, message=message)
@@ -53,7 +43,7 @@ class Server:
     def refuse(self, message: str) -> None:
         self.tell("refused", message=message)
 
-    def run(
+    def record(
         self,
         side: dict[str, Any],
         folders: list[str],
@@ -68,7 +58,7 @@ class Server:
     ) -> dict[str, Any]:
         self.seed_was_given = seed_was_given
         self._prepare(Path(scratch), seed, device)
-        self.recorder = _load(HERE / "recording.py").Recorder(self, module_inputs)
+        self.recorder = load_script(HERE / "recording.py").Recorder(self, module_inputs)
         self._importing.search_in(folders)
         self.arguments: Any = None
         try:
@@ -76,12 +66,13 @@ class Server:
                 self._read_dumps([] if only_load else side["dumps"])
             else:
                 subject, namespace = self._find(**side)
-                self.arguments = _load(HERE / "arguments.py").Arguments(self, namespace, seed, has_inputs, library)
+                arguments = load_script(HERE / "arguments.py")
+                self.arguments = arguments.Arguments(self, namespace, seed, has_inputs, library)
                 if not only_load:
                     self.recorder.follow(subject)
                 elif self.arguments.wants_device(subject):
                     self.tell("wants_device")
-            return {"event": "end"}
+            return {}
         except BaseException as error:  # sys.exit too: a side that stops early has not passed
             return self._describe(error)
         finally:
@@ -93,8 +84,8 @@ class Server:
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115 - the side must not read our requests
         random.seed(seed)
         np.random.seed(seed)
-        helpers = functools.partial(_load, HERE.parent.parent / "runtimes/tenstorrent/child/device.py")
-        self.devices = _load(HERE / "devices.py").Devices(self.tell, helpers, device)
+        helpers = functools.partial(load_script, HERE.parent.parent / "runtimes/tenstorrent/child/device.py")
+        self.devices = load_script(HERE / "devices.py").Devices(self.tell, helpers, device)
         self.files = self.tensors.Files(scratch, self.devices.helpers)
 
         def seed_torch(torch: Any) -> None:

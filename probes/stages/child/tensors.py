@@ -15,6 +15,8 @@ from typing import Any
 
 import numpy as np
 
+from bitwatch.probes.runtimes.child_loop import read_tensor, write_bytes, write_tensor
+
 DEEPEST = 16
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 
@@ -67,27 +69,29 @@ class Files:
     """`ttnn_helpers` gives the names in `tenstorrent/child/device.py`, which can be loaded only once ttnn is."""
 
     def __init__(self, folder: Path, ttnn_helpers: Callable[[], Any]) -> None:
-        self._folder, self._helpers, self._count = folder, ttnn_helpers, 0
+        self._folder, self._helpers = folder, ttnn_helpers
 
     def write(self, value: Any) -> dict[str, Any]:
-        """`dtype` is how the file holds it, and `type` what it was."""
-        self._count += 1
-        file, library = self._folder / str(self._count), library_of(value)
+        """Gives its entry, with no name yet. `dtype` is how the file holds it, and `type` what it was."""
+        library = library_of(value)
         if library == "torch":
-            entry = _write_torch(value, file)
+            entry = _write_torch(value, self._folder)
         elif library == "ttnn":
-            entry = self._write_ttnn(value, file)
+            entry = self._write_ttnn(value)
         else:
-            entry = _write_numpy(np.asarray(value), file)
-        return {"type": entry["dtype"], "place": {"memory": "host"}, **entry, "library": library, "file": str(file)}
+            array = np.asarray(value)
+            if array.dtype.kind in "OUSTMm" or array.dtype.names:
+                raise Unreadable(f"has the type {array.dtype}, which holds no plain numbers")
+            entry = write_tensor("", array, self._folder)
+        return {"type": entry["dtype"], "place": {"memory": "host"}, **entry, "library": library}
 
-    def _write_ttnn(self, tensor: Any, file: Path) -> dict[str, Any]:
+    def _write_ttnn(self, tensor: Any) -> dict[str, Any]:
         if not getattr(tensor, "is_allocated", lambda: True)():  # reading it would be a segmentation fault
             raise Unreadable("was deallocated before it could be read. Yield it first, and deallocate it afterwards")
         kind, array = tensor.dtype.name.lower(), self._helpers().to_numpy(tensor)
         if kind == "bfloat16":
             array = (array.view(np.uint32) >> 16).astype(np.uint16)
-        entry = {**_write_numpy(array, file), **({"dtype": kind} if kind == "bfloat16" else {})}
+        entry = write_tensor("", array, self._folder, kind if kind == "bfloat16" else None)
         return {**entry, "type": kind, "place": self._helpers().placement(tensor)}
 
     def overwrite(self, value: Any, entry: dict[str, Any]) -> bool:
@@ -101,7 +105,7 @@ class Files:
                     return False
                 sys.modules["ttnn"].copy_host_to_device_tensor(as_ttnn(entry, value.dtype, value.layout), value)
             else:
-                value[...] = np.fromfile(entry["file"], value.dtype.newbyteorder("=")).reshape(entry["shape"])
+                value[...] = read_tensor(entry).view(value.dtype.newbyteorder("="))
         except Exception:  # read-only, broadcast, or a plain number
             return False
         return self.holds(value, entry)
@@ -117,7 +121,7 @@ class Files:
                 if self._helpers().is_on_device(value):
                     made = sys.modules["ttnn"].to_device(made, value.device(), memory_config=value.memory_config())
             else:
-                made = np.fromfile(entry["file"], np.asarray(value).dtype.newbyteorder("=")).reshape(entry["shape"])
+                made = read_tensor(entry).view(np.asarray(value).dtype.newbyteorder("="))
         except Exception:
             return None
         return made if self.holds(made, entry) else None
@@ -129,15 +133,7 @@ class Files:
         return same
 
 
-def _write_numpy(array: np.ndarray[Any, Any], file: Path) -> dict[str, Any]:
-    if array.dtype.kind in "OUSTMm" or array.dtype.names:
-        raise Unreadable(f"has the type {array.dtype}, which holds no plain numbers")
-    dense = np.ascontiguousarray(array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("=")))
-    file.write_bytes(dense.reshape(-1).view(np.uint8).data)
-    return {"dtype": array.dtype.name, "shape": list(array.shape)}
-
-
-def _write_torch(tensor: Any, file: Path) -> dict[str, Any]:
+def _write_torch(tensor: Any, folder: Path) -> dict[str, Any]:
     if tensor.device.type == "meta" or type(tensor).__name__ == "FakeTensor":
         raise Unreadable("is a meta or fake tensor, which holds no values")
     kind, dense = str(tensor.dtype).rpartition(".")[2], tensor.detach()
@@ -151,16 +147,17 @@ def _write_torch(tensor: Any, file: Path) -> dict[str, Any]:
     size = dense.numel() * dense.element_size()
     if size and not dense.data_ptr():
         raise Unreadable(f"is a {type(tensor).__name__}, which has no memory of its own. Give a plain tensor")
-    file.write_bytes((ctypes.c_char * size).from_address(dense.data_ptr()) if size else b"")
-    place = {"memory": "host" if tensor.device.type == "cpu" else str(tensor.device)}
-    return {"dtype": str(dense.dtype).rpartition(".")[2], "shape": list(dense.shape), "type": kind, "place": place}
+    data = (ctypes.c_char * size).from_address(dense.data_ptr()) if size else b""
+    entry = write_bytes("", str(dense.dtype).rpartition(".")[2], dense.shape, data, folder)
+    return {**entry, "type": kind, "place": {"memory": "host" if tensor.device.type == "cpu" else str(tensor.device)}}
 
 
 def as_numpy(entry: dict[str, Any]) -> Any:
     """numpy has no bfloat16, so that comes as the same values in float32."""
+    array = read_tensor(entry)
     if entry["dtype"] == "bfloat16":
-        return (np.fromfile(entry["file"], np.uint16).astype(np.uint32) << 16).view(np.float32).reshape(entry["shape"])
-    return np.fromfile(entry["file"], entry["dtype"]).reshape(entry["shape"])
+        return np.asarray(array.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    return array.view(entry["dtype"])
 
 
 def as_torch(entry: dict[str, Any]) -> Any:

@@ -1,41 +1,14 @@
 """From both sides' traces to a verdict. Nothing here passes what was not computed, or not compared."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.findings import tensor_findings
-from bitwatch.probes.numerics.verdict import Verdict, judge_failure, worst
+from bitwatch.probes.numerics.verdict import Verdict, judge_failure, proves_nothing, worst
 from bitwatch.probes.result import Comparison, Finding, Status
-from bitwatch.probes.stages.pairing import lone_stage
+from bitwatch.probes.stages.pairing import comparisons_of
 from bitwatch.probes.stages.trace import Trace
-
-
-def stage_order(baseline: Trace, candidate: Trace) -> list[str]:
-    """The baseline's, with each stage that it lacks after the one that it follows in the candidate.
-
-    File names say nothing of what was computed first, so against a folder it is the order in which the code ran.
-    """
-    if baseline.is_folder and not candidate.is_dumps:
-        baseline, candidate = candidate, baseline
-    following: dict[str | None, list[str]] = {}
-    last = None
-    for name in candidate.stages:
-        if name in baseline.stages:
-            last = name
-        else:
-            following.setdefault(last, []).append(name)
-    return [*following.get(None, []), *(each for name in baseline.stages for each in (name, *following.get(name, [])))]
-
-
-def comparisons_of(baseline: Trace, candidate: Trace) -> list[Comparison]:
-    """A side that failed lacks nothing: it never got there."""
-    found = []
-    for name in stage_order(baseline, candidate):
-        if (stage := candidate.stages.get(name)) and stage.comparison:
-            found.append(stage.comparison)
-        elif not stage and not candidate.failure and baseline.stages[name].is_real and candidate.computes is not False:
-            found.append(lone_stage(baseline.stages[name], in_baseline=True))
-    return found
 
 
 def is_paired(comparison: Comparison) -> bool:
@@ -48,7 +21,7 @@ def first_departure(comparisons: Sequence[Comparison]) -> Comparison | None:
     return max(differing, key=lambda each: (each.status.severity, is_paired(each)), default=None)
 
 
-def judge(baseline: Trace, candidate: Trace, comparisons: list[Comparison], remedy: str) -> Verdict:
+def judge_stages(baseline: Trace, candidate: Trace, comparisons: list[Comparison], remedy: str) -> Verdict:
     verdicts = list(_obstacles(baseline, candidate, remedy))
     values = _judge_values(comparisons, bool(baseline.stages))
     verdict = worst([*verdicts, values] if values.status.fails or not verdicts else verdicts)
@@ -56,6 +29,16 @@ def judge(baseline: Trace, candidate: Trace, comparisons: list[Comparison], reme
     verdict.comparisons = comparisons
     verdict.findings += [*_structure_findings(baseline, candidate), *tensor_findings(comparisons)]
     return verdict
+
+
+def with_isolated(chained: Verdict, baseline: Trace, fed: Trace) -> Verdict:
+    """The comparisons are the isolated run's, but errors that pass one by one can add up: both runs must pass."""
+    isolated = judge_stages(baseline, fed, comparisons_of(baseline, fed), "")
+    if isolated.status.severity > chained.status.severity:
+        return worst([isolated, chained])
+    if isolated.status.severity < chained.status.severity:
+        chained.reason += " No stage does so when it is given the baseline's input."
+    return replace(chained, comparisons=isolated.comparisons)
 
 
 def _obstacles(baseline: Trace, candidate: Trace, remedy: str) -> Iterator[Verdict]:
@@ -77,28 +60,21 @@ def _judge_values(comparisons: Sequence[Comparison], baseline_has_stages: bool) 
         who = "The baseline gave no stage" if comparisons else "Neither side gave a stage"
         return Verdict(Status.UNVERIFIED, f"{who}, so there is nothing to compare. Yield (name, tensor) for each.")
     count, first = len(comparisons), first_departure(comparisons)
-    blank = [each.name for each in comparisons if _is_blank(each)]
-    if (not (first and first.status.fails) and 2 * len(blank) > count) or not count:
-        return Verdict(
-            Status.UNVERIFIED,
-            f"{len(blank)} of {count} stages are empty, all zeros or not finite on both sides, as they are from a "
-            f"device that computes nothing, so their agreement proves nothing: {listing(blank, 6)}.",
-        )
+    if not count:
+        return Verdict(Status.UNVERIFIED, "No stage was compared.")
     if first is None:
         subject = f"All {count} stages have" if count > 1 else "The one stage has"
-        return Verdict(Status.IDENTICAL, f"{subject} the same bits on both sides.")
-    alike = sum(each.status is first.status for each in comparisons)
-    share = f"{alike} of {count} stages {'mismatch' if first.status.fails else 'differ'}."
-    return Verdict(first.status, f"{departure_in_words(first)} {share}")
+        verdict = Verdict(Status.IDENTICAL, f"{subject} the same bits on both sides.")
+    else:
+        alike = sum(each.status is first.status for each in comparisons)
+        share = f"{alike} of {count} stages {'mismatch' if first.status.fails else 'differ'}."
+        verdict = Verdict(first.status, f"{departure_in_words(first)} {share}")
+    verdict.withhold_pass(proves_nothing(comparisons, "stage", on_device=True))
+    return verdict
 
 
 def departure_in_words(first: Comparison) -> str:
     return f"{first.name} is the first stage that differs: {first.reason}."
-
-
-def _is_blank(each: Comparison) -> bool:
-    no_numbers = min(each.baseline_nonfinite, each.candidate_nonfinite) >= each.elements
-    return no_numbers or (each.baseline_all_zero and each.candidate_all_zero)
 
 
 def _structure_findings(baseline: Trace, candidate: Trace) -> Iterator[Finding]:
