@@ -1,15 +1,14 @@
 """What only some families' results hold, as text for people. Each function gives no lines for the others."""
 
+from bitwatch.probes.replay.records import ReplayDetails
 from bitwatch.probes.result import Result
 
 
 def replay_lines(result: Result) -> list[str]:
     lines = []
-    for record in result.model_dump(include={"details": {"watch"}})["details"].get("watch", []):
-        lines.append(
-            "  line {}, block {},{},{}, thread {},{},{}".format(record["line"], *record["block"], *record["thread"])
-        )
-        for name, readings in record["registers"].items():
+    for record in ReplayDetails.read(result.details).watch:
+        lines.append("  line {}, block {},{},{}, thread {},{},{}".format(record.line, *record.block, *record.thread))
+        for name, readings in record.registers.items():
             values = "  ".join(f"{kind} {value}" for kind, value in readings.items() if kind != "bits")
             lines.append(f"    {name} = {readings['bits']}  {values}")
     if "simulation_ms" in result.timings:

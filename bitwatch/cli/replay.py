@@ -33,8 +33,11 @@ def replay(
         Many, typer.Option(metavar="LINE:%reg,...", help="Show these after that line. Repeatable.")
     ] = None,
     watch_max: Annotated[int | None, typer.Option(metavar="N", help="The most records to show. Default: 64.")] = None,
-    watch_thread: Annotated[
-        list[int] | None, typer.Option(metavar="N", help="Watch only this thread of each block. Repeatable.")
+    watch_threads: Annotated[
+        list[int] | None,
+        typer.Option(
+            "--watch-threads", "--watch-thread", metavar="N", help="Watch only this thread of each block. Repeatable."
+        ),
     ] = None,
     mma: Annotated[
         Many, typer.Option(metavar="MODEL", help=f"{_MODELS}. Repeatable. Default: the capture's GPU, or exact.")
@@ -71,7 +74,7 @@ def replay(
         blocks=blocks,
         watch=watch,
         watch_max=watch_max,
-        watch_threads=watch_thread,
+        watch_threads=watch_threads,
         mma=mma,
         fmad=fmad,
         corpus=corpus,

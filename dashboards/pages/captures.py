@@ -1,7 +1,6 @@
 """CUDA captures: each kernel by capture, frame and MMA model."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
@@ -13,7 +12,6 @@ from bitwatch.dashboards.theme import MISSING
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.store.records import RunRecord
 
-_CELL = re.compile(r"(?P<capture>.*)/(?P<kernel>[^/]*)#(?P<frame>\d+)(?: \[(?P<model>\w+)\])?")
 _BINS = {**{f"ulp.{distance}": str(distance) for distance in range(9)}, "ulp.above_8": "over 8"}
 
 
@@ -44,11 +42,11 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
 
 
 def _place(series: Series) -> _Place:
-    record = series.latest
-    if not (parts := _CELL.fullmatch(record.cell)):  # it stands for a capture whose launches could not be listed
+    record, parts = series.latest, series.latest.cell_parts
+    if not parts:  # it stands for a capture whose launches could not be listed
         return _Place("(all launches)", record.cell, ("", 0))
-    model = parts["model"] or ("on a GPU" if record.facts.get("on") == "cuda" else None)
-    column = " · ".join(filter(None, (parts["capture"].rstrip("/"), model)))
+    model = parts.get("model") or ("on a GPU" if record.facts.get("on") == "cuda" else None)
+    column = " · ".join(filter(None, (parts.get("capture", record.probe), model)))
     return _Place(f"{parts['kernel']}, frame {parts['frame']}", column, (parts["kernel"], int(parts["frame"])))
 
 
@@ -65,7 +63,8 @@ def ulp_histogram(runs: Mapping[str, RunRecord]) -> Figure | None:
             for at, (metric, label) in enumerate(_BINS.items())
             if (count := record.metrics.get(metric))
         ]
-        traces += [bars(points, name, number, width=share, offset=number * share - 0.4)] * bool(points)
+        if points:
+            traces.append(bars(points, name, number, width=share, offset=number * share - 0.4))
     x = labelled_axis("Distance from the capture (ULP)", list(_BINS.values()))
     highest = max((count for each in traces for count in each["y"]), default=1)
     # From below 1, or a single element would have a bar of no height.

@@ -8,13 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
-from pydantic import JsonValue
 
 from bitwatch.probes.errors import Failure, UserError
 from bitwatch.probes.family import Job
 from bitwatch.probes.files.local import sha256_of
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.measure import LAST_BIN
+from bitwatch.probes.numerics.verdict import Verdict, judge_failure
 from bitwatch.probes.replay.capture.files import bytes_of
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.manifest import capability_written
@@ -22,56 +22,60 @@ from bitwatch.probes.replay.executor.simulation import Run, Settings, load_modul
 from bitwatch.probes.replay.instructions.images import channel_type
 from bitwatch.probes.replay.judge.cause import cause_of_difference, cause_of_stop
 from bitwatch.probes.replay.judge.elements import BYTES, Output, outputs_of, same_bytes
-from bitwatch.probes.replay.judge.verdict import judge_outputs, simulation_findings, tolerance_findings
+from bitwatch.probes.replay.judge.verdict import Judgement, judge_outputs, simulation_findings, tolerance_findings
 from bitwatch.probes.replay.machine.memory import type_mark
 from bitwatch.probes.replay.matrix.units import model_for
+from bitwatch.probes.replay.records import LaunchDetails, ReplayCause, ReplayDetails
 from bitwatch.probes.replay.spec import ReplaySpec
-from bitwatch.probes.result import Comparison, Finding, Result, Status
+from bitwatch.probes.result import Comparison, FailureDetails, Finding, Result, Status
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 if TYPE_CHECKING:
     from bitwatch.probes.replay.cuda.rerun import Rerun
 
 
-def simulated_result(job: Job[ReplaySpec], cell: str, run: Run) -> Result:
-    tolerance = job.spec.tolerance
+ReplayJob = Job[ReplaySpec]
+
+
+def simulated_result(job: ReplayJob, cell: str, run: Run) -> Result:
+    spec, linker, mix = job.spec, run.program.linker, run.instruction_mix
+    details, cause = ReplayDetails(instruction_mix=mix), ReplayCause()
     if stop := run.stop:
-        result = job.result(cell, Status.CRASH if stop.is_crash else Status.UNVERIFIED, stop.message)
-        result.cause = cause_of_stop(run, stop)
+        verdict = Verdict(Status.CRASH if stop.is_crash else Status.UNVERIFIED, stop.message)
+        cause = cause_of_stop(run, stop)
         if stop.is_crash:
-            result.details["failure"] = {"side": "simulator", "signal": None, "stderr_tail": "", "how": stop.kind}
+            details.failure = FailureDetails(side="simulator", how=stop.kind)
     else:
-        judgement = judge_outputs(outputs_of(run), run.is_whole_grid, tolerance)
-        verdict = judgement.verdict
-        result = job.result(cell, verdict.status, verdict.reason, comparisons=verdict.comparisons)
-        result.findings = [*tolerance_findings(run, judgement, tolerance), *verdict.findings]
-        if judgement.to_blame:
-            result.cause = cause_of_difference(run, judgement, tolerance)
-        if job.spec.timing:
-            result.timings = {"simulation_ms": 1000 * run.seconds}
-    result.findings += simulation_findings(run)
-    result.marks = marks_of(result)
-    linker, mix = run.program.linker, run.instruction_mix
-    result.facts = launch_facts(run.launch, run.program.layout.module.path, job.spec) | {
+        verdict, cause = _explained(run, judge_outputs(outputs_of(run), run.is_whole_grid, spec.tolerance), spec)
+    verdict.findings += simulation_findings(run)
+    if spec.watch:
+        details.watch = run.watcher.records
+        verdict.findings += _watch_findings(run)
+    result = _result(job, cell, run.launch, run.program.layout.module.path, verdict, details, cause)
+    result.facts |= {
         "mma": linker.mma,
         "mma_known": str(linker.mma_is_known).lower(),
         "fmad": str(run.fmad).lower(),
-        "blocks": "all" if run.is_whole_grid else " ".join(",".join(map(str, each)) for each in job.spec.blocks),
+        "blocks": "all" if run.is_whole_grid else " ".join(",".join(map(str, each)) for each in spec.blocks),
     }
-    result.measures = difference_measures(result.comparisons) | _work_measures(run, mix)
-    result.details |= {"launch": launch_details(run.launch), "instruction_mix": dict[str, JsonValue](mix)}
-    if job.spec.watch:
-        result.details["watch"] = [each.model_dump(mode="json") for each in run.watcher.records]
-        result.findings += _watch_findings(run)
+    # A launch that stopped may have done so at an opcode of any spelling, and its counts compare with no other's.
+    if not stop:
+        result.measures |= _work_measures(run, mix)
+        result.timings = {"simulation_ms": 1000 * run.seconds} if spec.timing else {}
     return result
 
 
-def marks_of(result: Result) -> list[str]:
-    """Accepting a fault at one statement does not excuse another's."""
-    return [result.cause_key] if result.status.fails and result.cause_key else []
+def _explained(run: Run, judgement: Judgement, spec: ReplaySpec) -> tuple[Verdict, ReplayCause]:
+    judgement.verdict.findings[:0] = tolerance_findings(run, judgement, spec.tolerance)
+    if not judgement.to_blame:
+        return judgement.verdict, ReplayCause()
+    return judgement.verdict, cause_of_difference(run, judgement, spec.tolerance, on_gpu=spec.on == "cuda")
 
 
-def launch_facts(launch: Launch, ptx: Path, spec: ReplaySpec) -> dict[str, str]:
+def _result(
+    job: ReplayJob, cell: str, launch: Launch, ptx: Path, verdict: Verdict, details: ReplayDetails, cause: ReplayCause
+) -> Result:
+    details.launch = LaunchDetails(folder=str(launch.manifest.parent), **vars(launch))
     facts = {
         "kernel": launch.kernel,
         "grid": ",".join(map(str, launch.grid)),
@@ -80,18 +84,17 @@ def launch_facts(launch: Launch, ptx: Path, spec: ReplaySpec) -> dict[str, str]:
         "captured_gpu": launch.gpu,
         "captured_driver": launch.driver,
         "reference": launch.reference,
-        "tolerance": str(spec.tolerance or ""),
-        "on": spec.on,
+        "tolerance": str(job.spec.tolerance or ""),
+        "on": job.spec.on,
     }
-    return {key: value for key, value in facts.items() if value}
+    result = job.judged(cell, verdict, details=details, cause=cause, measures=_difference_measures(verdict.comparisons))
+    result.facts = {key: value for key, value in facts.items() if value}
+    if verdict.status.fails and cause.key:  # accepting a fault at one statement does not excuse another's
+        result.marks = [cause.key]
+    return result
 
 
-def launch_details(launch: Launch) -> JsonValue:
-    shape: dict[str, JsonValue] = {"grid": list(launch.grid), "block": list(launch.block)}
-    return {"folder": str(launch.manifest.parent), "sequence": launch.sequence, "kernel": launch.kernel, **shape}
-
-
-def difference_measures(comparisons: Sequence[Comparison]) -> dict[str, float]:
+def _difference_measures(comparisons: Sequence[Comparison]) -> dict[str, float]:
     if not comparisons:
         return {}
     bins = map(sum, zip(*(each.ulp_histogram for each in comparisons if each.ulp_histogram), strict=True))
@@ -107,54 +110,46 @@ def _work_measures(run: Run, mix: dict[str, int]) -> dict[str, float]:
     by_opcode: Counter[str] = Counter()
     for instruction, count in mix.items():
         by_opcode[f"mix.{instruction.partition('.')[0]}"] += count
-    # A launch that stopped may have done so at an opcode of any spelling, and its counts compare with no other's.
-    return {} if run.stop else {"statements": by_opcode.total(), "blocks": len(run.blocks), **by_opcode}
+    return {"statements": by_opcode.total(), "blocks": len(run.blocks), **by_opcode}
 
 
 def _watch_findings(run: Run) -> list[Finding]:
     watcher = run.watcher
     if watcher.left_out:
         message = f"{watcher.left_out:,} more records were left out. Raise --watch-max, or narrow it to "
-        return [Finding(kind="watch", message=message + "--blocks and --watch-thread.")]
+        return [Finding(kind="watch", message=message + "--blocks and --watch-threads.")]
     return [] if watcher.records else [Finding(kind="watch", message="No watched thread came to a watched line.")]
 
 
-def gpu_result(job: Job[ReplaySpec], cell: str, launch: Launch, ptx: Path, scratch: Path, python: str | None) -> Result:
+def gpu_result(job: ReplayJob, cell: str, launch: Launch, ptx: Path, scratch: Path, python: str | None) -> Result:
     from bitwatch.probes.replay.cuda.rerun import rerun  # which the simulator's start-up can do without
 
-    spec = job.spec
     try:
-        done = rerun(launch, ptx, scratch, python, spec.timeout, spec.timing)
+        done = rerun(launch, ptx, scratch, python, job.spec.timeout, job.spec.timing)
     except Failure as failure:
-        result = job.result(cell, Status.CRASH, failure.sentence, details={"failure": failure.details})
-    else:
-        result = _judged(job, cell, launch, ptx, done)
-        result.facts = {f"rerun_{key}": value for key, value in done.facts.items()}
-        if times := done.kernel_ms:
-            result.timings = {"latency_ms": statistics.median(times), "latency_p90_ms": float(np.quantile(times, 0.9))}
-    result.facts |= launch_facts(launch, ptx, spec)
-    result.details["launch"], result.marks = launch_details(launch), marks_of(result)
+        return _result(job, cell, launch, ptx, judge_failure(None, failure, ""), ReplayDetails(), ReplayCause())
+    verdict, cause = _judge_rerun(launch, ptx, done, job.spec)
+    result = _result(job, cell, launch, ptx, verdict, ReplayDetails(), cause)
+    result.facts |= {f"rerun_{key}": value for key, value in done.facts.items()}
+    if times := done.kernel_ms:
+        result.timings = {"latency_ms": statistics.median(times), "latency_p90_ms": float(np.quantile(times, 0.9))}
     return result
 
 
-def _judged(job: Job[ReplaySpec], cell: str, launch: Launch, ptx: Path, done: "Rerun") -> Result:
+def _judge_rerun(launch: Launch, ptx: Path, done: "Rerun", spec: ReplaySpec) -> tuple[Verdict, ReplayCause]:
     """A GPU does not tell what it stored. Where bytes differ, the simulator says who stores them, and how exactly."""
-    tolerance, findings, run = job.spec.tolerance, list(done.findings), None
-    judgement = judge_outputs(list(_outputs(launch, done, {})), True, tolerance)
+    findings, run = list(done.findings), None
+    judgement = judge_outputs(list(_outputs(launch, done, {})), True, spec.tolerance)
     if any(part.comparison.differing for part in judgement.parts):
-        run = _simulated(launch, ptx, done, job.spec.max_steps, findings)
+        run = _simulated(launch, ptx, done, spec.max_steps, findings)
     if run:
         marks = {each.label: each.marks for each in outputs_of(run) if each.marks is not None}
-        judgement = judge_outputs(list(_outputs(launch, done, marks)), True, tolerance)
-        findings += tolerance_findings(run, judgement, tolerance)
-    verdict = judgement.verdict
-    result = job.result(cell, verdict.status, verdict.reason, comparisons=verdict.comparisons)
-    # Without the simulator the types are no store's, but plain bytes.
-    result.findings = findings + [each for each in verdict.findings if run or each.kind != "dtype"]
-    result.measures = difference_measures(verdict.comparisons)
-    if run and judgement.to_blame:
-        result.cause = cause_of_difference(run, judgement, tolerance, on_gpu=True)
-    return result
+        verdict, cause = _explained(run, judge_outputs(list(_outputs(launch, done, marks)), True, spec.tolerance), spec)
+    else:  # the types are then no store's, but plain bytes
+        verdict, cause = judgement.verdict, ReplayCause()
+        verdict.findings = [each for each in verdict.findings if each.kind != "dtype"]
+    verdict.findings[:0] = findings
+    return verdict, cause
 
 
 def _simulated(launch: Launch, ptx: Path, done: "Rerun", max_steps: int, findings: list[Finding]) -> Run | None:

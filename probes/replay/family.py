@@ -2,8 +2,9 @@
 
 import functools
 import os
+import re
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
@@ -12,28 +13,29 @@ from bitwatch.probes.files.location import Location, local_path
 from bitwatch.probes.replay.capture.corpus import find_ptx, ptx_files
 from bitwatch.probes.replay.capture.reader import (
     LaunchFolder,
-    launch_names,
+    launch_numbers,
     list_launches,
     read_launch,
     select_launches,
 )
-from bitwatch.probes.replay.cell import gpu_result, simulated_result
+from bitwatch.probes.replay.cell import ReplayJob, gpu_result, simulated_result
 from bitwatch.probes.replay.executor.simulation import load_module, simulate_launch
 from bitwatch.probes.replay.ptx.syntax import Module
+from bitwatch.probes.replay.records import ReplayCause, ReplayDetails
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.interpreters import named_interpreter
 from bitwatch.probes.runtimes.machine import hardware_pools
 from bitwatch.probes.runtimes.progress import progress
 
-ReplayJob = Job[ReplaySpec]
 _MODULES_KEPT = 8
+_CELL = re.compile(r"(?:(?P<capture>.*)/)?(?P<kernel>[^/]*)#(?P<frame>\d+)(?: \[(?P<model>\w+)\])?")
 
 
 class ReplayFamily(Family[ReplaySpec]):
     """A job is one capture. Until its launches can be listed, the capture's own name stands for their cells."""
 
-    spec = ReplaySpec
+    spec, details_type, cause_type = ReplaySpec, ReplayDetails, ReplayCause
 
     def jobs(self, spec: ReplaySpec, folder: Path) -> list[ReplayJob]:
         return [Job(spec, spec.pool or spec.on, (capture,), folder) for capture in spec.captures]
@@ -48,20 +50,28 @@ class ReplayFamily(Family[ReplaySpec]):
                 job.spec.settings(launch := read_launch(folder), None)
                 find_ptx(launch, corpus)
         context.findings.extend(_lost_launches(job.spec, chosen))
-        names, load = launch_names(capture), functools.lru_cache(_MODULES_KEPT)(load_module)
-        prefix = "" if context.strict else f"{job.cells[0].rstrip('/')}/"
+        numbers, load = launch_numbers(capture), functools.lru_cache(_MODULES_KEPT)(load_module)
+        written = None if context.strict else job.cells[0].rstrip("/")
         for folder in chosen:
             for model in list[str | None](job.spec.mma) or [None]:
-                cell = prefix + names[folder] + (f" [{model}]" if model else "")
+                cell, parts = _cell(written, folder.kernel, numbers[folder], model)
                 progress(f"replaying {one_line(cell, 120)}")
                 try:
-                    yield _replay(job, cell, folder, model, corpus, load, context)
+                    result = _replay(job, cell, folder, model, corpus, load, context)
                 except (UserError, Unavailable, OSError) as error:
                     if context.strict and isinstance(error, UserError):
                         raise
-                    yield job.result(cell, Status.UNVERIFIED, str(error))
+                    result = job.result(cell, Status.UNVERIFIED, str(error))
+                result.cell_parts = parts
+                yield result
         for problem in problems:
             raise problem
+
+    def parts_of_stored(self, cell: str, facts: Mapping[str, str]) -> dict[str, str]:
+        found = _CELL.fullmatch(cell)
+        if not found or (found["capture"] is None and "kernel" not in facts):  # it stands for a whole capture
+            return {}
+        return {key: value for key, value in found.groupdict().items() if value is not None}
 
     def files(self, spec: ReplaySpec, folder: Path) -> dict[str, list[Path]]:
         files = {written: _files_of(path) for written in spec.captures if (path := local_path(written, folder))}
@@ -85,6 +95,15 @@ class ReplayFamily(Family[ReplaySpec]):
         if job.spec.on == "cuda":
             found = "cuda" in hardware_pools()
             yield Check("GPU", found, "There is one." if found else "There is no NVIDIA GPU with a driver here.")
+
+
+def _cell(capture: str | None, kernel: str, frame: int, model: str | None) -> tuple[str, dict[str, str]]:
+    """Its name, such as `nightly/saxpy#2 [hopper]`, and the parts of that."""
+    name = f"{kernel}#{frame} [{model}]" if model else f"{kernel}#{frame}"
+    parts = {"capture": capture, "kernel": kernel, "frame": str(frame), "model": model}
+    return name if capture is None else f"{capture}/{name}", {
+        key: part for key, part in parts.items() if part is not None
+    }
 
 
 def _replay(

@@ -15,10 +15,10 @@ from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.reader import read_launch, select_launches
 from bitwatch.probes.replay.executor.simulation import Run, load_module, simulate_launch
-from bitwatch.probes.replay.executor.watch import WatchRecord
 from bitwatch.probes.replay.instructions.images import channel_type
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.memory import Stores
+from bitwatch.probes.replay.records import WatchRecord
 from bitwatch.probes.replay.spec import ReplaySpec
 
 

@@ -11,10 +11,11 @@ from bitwatch import accept_alerts, diagnose, run_suite, write_report
 from bitwatch.flows.fleet.bundle import open_suite, pack
 from bitwatch.flows.jobs import run_here
 from bitwatch.flows.suite import load_suite
+from bitwatch.probes.replay.family import FAMILY
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import series_records
 
-from replay_results import capture, counting, output
+from replay_results import capture, counting, output, replayed
 from replay_support import after_image, flip, sample
 from support import findings, write_suite
 
@@ -39,6 +40,18 @@ def test_cells_are_captures_by_launches_by_models():
     found = statuses(captures=["old", "new/"], kernels=["fill"], frames=[2], blocks=[[1, 0]], mma=["exact", "ada"])
     assert list(found) == [f"{folder}/fill#2 [{model}]" for folder in ("old", "new") for model in ("exact", "ada")]
     assert set(found.values()) == {"identical"}
+
+
+def test_a_cell_has_its_parts_and_a_stored_name_gives_the_same():
+    for name in ("fill", "other", "fill"):
+        counting(folder="runs/a#1", name=name)
+    suite = load_suite(suite_of(captures=["runs/a#1/", "absent#2"], kernels="fill", frames=2, mma="ada"))
+    found, absent = results_of(suite)
+    assert found.cell_parts == {"capture": "runs/a#1", "kernel": "fill", "frame": "2", "model": "ada"}
+    alone = replayed("runs/a#1", "other")
+    assert (alone.cell_parts, absent.cell_parts) == ({"kernel": "other", "frame": "1"}, {})
+    for result in (found, alone, absent):
+        assert FAMILY.parts_of_stored(result.cell, result.facts) == result.cell_parts
 
 
 def test_jobs_are_listed_without_files_or_hardware():

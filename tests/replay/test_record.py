@@ -97,7 +97,7 @@ def test_raw_ptx_is_recorded_with_types_variables_and_identity_and_reruns(gpu):
     assert (contents(calls.before, "u4"), contents(calls.after, "u4")) == ([1], [2])
     assert [(pointer.allocation, pointer.delta) for pointer in second.pointers] == [(0, 0), (0, 8)]
     for launch in (first, second):
-        again = rerun(launch, find_ptx(launch, None), Path("scratch"), timing=False).allocations
+        again = rerun(launch, find_ptx(launch, None), Path.cwd(), timing=False).allocations
         assert [file.read_bytes() for file in again.values()] == [
             each.after.read_bytes() for each in launch.allocations
         ]
@@ -262,7 +262,7 @@ def test_triton_launches_are_recorded_without_warm_ups_and_trial_runs(gpu, with_
     assert plain.arguments[16:] == struct.pack("i", 100) + bytes(20)
     assert contents(plain.allocations[1].after, "f4") == [1 + at for at in range(100)]
     assert contents(tuned.allocations[1].before, "f4") == [1 + 3 * at for at in range(100)]
-    again = rerun(tuned, find_ptx(tuned, None), Path("scratch"), timing=False).allocations[1]
+    again = rerun(tuned, find_ptx(tuned, None), Path.cwd(), timing=False).allocations[1]
     assert contents(again, "f4") == contents(tuned.allocations[1].after, "f4") == [1 + 4 * at for at in range(100)]
     assert statuses() == ["identical", "identical"]
 

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.metadata
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
 from bitwatch.probes.replay.capture.writer import Buffer, Picture, write_launch
-from bitwatch.probes.replay.cuda import rerun as session
+from bitwatch.probes.replay.cuda import rerun as rerun_module
 from bitwatch.probes.replay.cuda.module_text import for_driver, variable_names
 from bitwatch.probes.replay.cuda.rerun import rerun
 from bitwatch.probes.runtimes.machine import has_cuda_driver
@@ -37,7 +38,7 @@ def last_launch(capture):
 
 def run(capture, **options):
     launch = last_launch(capture)
-    return rerun(launch, find_ptx(launch, None), Path("scratch"), **{"timing": False} | options)
+    return rerun(launch, find_ptx(launch, None), Path.cwd(), **{"timing": False} | options)
 
 
 def scale_capture(n=64, base=None, **keywords):
@@ -139,8 +140,13 @@ def test_runs_that_differ_are_reported(monkeypatch):
 
 def test_a_hang_ends_at_the_deadline(monkeypatch):
     pretend_gpu.install(monkeypatch, hang=True)
-    ask = session.ask
-    monkeypatch.setattr(session, "ask", lambda *given: ask(*given[:4], 0.5 if given[3]["action"] == "run" else 60))
+    start = rerun_module.GpuSession.run
+
+    def impatient(session, *given, **arguments):
+        session.timeout = 0.5
+        return start(session, *given, **arguments)
+
+    monkeypatch.setattr(rerun_module.GpuSession, "run", impatient)
     with pytest.raises(Failure, match=r"hung.*while running the kernel") as raised:
         run(scale_capture())
     assert raised.value.kind == "died"
@@ -176,7 +182,7 @@ def test_a_texture_without_a_sampler_is_reported(monkeypatch):
     pretend_gpu.install(monkeypatch)
     launch = last_launch(CAPTURES / "tex_surf")
     launch = dataclasses.replace(launch, images=tuple(dataclasses.replace(i, bilinear=None) for i in launch.images))
-    outcome = rerun(launch, find_ptx(launch, None), Path("scratch"), timing=False)
+    outcome = rerun(launch, find_ptx(launch, None), Path.cwd(), timing=False)
     assert [finding.kind for finding in outcome.findings] == ["sampler", "sampler"]
     assert outcome.surfaces[16].read_bytes() != launch.images[2].file.read_bytes()
 
@@ -184,7 +190,7 @@ def test_a_texture_without_a_sampler_is_reported(monkeypatch):
 @pytest.mark.skipif(has_cuda_driver(), reason="this machine has a CUDA driver")
 def test_without_a_driver_nothing_is_installed(monkeypatch):
     monkeypatch.setenv("BITWATCH_CACHE", str(Path("cache").absolute()))
-    monkeypatch.setattr(session, "_installed_serves", lambda major: False)
+    monkeypatch.setattr(rerun_module, "_installed_serves", lambda major: False)
     with pytest.raises(Unavailable, match=r"no NVIDIA GPU driver \(libcuda.so.1\)"):
         run(CAPTURES / "saxpy")
     assert not Path("cache").exists()
@@ -192,9 +198,9 @@ def test_without_a_driver_nothing_is_installed(monkeypatch):
 
 def test_a_named_interpreter_without_the_bindings_gets_the_remedy(monkeypatch):
     pretend_gpu.install(monkeypatch)
-    subprocess.run([session.sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", "bare"], check=True)
     with pytest.raises(Unavailable, match=r"pip install 'cuda-bindings==13\.\*'"):
-        run(CAPTURES / "saxpy", python="bare")
+        run(CAPTURES / "saxpy", python="bare/bin/python")
 
 
 @pytest.mark.full

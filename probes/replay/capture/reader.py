@@ -4,8 +4,8 @@ import dataclasses
 import itertools
 import os
 import re
-from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -55,6 +55,12 @@ def list_launches(capture: Path) -> list[LaunchFolder]:
     below = [name for name in names_in(capture) if os.path.isdir(capture / name / "replay")]  # noqa: PTH112
     remedy = f"Name one of the captures in it: {listing(below)}." if below else "Name a capture's folder."
     raise UserError(f"{capture} has no launch: no folder such as replay/replay-000001-KERNEL. {remedy}")
+
+
+def launch_numbers(capture: Path) -> dict[LaunchFolder, int]:
+    """Each one's place, from 1, among its kernel's launches. It stays the same when other kernels come and go."""
+    counts: dict[str, Iterator[int]] = defaultdict(lambda: itertools.count(1))
+    return {launch: next(counts[launch.kernel]) for launch in list_launches(capture)}
 
 
 def select_launches(capture: Path, kernel: str | None, frames: Sequence[int] = ()) -> list[tuple[int, LaunchFolder]]:
@@ -266,13 +272,3 @@ def _shape(dump: Dump, line: Line) -> tuple[int, int, int, int]:
         raise UserError(f"{dump.file}: an image has at least one texel, of 1 to 4 channels. {REMEDY}")
     check_size(dump.file, width * height * channels * CHANNEL_BYTES[code], line)
     return width, height, channels, code
-
-
-def launch_names(capture: Path) -> dict[LaunchFolder, str]:
-    """Such as `saxpy#2`, for that kernel's second launch. It stays the same when other kernels come and go."""
-    seen: Counter[str] = Counter()
-    names = {}
-    for launch in list_launches(capture):
-        seen[launch.kernel] += 1
-        names[launch] = f"{launch.kernel}#{seen[launch.kernel]}"
-    return names

@@ -14,10 +14,11 @@ from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.corpus import entries_in, read_ptx
 from bitwatch.probes.replay.capture.launch import shape_problem
 from bitwatch.probes.replay.capture.writer import raw_bytes, three_sizes
-from bitwatch.probes.replay.cuda.child.gpu import DriverError, Gpu, Unsupported
+from bitwatch.probes.replay.cuda.child.gpu import DriverError, Gpu
 from bitwatch.probes.replay.cuda.module_text import for_driver
 from bitwatch.probes.replay.cuda.snapshot import Call, capture_call, device_array, on_device, pack, scalar_bytes
 from bitwatch.probes.replay.cuda.triton_launches import capture_triton, watching_triton
+from bitwatch.probes.runtimes.child_loop import Unsupported
 
 _RECORDING = threading.Lock()
 

@@ -1,14 +1,11 @@
 """Running a captured launch again, on this machine's GPU and driver, which may put its memory at other addresses."""
 
 import contextlib
-import dataclasses
 import importlib.metadata
 import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from packaging.version import Version
@@ -19,11 +16,9 @@ from bitwatch.probes.replay.capture.corpus import read_ptx
 from bitwatch.probes.replay.capture.launch import Allocation, Image, Launch
 from bitwatch.probes.replay.cuda.module_text import for_driver
 from bitwatch.probes.result import Finding
-from bitwatch.probes.runtimes.child import Child
-from bitwatch.probes.runtimes.environments import Environment
-from bitwatch.probes.runtimes.host_lock import host_lock
-from bitwatch.probes.runtimes.interpreters import named_interpreter
-from bitwatch.probes.runtimes.rpc import CHILD_LOOP, ask
+from bitwatch.probes.runtimes.environments import Environment, Runtime
+from bitwatch.probes.runtimes.session import Message, Session
+from bitwatch.probes.runtimes.timing import time_alone
 
 SCRIPT = Path(__file__).parent / "child" / "serve_launch.py"
 PACKAGE = "cuda-bindings"
@@ -45,112 +40,39 @@ class Rerun:
     findings: list[Finding]
 
 
-def rerun(
-    launch: Launch, ptx: Path, scratch: Path, python: str | None = None, timeout: float = 600, timing: bool = True
-) -> Rerun:
-    """Raises Unavailable where this machine cannot run it, and Failure for a fault or a hang."""
-    module = for_driver(read_ptx(ptx), fmad=launch.fmad is not False)
-    with start_session(python, timeout) as session:
-        facts = session.ask("starting CUDA", "hello")["facts"]
-        scratch.mkdir(parents=True, exist_ok=True)
-        folder = Path(tempfile.mkdtemp(prefix="rerun-", dir=scratch)).absolute()
-        (folder / "module.ptx").write_bytes(module)
-        results = {each.index: folder / f"alloc-{each.index}.bin" for each in launch.allocations}
-        images = {(each.kind, each.handle): each for each in launch.images}
-        placed = session.ask(
-            "loading the launch",
-            "load",
-            ptx=str(folder / "module.ptx"),
-            kernel=launch.kernel,
-            allocations=[_allocation_entry(each, results[each.index]) for each in launch.allocations],
-            images=[_image_entry(each, folder) for each in images.values()],
-        )
-        addresses = dict(zip(results, placed["addresses"], strict=True))
-        moved = [each for each in launch.allocations if addresses[each.index] != each.base]
-        check_movable(launch, moved)
-        handles = dict(zip(images, placed["handles"], strict=True))
-        by_offset = {each.offset: handles[each.kind, each.handle] for each in launch.images}
-        session.ask(
-            "running the kernel",
-            "run",
-            shape=[*launch.grid, *launch.block],
-            shared_bytes=launch.shared_bytes,
-            arguments=rebound_arguments(launch, addresses, by_offset).hex(),
-        )
-        findings, kernel_ms = list(_assumptions(launch, moved)), []
-        if timing:
-            with host_lock():
-                repeats = session.ask("running the kernel again", "repeat")
-            kernel_ms = repeats["ms"]
-            if not repeats["repeatable"]:
-                message = "Two runs on this GPU gave different bytes from the same memory: a race, or float atomics."
-                findings.append(Finding(kind="nondeterministic", message=message))
-    surfaces = {each.offset: _surface_file(each, folder) for each in launch.images if each.kind == "surface"}
-    return Rerun(results, surfaces, facts, kernel_ms, findings)
+class GpuSession(Session):
+    """Raises Unavailable, or a Failure that is the kernel's or the driver's doing."""
 
+    def prepare(self) -> None:
+        self.cuda_major = self.ask("looking for a GPU", "survey")["driver"] // 1000
 
-def _allocation_entry(allocation: Allocation, result: Path) -> dict[str, object]:
-    place = {"base": allocation.base, "size": allocation.size, "symbol": allocation.symbol}
-    return {**place, "before": str(allocation.before), "result": str(result)}
-
-
-def _image_entry(image: Image, folder: Path) -> dict[str, object]:
-    if image.channels == 3:
-        raise Unavailable(f"{image.label} has 3 channels, and a CUDA array has 1, 2 or 4. Replay it on the CPU.")
-    files = {"file": str(image.file), "size": image.file.stat().st_size, "result": str(_surface_file(image, folder))}
-    return dataclasses.asdict(image) | files
-
-
-def _surface_file(image: Image, folder: Path) -> Path:
-    return folder / f"surface-{image.handle:x}.bin"
-
-
-def _assumptions(launch: Launch, moved: Sequence[Allocation]) -> Iterator[Finding]:
-    if count := sum(not allocation.symbol for allocation in moved):
-        message = f"The driver gave {count} of the allocations other addresses, with the same alignment."
-        yield Finding(kind="relocated", message=message)
-    for image in launch.images:
-        if image.kind == "texture" and image.bilinear is None:
-            yield Finding(
-                kind="sampler", message=f"run.log has no sampler for {image.label}, so it is read as nearest."
-            )
-
-
-class Session:
-    def __init__(self, child: Child, timeout: float) -> None:
-        self._child, self._timeout = child, timeout
-
-    def ask(self, doing: str, action: str, **arguments: object) -> dict[str, Any]:
-        """Raises Unavailable, or a Failure that is the kernel's or the driver's doing."""
+    def send(self, doing: str, message: Mapping[str, object]) -> Message:
         try:
-            return ask(self._child, "rerun", doing, {"action": action, **arguments}, self._timeout)
+            return super().send(doing, message)
         except Failure as failure:
-            if failure.kind != "unavailable" and action not in ("survey", "hello"):
-                raise
-            raise Unavailable(
-                f"{failure.message.removeprefix('could not be checked: ').rstrip('.')}."
-                if failure.kind == "unavailable"
-                else failure.sentence
-            ) from None
+            if failure.kind == "unavailable":
+                raise Unavailable(f"{failure.message.removeprefix('could not be checked: ').rstrip('.')}.") from None
+            if message["action"] in ("survey", "hello"):
+                raise Unavailable(failure.sentence) from None
+            raise
+
+    def time_calls(self, count: int) -> list[float]:
+        # The words are part of what tells one crash from another.
+        return list(self.ask("running the kernel again", "time_calls", count=count)["ms"])
 
 
 @contextlib.contextmanager
-def start_session(python: str | None, timeout: float) -> Iterator[Session]:
-    command: tuple[str, ...] = (named_interpreter(python, Path.cwd()) if python else sys.executable,)
-    with _child(command) as child:
-        session = Session(child, timeout)
-        major = session.ask("looking for a GPU", "survey")["driver"] // 1000
-        if python or _installed_serves(major):
+def _gpu_session(python: str | None, timeout: float, scratch: Path) -> Iterator[GpuSession]:
+    """In the named interpreter, or else in one whose cuda-bindings the driver serves."""
+    runtime = Runtime((python or sys.executable,), None, f"Name an interpreter that has {PACKAGE} with python=.")
+    with GpuSession(SCRIPT, "rerun", runtime, timeout, scratch) as session:
+        if python or _installed_serves(session.cuda_major):
             yield session
             return
-    environment = Environment(PACKAGE, RELEASES[min(major, max(RELEASES))])
+    environment = Environment(PACKAGE, RELEASES[min(session.cuda_major, max(RELEASES))])
     environment.ensure()
-    with _child(environment.runtime.command) as child:
-        yield Session(child, timeout)
-
-
-def _child(command: tuple[str, ...]) -> Child:
-    return Child([*command, str(CHILD_LOOP), str(SCRIPT)], Path.cwd())
+    with GpuSession(SCRIPT, "rerun", environment.runtime, timeout, scratch) as session:
+        yield session
 
 
 def _installed_serves(major: int) -> bool:
@@ -160,13 +82,70 @@ def _installed_serves(major: int) -> bool:
         return False
 
 
-def rebound_arguments(launch: Launch, addresses: Mapping[int, int], handles: Mapping[int, int]) -> bytes:
-    """`addresses` are by allocation, and `handles` by offset."""
-    values = {pointer.offset: addresses[pointer.allocation] + pointer.delta for pointer in launch.pointers}
-    return _with_words(launch.arguments, values | dict(handles))
+def rerun(
+    launch: Launch, ptx: Path, scratch: Path, python: str | None = None, timeout: float = 600, timing: bool = True
+) -> Rerun:
+    """Raises Unavailable where this machine cannot run it, and Failure for a fault or a hang."""
+    module = for_driver(read_ptx(ptx), fmad=launch.fmad is not False)
+    with _gpu_session(python, timeout, scratch) as session:
+        hello = session.hello("starting CUDA")
+        session.check_release(hello["version"])
+        arguments, moved = _load(session, launch, module)
+        shape = [*launch.grid, *launch.block]
+        left = session.run(
+            "running the kernel", shape=shape, shared_bytes=launch.shared_bytes, arguments=arguments.hex()
+        )
+        findings = list(_assumptions(launch, moved))
+        kernel_ms = time_alone(session) if timing else []
+        if timing and not session.ask("running the kernel again", "compare_with_first")["same"]:
+            message = "Two runs on this GPU gave different bytes from the same memory: a race, or float atomics."
+            findings.append(Finding(kind="nondeterministic", message=message))
+    allocations = {each.index: left.files[each.label].file for each in launch.allocations}
+    surfaces = {each.offset: left.files[_image_name(each)].file for each in launch.images if each.kind == "surface"}
+    return Rerun(allocations, surfaces, hello["facts"], kernel_ms, findings)
 
 
-def check_movable(launch: Launch, moved: Sequence[Allocation]) -> None:
+def _load(session: GpuSession, launch: Launch, module: bytes) -> tuple[bytes, list[Allocation]]:
+    """The arguments with this process's addresses and handles, and the allocations that are not where they were."""
+    (ptx := session.new_folder() / "module.ptx").write_bytes(module)
+    allocations = [
+        {"name": each.label, "base": each.base, "size": each.size, "symbol": each.symbol, "file": str(each.before)}
+        for each in launch.allocations
+    ]
+    images = list({_image_name(each): _image_entry(each) for each in launch.images}.values())
+    placed = session.ask(
+        "loading the launch", "load", ptx=str(ptx), kernel=launch.kernel, allocations=allocations, images=images
+    )
+    addresses = {each.index: placed["addresses"][each.label] for each in launch.allocations}
+    moved = [each for each in launch.allocations if addresses[each.index] != each.base]
+    _check_movable(launch, moved)
+    words = {pointer.offset: addresses[pointer.allocation] + pointer.delta for pointer in launch.pointers}
+    words |= {each.offset: placed["handles"][_image_name(each)] for each in launch.images}
+    return _with_words(launch.arguments, words), moved
+
+
+def _image_name(image: Image) -> str:
+    """Two arguments may hold one image."""
+    return f"{image.kind} {image.handle:#x}"
+
+
+def _image_entry(image: Image) -> dict[str, object]:
+    if image.channels == 3:
+        raise Unavailable(f"{image.label} has 3 channels, and a CUDA array has 1, 2 or 4. Replay it on the CPU.")
+    return vars(image) | {"name": _image_name(image), "file": str(image.file), "size": image.file.stat().st_size}
+
+
+def _assumptions(launch: Launch, moved: Sequence[Allocation]) -> Iterator[Finding]:
+    if count := sum(not allocation.symbol for allocation in moved):
+        message = f"The driver gave {count} of the allocations other addresses, with the same alignment."
+        yield Finding(kind="relocated", message=message)
+    for image in launch.images:
+        if image.kind == "texture" and image.bilinear is None:
+            message = f"run.log has no sampler for {image.label}, so it is read as nearest."
+            yield Finding(kind="sampler", message=message)
+
+
+def _check_movable(launch: Launch, moved: Sequence[Allocation]) -> None:
     """An address that the manifest does not list cannot be told from a number, so it is not changed but refused."""
     if not moved:
         return

@@ -7,15 +7,14 @@ from dataclasses import dataclass, field
 
 import ml_dtypes
 import numpy as np
-from pydantic import BaseModel
 
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.capture.launch import Dimensions
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder, Register
 from bitwatch.probes.replay.machine.lanes import Lanes, Step
 from bitwatch.probes.replay.ptx.syntax import Malformed, Name
 from bitwatch.probes.replay.ptx.types import PtxType
+from bitwatch.probes.replay.records import Number, WatchRecord
 
 # What a register's bits may mean. Compilers declare most registers as plain bits, whatever they hold.
 _READINGS = {
@@ -26,17 +25,6 @@ _READINGS = {
     "b128": ("u64",),
 }
 _DTYPES = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "pred": np.bool_, "tf32": np.float32}
-Number = bool | int | float | str
-
-
-class WatchRecord(BaseModel):
-    """One thread, just after it ran a line."""
-
-    line: int
-    block: Dimensions
-    thread: Dimensions
-    registers: dict[str, dict[str, Number | list[Number]]]
-    """For each, its `bits` in hexadecimal, and its value by type. A NaN or an infinity is text."""
 
 
 def parse_watch(written: str) -> list[tuple[int, list[str]]]:

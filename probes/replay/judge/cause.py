@@ -6,15 +6,13 @@ matrix unit, and whether multiplies fuse with adds.
 
 import contextlib
 import hashlib
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from pydantic import JsonValue
 
 from bitwatch.probes.errors import one_line
-from bitwatch.probes.numerics.formats import FORMATS, Array
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.replay.executor.simulation import Run, Settings, simulate_launch
 from bitwatch.probes.replay.judge.elements import Output, outputs_of
@@ -24,13 +22,12 @@ from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.memory import INEXACT_BITS, Stores
 from bitwatch.probes.replay.matrix.units import MMA_MODELS
+from bitwatch.probes.replay.records import ReplayCause, Variant
 from bitwatch.probes.result import Status
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
 _MATRIX_PRODUCTS = ("mma", "wmma", "wgmma")
-
-Cause = dict[str, JsonValue]
 
 
 @dataclass(frozen=True)
@@ -86,28 +83,12 @@ class _Search:
         self.first, self._batch = WrongStore(batch.site(stores.statement, thread), block, label, offset), batch
 
 
-def first_wrong_store(run: Run, simulated: Sequence[Output], parts: Sequence[Compared]) -> WrongStore | None:
+def _first_wrong_store(run: Run, parts: Sequence[Compared]) -> WrongStore | None:
     """In the lowest block that has one: the earliest, and of those the lowest thread's."""
-    search = _Search(simulated, parts)
+    search = _Search(outputs_of(run), parts)
     with contextlib.suppress(_Found):
         simulate_launch(run.launch, run.program.layout.module, replace(run.settings, watch=()), search.observe)
     return search.first
-
-
-@dataclass(frozen=True)
-class Variant:
-    """None keeps a setting as it was."""
-
-    mma: str | None = None
-    fmad: bool | None = None
-
-    def __str__(self) -> str:
-        fmad = None if self.fmad is None else "--fmad" if self.fmad else "--no-fmad"
-        return " ".join(filter(None, [self.mma and f"--mma {self.mma}", fmad]))
-
-    def of(self, settings: Settings) -> Settings:
-        fmad = settings.fmad if self.fmad is None else self.fmad
-        return replace(settings, mma=self.mma or settings.mma, fmad=fmad, watch=())
 
 
 def multiplies_floats(run: Run) -> bool:
@@ -120,24 +101,25 @@ def multiplies_floats(run: Run) -> bool:
     )
 
 
-def better_variants(run: Run, status: Status, block: int | None, tolerance: Tolerance | None) -> dict[Variant, Status]:
-    """Those that do best, if that is a pass and better than `status`. Two changes are tried only if one will not do.
+def better_variants(
+    run: Run, status: Status, block: int | None, tolerance: Tolerance | None
+) -> tuple[list[Variant], Status]:
+    """Those that do best, if that is a pass and better than `status`, and the status that they come to.
 
-    Each is first tried on `block` alone, in which a difference is known to arise.
+    Two changes are tried unless one gives the same bits. Each is first tried on `block` alone, which has a difference.
     """
-    models = [each for each in MMA_MODELS if each != run.program.linker.mma] * multiplies_floats(run)
-    fusions = [not run.fmad] * bool(run.program.fusable)
-    singles = [*(Variant(fmad=each) for each in fusions), *map(Variant, models)]
-    pairs = list(itertools.starmap(Variant, itertools.product(models, fusions)))
+    models = [each for each in MMA_MODELS if each != run.program.linker.mma] if multiplies_floats(run) else []
+    fusions = [not run.fmad] if run.program.fusable else []
+    singles = [*(Variant(fmad=fmad) for fmad in fusions), *(Variant(mma=mma) for mma in models)]
+    pairs = [Variant(mma=mma, fmad=fmad) for mma in models for fmad in fusions]
     if len(run.blocks) == 1 or any(region.is_contended for region in run.state.memory.regions):
         block = None
-    best: dict[Variant, Status] = {}
+    best: list[Variant] = []
     for variants in (singles, pairs):
-        found = dict(_passing(run, variants, status, block, tolerance))
-        if found:
-            status = min(found.values(), key=lambda each: each.severity)
-            best = {variant: each for variant, each in found.items() if each is status}
-    return best
+        if status is not Status.IDENTICAL and (found := list(_passing(run, variants, status, block, tolerance))):
+            status = min((reached for _, reached in found), key=lambda each: each.severity)
+            best = [variant for variant, reached in found if reached is status]
+    return best, status
 
 
 def _passing(
@@ -150,95 +132,95 @@ def _passing(
         status = judge_outputs(outputs_of(again), again.is_whole_grid, tolerance).verdict.status
         return status if status.agrees and status.severity < to_beat.severity else None
 
-    for variant in variants * (to_beat is not Status.IDENTICAL):
-        settings = variant.of(run.settings)
+    for variant in variants:
+        settings = replace(run.settings, watch=(), **variant.model_dump())
         if (block is None or beats(replace(settings, blocks=(block,)))) and (status := beats(settings)):
             yield variant, status
 
 
-def cause_of_stop(run: Run, stop: Stop) -> Cause:
-    return _where(run, stop.site) | {"kind": stop.kind, "summary": [stop.message, f"The line is: {stop.site.ptx}"]}
+def cause_of_stop(run: Run, stop: Stop) -> ReplayCause:
+    return _cause_at(run, stop.site, stop.kind, [stop.message, f"The line is: {stop.site.ptx}"])
 
 
-def cause_of_difference(run: Run, judgement: Judgement, tolerance: Tolerance | None, on_gpu: bool = False) -> Cause:
+def cause_of_difference(
+    run: Run, judgement: Judgement, tolerance: Tolerance | None, on_gpu: bool = False
+) -> ReplayCause:
     """With `on_gpu`, the judgement is of a GPU's bytes, and the run only tells who stores what."""
-    cause: Cause = {}
-    sentences: list[JsonValue] = []
-    parts, status, wrong = judgement.to_blame, judgement.verdict.status, None
-    stored = [each for each in parts if each.elements.stored]
+    cause, status = ReplayCause(summary=[]), judgement.verdict.status
+    stored = [each for each in judgement.to_blame if each.elements.stored]
     progress(f"{one_line(run.launch.kernel, 120)}: looking for the cause")
     try:
-        if stored and (wrong := first_wrong_store(run, outputs_of(run), stored)):
-            cause |= _where(run, wrong.site) | {"kind": "store"}
-            sentences += _about_store(run, wrong, stored, cause, on_gpu)
-        elif parts:
-            sentences.append(_about_unstored(parts[0], cause))
+        if not (stored and (wrong := _first_wrong_store(run, stored))):
+            return _unstored_cause(judgement.to_blame[0])
+        cause = _store_cause(run, wrong, stored, on_gpu)
         # No setting undoes an approximation or the order of atomics, so nothing could do better than close.
         hopeless = status is Status.CLOSE and judgement.flags & (Inexact.APPROXIMATE | Inexact.FLOAT_ATOMIC)
-        if wrong and not (on_gpu or hopeless):
-            sentences.append(_about_settings(run, status, wrong, tolerance, cause))
+        if not (on_gpu or hopeless):
+            cause.vanishes_with, reached = better_variants(run, status, wrong.block, tolerance)
+            cause.summary.append(_about_settings(run, cause.vanishes_with, reached))
     except OutOfTime as error:
-        sentences.append(f"The search for the cause stopped: {error}")
-    return cause | {"summary": sentences}
+        cause.summary.append(f"The search for the cause stopped: {error}")
+    return cause
 
 
-def _where(run: Run, site: Site) -> Cause:
-    path = run.program.layout.module.path
-    return {
-        "ptx_file": str(path),
-        "ptx_line": site.line,
-        "ptx": site.ptx,
-        "source_line": site.source,
-        "block": list(site.block),
-        "thread": list(site.thread),
-        "key": hashlib.sha256(f"{run.launch.kernel} {site.line} {site.ptx}".encode()).hexdigest()[:16],
-    }
-
-
-def _about_store(run: Run, wrong: WrongStore, parts: list[Compared], cause: Cause, on_gpu: bool) -> Iterator[str]:
-    site, elements = (
-        wrong.site,
-        next(each.elements for each in parts if each.elements.holds(wrong.label, wrong.offset)),
+def _cause_at(run: Run, site: Site, kind: str, summary: list[str]) -> ReplayCause:
+    return ReplayCause(
+        kind=kind,
+        summary=summary,
+        key=hashlib.sha256(f"{run.launch.kernel} {site.line} {site.ptx}".encode()).hexdigest()[:16],
+        ptx_file=str(run.program.layout.module.path),
+        ptx_line=site.line,
+        ptx=site.ptx,
+        source_line=site.source,
+        block=site.block,
+        thread=site.thread,
     )
-    output, number = elements.output, FORMATS[elements.type_name]
-    size = number.dtype.itemsize
+
+
+def _store_cause(run: Run, wrong: WrongStore, parts: list[Compared], on_gpu: bool) -> ReplayCause:
+    elements = next(each.elements for each in parts if each.elements.holds(wrong.label, wrong.offset))
+    site, output, size = wrong.site, elements.output, elements.dtype.itemsize
     offset = wrong.offset - (wrong.offset + (0 if output.dtype else output.base)) % size
-    cause |= {"output": output.label, "offset": offset, "dtype": elements.type_name}
-    words, images = {}, {"expected": output.expected, "actual": output.actual}
-    if on_gpu:  # a third opinion, on which of the two is the odd one
-        images["simulated"] = next(each.actual for each in outputs_of(run) if each.label == output.label)
-    for side, data in images.items():
+
+    def value_and_bits(data: Array) -> tuple[str, str]:
         element = data[offset : offset + size]
-        cause[side] = str(element.view(number.dtype)[0])
-        cause[f"{side}_bits"] = f"0x{element.tobytes()[::-1].hex()}"
-        words[side] = f"{cause[side]} ({cause[f'{side}_bits']})"
-    yield f"The first differing store is at {site.place}, by {site.who}: {one_line(site.ptx, 200)}"
-    others = f"this GPU {words['actual']}, and" if on_gpu else "and"
-    simulated = words.get("simulated", words["actual"])
+        return str(element.view(elements.dtype)[0]), f"0x{element.tobytes()[::-1].hex()}"
+
+    first = f"The first differing store is at {site.place}, by {site.who}: {one_line(site.ptx, 200)}"
+    cause = _cause_at(run, site, "store", [first])
+    cause.output, cause.offset, cause.dtype = output.label, offset, elements.type_name
+    cause.expected, cause.expected_bits = value_and_bits(output.expected)
+    cause.actual, cause.actual_bits = value_and_bits(output.actual)
+    others = f"and the simulator {cause.actual} ({cause.actual_bits})"
+    if on_gpu:  # a third opinion, on which of the two is the odd one
+        simulated = next(each.actual for each in outputs_of(run) if each.label == output.label)
+        cause.simulated, cause.simulated_bits = value_and_bits(simulated)
+        others = f"this GPU {cause.actual} ({cause.actual_bits}), "
+        others += f"and the simulator {cause.simulated} ({cause.simulated_bits})"
     place = f"byte {offset:,} of {output.label}"
-    yield f"At {place} the capture has {words['expected']}, {others} the simulator {simulated}."
+    cause.summary.append(f"At {place} the capture has {cause.expected} ({cause.expected_bits}), {others}.")
     marks = 0 if output.marks is None else int(np.bitwise_or.reduce(output.marks[offset : offset + size]))
-    if (flags := Inexact(marks & INEXACT_BITS)) & Inexact.ORDER:
-        yield "It depends on which thread came first to an atomic, so a GPU may rightly give any of several results."
-    elif not flags and (sources := sources_of(run, TOLERATED)):
-        yield f"It is not computed from an inexact value, but one may have steered a branch: {sources}."
+    if marks & Inexact.ORDER:
+        why = "It depends on which thread came first to an atomic, so a GPU may rightly give any of several results."
+        cause.summary.append(why)
+    elif not marks & INEXACT_BITS and (sources := sources_of(run, TOLERATED)):
+        cause.summary.append(f"It is not computed from an inexact value, but one may have steered a branch: {sources}.")
+    return cause
 
 
-def _about_unstored(part: Compared, cause: Cause) -> str:
+def _unstored_cause(part: Compared) -> ReplayCause:
     assert part.blamed is not None
     label, offset = part.elements.output.label, part.elements.offset_of(int(part.blamed.argmax()))
-    cause |= {"kind": "not_stored", "output": label, "offset": offset}
-    return (
+    sentence = (
         f"No simulated thread stores byte {offset:,} of {label}, which differs. Look for a store that is skipped "
         "here, PTX other than the one that ran, or other work on the GPU between the two images."
     )
+    return ReplayCause(kind="not_stored", output=label, offset=offset, summary=[sentence])
 
 
-def _about_settings(run: Run, status: Status, wrong: WrongStore, tolerance: Tolerance | None, cause: Cause) -> str:
-    better = better_variants(run, status, wrong.block, tolerance)
-    cause["vanishes_with"] = [{key: value for key, value in vars(each).items() if value is not None} for each in better]
+def _about_settings(run: Run, better: list[Variant], reached: Status) -> str:
     if better:
-        what = "vanishes" if Status.IDENTICAL in better.values() else "is within tolerance"
+        what = "vanishes" if reached is Status.IDENTICAL else "is within tolerance"
         reasons = {
             "the way in which the GPU's matrix unit rounds": any(each.mma for each in better),
             "FMA contraction, which ptxas did and this replay did not": any(each.fmad for each in better),

@@ -184,7 +184,8 @@ def stored_elements(output: Output) -> list[Elements]:
 
 def _by_type(output: Output, kinds: Array, written: Array) -> Iterator[tuple[str, Array]]:
     if output.dtype:
-        yield from [(output.dtype, written)] * (output.dtype != BYTES)
+        if output.dtype != BYTES:
+            yield output.dtype, written
         return
     for kind in range(max(1, int(kinds.min())), int(kinds.max()) + 1):
         if (name := STORED_TYPES[kind]) and name != BYTES and (belongs := kinds == kind).any():

@@ -6,11 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwatch.probes.errors import listing
-from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors, overall
-from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance, beyond, is_inflated
-from bitwatch.probes.numerics.verdict import Verdict, worst
+from bitwatch.probes.numerics.verdict import Verdict, judge
 from bitwatch.probes.replay.executor.simulation import Run
 from bitwatch.probes.replay.judge.elements import Elements, Output, changed_without_a_store, stored_elements
 from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
@@ -108,16 +107,11 @@ def judge_outputs(outputs: Sequence[Output], is_whole_grid: bool, tolerance: Tol
     if inflated := [each.name for each in comparisons if each.tolerance_inflated]:
         why = f"A few huge values in {listing(inflated)} widen the default tolerance, so that gross errors pass it."
         obstacles.append(f"{why} Set rtol and atol.")
-    verdicts = [Verdict(Status.UNVERIFIED, reason) for reason in obstacles]
-    if comparisons:
-        verdicts.append(Verdict(*overall(comparisons, "output")))
-    elif not verdicts:
+    if not (comparisons or obstacles):
         who = "The launch stores" if is_whole_grid else "These blocks store"
-        verdicts.append(Verdict(Status.UNVERIFIED, f"{who} nothing in the capture's memory, so nothing was compared."))
-    verdict = worst(verdicts)
-    verdict.comparisons = comparisons
-    verdict.findings += findings + list(_gaps(outputs, parts, is_whole_grid))
-    verdict.findings += tensor_findings([part.comparison for part in parts if part.elements.stored])
+        obstacles.append(f"{who} nothing in the capture's memory, so nothing was compared.")
+    verdict = judge(comparisons, "output", obstacles=[Verdict(Status.UNVERIFIED, reason) for reason in obstacles])
+    verdict.findings[:0] = [*findings, *_gaps(outputs, parts, is_whole_grid)]
     return Judgement(verdict, parts)
 
 
@@ -126,7 +120,7 @@ def _name(elements: Elements, types: int) -> str:
 
 
 def _unstored(changed: Elements, findings: list[Finding]) -> list[Compared]:
-    label, count = changed.output.label, f"{changed.count:,} byte{'s' * (changed.count > 1)}"
+    label, count = changed.output.label, f"{changed.count:,} byte{'s' if changed.count > 1 else ''}"
     if changed.output.before is None:
         message = f"{label} holds {count} other than zero that no thread stores. They may be older: not compared."
         findings.append(Finding(kind="unwritten", message=message))
@@ -161,8 +155,11 @@ def tolerance_findings(run: Run, judgement: Judgement, tolerance: Tolerance | No
     if tolerated := sum(each.tolerated for each in stored):
         total = sum(each.count for each in stored)
         why = "; and on ".join(f"{_WHY[kind]} ({sources_of(run, kind)})" for kind in _WHY if kind & judgement.flags)
-        rule = "They get the default tolerance" + ", and the others must be exact" * (tolerated < total)
-        rule = rule if tolerance is None else f"The tolerance that was asked for holds all the same: {tolerance}"
+        rule = "They get the default tolerance"
+        if tolerance is not None:
+            rule = f"The tolerance that was asked for holds all the same: {tolerance}"
+        elif tolerated < total:
+            rule += ", and the others must be exact"
         message = f"{tolerated:,} of {total:,} stored elements depend on {why}. {rule}."
         yield Finding(kind="tolerance", message=message)
 

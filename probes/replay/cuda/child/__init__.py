@@ -1,1 +1,1 @@
-"""Code that runs beside cuda-bindings in any interpreter, and never imports bitwatch."""
+"""Code that runs beside cuda-bindings in any interpreter, and imports only `child_loop` of bitwatch."""

@@ -8,15 +8,13 @@ import re
 from pathlib import Path
 from typing import Any, Iterator, Sequence
 
+from bitwatch.probes.runtimes.child_loop import Unsupported
+
 OLDEST_DRIVER = 12040
 """The first with cuFuncGetParamInfo."""
 _LOG_BYTES = 4096
 # A launch that fails with one of these never started.
 _REFUSALS = ("INVALID_VALUE", "LAUNCH_OUT_OF_RESOURCES", "OUT_OF_MEMORY", "INVALID_CLUSTER_SIZE", "NOT_SUPPORTED")
-
-
-class Unsupported(Exception):
-    """This machine cannot do it. That is no fault of the kernel."""
 
 
 class DriverError(Exception):
