@@ -170,7 +170,7 @@ def with_ranges_listed(job: Job[OrtSpec]) -> Job[OrtSpec]:
 
 
 def _last_patches(side: Side) -> list[Side]:
-    package = side.execution_provider.package.name
+    package = side.execution_provider.package
     releases = list_releases(package, SpecifierSet(f"{side.version},>={OLDEST_RELEASE}"), last_patches=True)
     if not releases:
         raise UserError(f"the range {side.version} holds no release of {package} from {OLDEST_RELEASE} on. Widen it.")

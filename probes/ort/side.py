@@ -39,13 +39,10 @@ class OrtPackage(sides.Package):
         return Environment(self.name, release, ("cuda", "cudnn") if with_cuda else (), companions)
 
 
-_ON_CPU = OrtPackage("onnxruntime")
-
-
 @dataclass(frozen=True)
 class Provider:
     name: str
-    package: OrtPackage = _ON_CPU
+    package: str = "onnxruntime"
     pool: str = "cpu"
     backstops: tuple[str, ...] = (CPU,)
     """Where the nodes that it does not take are sent."""
@@ -53,10 +50,10 @@ class Provider:
 
 PROVIDERS = {
     "cpu": Provider(CPU, backstops=()),
-    "cuda": Provider(CUDA, OrtPackage("onnxruntime-gpu"), "cuda"),
-    "tensorrt": Provider(TENSORRT, OrtPackage("onnxruntime-gpu"), "cuda", (CUDA, CPU)),
-    "openvino": Provider(OPENVINO, OrtPackage("onnxruntime-openvino")),
-    "webgpu": Provider("WebGpuExecutionProvider", OrtPackage("onnxruntime-webgpu")),
+    "cuda": Provider(CUDA, "onnxruntime-gpu", "cuda"),
+    "tensorrt": Provider(TENSORRT, "onnxruntime-gpu", "cuda", (CUDA, CPU)),
+    "openvino": Provider(OPENVINO, "onnxruntime-openvino"),
+    "webgpu": Provider("WebGpuExecutionProvider", "onnxruntime-webgpu"),
 }
 
 # SessionOptions' attributes. Every other session setting is a config entry, whose names all have a dot.
@@ -100,7 +97,7 @@ class Side(Strict):
     @classmethod
     def _known_version(cls, version: str) -> str:
         if not version.startswith(_RANGE_SIGNS):
-            return _ON_CPU.version(version)
+            return OrtPackage("onnxruntime").version(version)
         try:
             SpecifierSet(version)
         except InvalidSpecifier:
@@ -226,7 +223,7 @@ class Runtimes:
         )
 
     def latest(self, side: Side) -> Version:
-        return self._latest(side.execution_provider.package)
+        return self._latest(OrtPackage(side.execution_provider.package))
 
     def resolve(self, side: Side) -> Runtime:
         provider, build = side.execution_provider, sides.Side(side.version, side.python)
@@ -237,4 +234,4 @@ class Runtimes:
             )
         if side.version == sides.LATEST:
             build = sides.Side(str(self.latest(side)))
-        return self._runtime((provider.package, build))
+        return self._runtime((OrtPackage(provider.package), build))

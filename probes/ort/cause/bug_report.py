@@ -43,7 +43,7 @@ def write_bug_report(
         ("baseline", "candidate"), sides, versions, [*outputs, "", ""], strict=False
     ):
         numpy = '"numpy<2"' if re.match(r"1\.1[5-8]\.", release) else "numpy"
-        install = f"pip install {numpy} {each.execution_provider.package.name}=={release}"
+        install = f"pip install {numpy} {each.execution_provider.package}=={release}"
         first = f"# with our own build of {release}" if each.python else install
         lines += _fenced(f"$ {first}\n$ python reproduce.py {role}\n{output}")
     facts = {

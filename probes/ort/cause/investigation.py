@@ -210,7 +210,7 @@ class Investigation:
             self._notes.append(f"No other release was tried: no known package has {plan.candidate.side.provider}.")
             return
         package, oldest = (
-            plan.candidate.side.execution_provider.package.name,
+            plan.candidate.side.execution_provider.package,
             max(OLDEST_RELEASE, min(baseline, candidate)),
         )
         try:
