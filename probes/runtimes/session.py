@@ -143,12 +143,20 @@ def is_release(version: str, wanted: Version) -> bool:
         return False
 
 
-def one_build_by_accident(baseline: Build | None, candidate: Build | None) -> str | None:
-    """Why two interpreters' agreement says nothing, if each inherited a PYTHONPATH that hid its own build."""
+def one_build_by_accident(
+    baseline: Build | None, candidate: Build | None, named: Sequence[str | None] = (None, None)
+) -> str | None:
+    """Why two interpreters' agreement says nothing, if each inherited a PYTHONPATH that hid its own build.
+
+    `named` is each side's python=, for a family in which two names for an interpreter must mean two builds.
+    """
     if not (baseline and candidate and baseline.location) or baseline.location != candidate.location:
         return None
+    named_apart = named[0] != named[1]
+    if named_apart and all(named):
+        return f"Both interpreters loaded one build, {baseline.location}. Check PYTHONPATH."
     entries = {Path(entry).resolve() for entry in os.environ.get("PYTHONPATH", "").split(os.pathsep) if entry}
-    if baseline.python == candidate.python or baseline.location.parent.resolve() not in entries:
+    if (baseline.python == candidate.python and not named_apart) or baseline.location.parent.resolve() not in entries:
         return None
     return (
         f"PYTHONPATH made both sides' interpreters load the same build, {baseline.location}. "
