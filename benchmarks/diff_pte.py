@@ -10,7 +10,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from bitwatch.probes.pte.run.runtime import DEFAULT_RELEASE, RuntimeChoice
+from bitwatch.probes.pte.spec import EXECUTORCH
 
 from costs import NOT_MAPPED, hashing_seconds, run
 
@@ -50,7 +50,7 @@ def with_one_bit_flipped(path: Path) -> Path:
 
 
 def main() -> int:
-    python, missed = RuntimeChoice(DEFAULT_RELEASE).resolve(Path()).command, False
+    python, missed = EXECUTORCH.runtime(EXECUTORCH.side(EXECUTORCH.usual), Path()).command, False
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         subprocess.run([*python, "-c", EXPORT], cwd=folder, check=True, stderr=subprocess.DEVNULL)

@@ -1,5 +1,6 @@
 """What only some families' results hold, as text for people. Each function gives no lines for the others."""
 
+from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.replay.records import ReplayDetails
 from bitwatch.probes.result import Result
 
@@ -18,11 +19,21 @@ def replay_lines(result: Result) -> list[str]:
 
 
 def program_lines(result: Result) -> list[str]:
-    sides = result.details.get("summary") if result.family == "pte" else None
-    if not isinstance(sides, dict):
+    if result.family != "pte":
         return []
-    from bitwatch.probes.pte.diff.summary import SideSummary, summary_lines
+    from bitwatch.probes.pte.details import PteDetails
 
-    return [
-        f"  {line}" for role, side in sides.items() for line in summary_lines(role, SideSummary.model_validate(side))
-    ]
+    lines = []
+    for role, side in PteDetails.read(result.details).summary.items():
+        calls = f"{side.delegate_calls:,} delegate call{'' if side.delegate_calls == 1 else 's'}"
+        lines.append(
+            f"  {role}: {side.ops:,} ops, {side.delegated_ops:,} of them in {calls}; "
+            f"{side.constants_in_other:,} of {side.constants:,} constants are byte-identical in the other"
+        )
+        if side.op_types_only_here:
+            names = (one_line(name, 100) for name in side.op_types_only_here)
+            lines.append(f"    op types only here: {listing(names, 20)}")
+        lines += [f"    signature only here: {one_line(text, 200)}" for text in side.signatures_only_here[:6]]
+        if len(side.signatures_only_here) > 6:
+            lines[-1] += f" (and {len(side.signatures_only_here) - 6} more)"
+    return lines

@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -23,8 +23,8 @@ from bitwatch.cli.terminal import print_json, printable, working
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Read and compare ExecuTorch programs.")
 
 Data = Annotated[list[Path] | None, typer.Option(metavar="PTD", help="A .ptd file, or a folder of them. Repeatable.")]
-SideData = Annotated[Many, typer.Option(metavar="PTD", help="That side's .ptd file or folder. Repeatable.")]
-SideRuntime = Annotated[str | None, typer.Option(metavar="RUNTIME", help="As --runtime, for that side.")]
+_SIDE_DATA: dict[str, Any] = {"metavar": "PTD", "help": "That side's .ptd file or folder. Repeatable."}
+_SIDE_RUNTIME: dict[str, Any] = {"metavar": "RUNTIME", "help": "As --runtime, for that side."}
 
 
 @app.command()
@@ -65,22 +65,28 @@ def diff(
         str, typer.Argument(metavar="A", help="A .pte; or eager PyTorch, as file.py:function or a .pt2.")
     ],
     candidate: Annotated[str, typer.Argument(metavar="B", help="A .pte: a path, hf://... or an MLflow URI.")],
-    a_data: SideData = None,
-    b_data: SideData = None,
+    baseline_data: Annotated[Many, typer.Option("--baseline-data", "--a-data", **_SIDE_DATA)] = None,
+    candidate_data: Annotated[Many, typer.Option("--candidate-data", "--b-data", **_SIDE_DATA)] = None,
     allow: Annotated[Many, typer.Option(metavar="KIND", help="Let a kind of change pass. Repeatable.")] = None,
     run: Annotated[bool, typer.Option("--run", help="Also execute both on the same inputs.")] = False,
     inputs: Annotated[str | None, typer.Option(metavar="FILE", help="Tensors in order. Default: generated.")] = None,
     seed: Annotated[int | None, typer.Option(help="For generated inputs. Default: 0.")] = None,
-    method: Annotated[Many, typer.Option(metavar="NAME", help="Run only this method. Repeatable.")] = None,
+    methods: Annotated[
+        Many, typer.Option("--methods", "--method", metavar="NAME", help="Run only this. Repeatable.")
+    ] = None,
     channels_last: Annotated[bool, typer.Option("--channels-last", help="Feed 4-D inputs in that layout.")] = False,
     etrecord: Annotated[str | None, typer.Option(metavar="FILE", help="B's, to name the op that departs.")] = None,
     runtime: Annotated[
         str | None, typer.Option(help="A release, latest, installed or python=PATH. Default: installed, or 1.5.1.")
     ] = None,
-    a_runtime: SideRuntime = None,
-    b_runtime: SideRuntime = None,
+    baseline_runtime: Annotated[str | None, typer.Option("--baseline-runtime", "--a-runtime", **_SIDE_RUNTIME)] = None,
+    candidate_runtime: Annotated[
+        str | None, typer.Option("--candidate-runtime", "--b-runtime", **_SIDE_RUNTIME)
+    ] = None,
     python: Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter of an eager baseline.")] = None,
-    require: Annotated[Many, typer.Option(metavar="PACKAGE", help="What an eager baseline imports.")] = None,
+    requirements: Annotated[
+        Many, typer.Option("--requirements", "--require", metavar="PACKAGE", help="What an eager baseline imports.")
+    ] = None,
     exact: Exact = False,
     max_ulp: MaxUlp = None,
     rtol: Rtol = None,
@@ -97,20 +103,20 @@ def diff(
     from bitwatch.cli.tables import finish
 
     settings = given(
-        baseline_data=a_data,
-        candidate_data=b_data,
+        baseline_data=baseline_data,
+        candidate_data=candidate_data,
         allow=[kind.strip() for kinds in allow or [] for kind in kinds.split(",")],
         run=run,
         inputs=inputs,
         seed=seed,
-        methods=method,
+        methods=methods,
         channels_last=channels_last,
         etrecord=etrecord,
         runtime=runtime,
-        baseline_runtime=a_runtime,
-        candidate_runtime=b_runtime,
+        baseline_runtime=baseline_runtime,
+        candidate_runtime=candidate_runtime,
         python=python,
-        requirements=require,
+        requirements=requirements,
         tolerance=tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine),
         max_slowdown=max_slowdown,
         timing=not no_timing,

@@ -34,11 +34,10 @@ def _interface_lines(method: Interface) -> Iterator[str]:
 
 
 def _op_lines(calls: Sequence[Call]) -> Iterator[str]:
-    place = None
-    for call in calls:
-        if place is None or place[0] != call.method:
-            yield f"method {call.method}"
-        if place != (place := (call.method, call.backend, call.backend != "portable" and call.instruction)):
+    for last, call in zip([None, *calls], calls, strict=False):
+        if last is None or last.method != call.method:
+            yield from (f"method {call.method}", f"  {call.backend}")
+        elif last.backend != call.backend or (call.backend != "portable" and last.instruction != call.instruction):
             yield f"  {call.backend}"
         arguments = (("" if each.name.isdecimal() else f"{each.name}=") + _spelt(each) for each in call.arguments)
         outputs = ", ".join(map(_spelt, call.outputs)) or "none"
@@ -52,7 +51,7 @@ def _spelt(argument: Argument) -> str:
     if argument.id is not None:
         return f"%{argument.id} {argument.text if argument.dtype else argument.kind}"
     if argument.kind == "constant":
-        return f"constant {argument.text}" + f" = {argument.value}" * (argument.value is not None)
+        return f"constant {argument.text}" + ("" if argument.value is None else f" = {argument.value}")
     return argument.text
 
 

@@ -1,5 +1,6 @@
 """ExecuTorch exports: ops, constants, delegation and size, night after night."""
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
@@ -8,26 +9,23 @@ from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.runs import badge_of, series_heading
 from bitwatch.dashboards.timelines import Timeline
 from bitwatch.probes.errors import one_line
+from bitwatch.probes.pte.details import Counts
 from bitwatch.tracking.store.records import RunRecord
 
 MOST_CHANGES = 20
-Reader = Callable[[Mapping[str, float]], float]
-_CHARTS: dict[str, tuple[str, dict[str, Reader]]] = {
-    "Ops": ("Ops (count)", {"all": lambda of: of["ops"], "not delegated": lambda of: of["ops"] - of["delegated_ops"]}),
+_CHARTS: dict[str, tuple[str, dict[str, Callable[[Counts], float]]]] = {
+    "Ops": ("Ops (count)", {"all": lambda of: of.ops, "not delegated": lambda of: of.ops - of.delegated_ops}),
     "Constants": (
         "Constants (count)",
-        {
-            "all": lambda of: of["constants"],
-            "not in the baseline": lambda of: of["constants"] - of["constants_in_other"],
-        },
+        {"all": lambda of: of.constants, "not in the baseline": lambda of: of.constants - of.constants_in_other},
     ),
-    "Delegation": ("Delegate calls (count)", {"delegate calls": lambda of: of["delegate_calls"]}),
+    "Delegation": ("Delegate calls (count)", {"delegate calls": lambda of: of.delegate_calls}),
     "Size": (
         "Size (MB)",
         {
-            "files": lambda of: of["file_bytes"] / 1e6,
-            "constants": lambda of: of["constant_bytes"] / 1e6,
-            "planned memory": lambda of: of["planned_bytes"] / 1e6,
+            "files": lambda of: of.file_bytes / 1e6,
+            "constants": lambda of: of.constant_bytes / 1e6,
+            "planned memory": lambda of: of.planned_bytes / 1e6,
         },
     ),
 }
@@ -41,8 +39,16 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
 
 
 def _charts(series: Series) -> Charts:
-    timeline = Timeline(series)
-    return Charts([chart(name, timeline.of_metrics(title, lines)) for name, (title, lines) in _CHARTS.items()])
+    timeline, charts = Timeline(series), []
+    for name, (title, lines) in _CHARTS.items():
+        readers = {label: functools.partial(_read, line) for label, line in lines.items()}
+        charts.append(chart(name, timeline.of_metrics(title, readers)))
+    return Charts(charts)
+
+
+def _read(line: Callable[[Counts], float], metrics: Mapping[str, float]) -> float:
+    """A night that read no program raises KeyError, and so has no point."""
+    return line(Counts(**{name: int(metrics[name]) for name in Counts.model_fields}))
 
 
 def _changes(series: Series) -> Table:

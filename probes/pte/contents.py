@@ -11,7 +11,7 @@ from pydantic import BaseModel, JsonValue
 from bitwatch.probes.pte.diff.constant_changes import few_elements
 from bitwatch.probes.pte.diff.dataflow import Dataflow
 from bitwatch.probes.pte.reader.methods import read_program
-from bitwatch.probes.pte.reader.program import DATA, PORTABLE, Constant, Method, Op, Program, Value
+from bitwatch.probes.pte.reader.program import DATA, PORTABLE, Constant, Method, Program, Value
 from bitwatch.probes.pte.structure import missing_data
 from bitwatch.probes.result import FORMAT
 
@@ -152,16 +152,9 @@ def _calls(method: Method) -> list[Call]:
 
 def _ids(method: Method) -> dict[Value, int]:
     written = [*method.inputs, *(value.root for op in method.ops for value in op.outputs)]
-    tensors = [
-        value.root
-        for op in method.ops
-        for value in op.values()
-        if value.kind == "tensor" and DATA not in value.constants
-    ]
-    return {
-        value: number
-        for number, value in enumerate(dict.fromkeys([*written, *(t for t in tensors if DATA not in t.constants)]))
-    }
+    read = [value for op in method.ops for value in op.values() if value.kind == "tensor"]
+    variables = [value.root for value in read if DATA not in value.constants | value.root.constants]
+    return {value: number for number, value in enumerate(dict.fromkeys([*written, *variables]))}
 
 
 def _argument(name: str, value: Value, ids: dict[Value, int]) -> Argument:
@@ -194,7 +187,9 @@ def _constants(program: Program) -> list[StoredConstant]:
     uses: dict[Constant, list[Use]] = {}
     for method in program.methods.values():
         for constant, role, op, place in method.constant_uses():
-            uses.setdefault(constant, []).append(_use(method, op, place if role == DATA else f"{role} of {place}"))
+            where = place if role == DATA else f"{role} of {place}"
+            use = Use(method=method.name, op=op.name if op else None, op_index=op.index if op else None, place=where)
+            uses.setdefault(constant, []).append(use)
     return [
         StoredConstant(
             dtype=constant.dtype,
@@ -207,7 +202,3 @@ def _constants(program: Program) -> list[StoredConstant]:
         )
         for constant, used_by in uses.items()
     ]
-
-
-def _use(method: Method, op: Op | None, place: str) -> Use:
-    return Use(method=method.name, op=op.name if op else None, op_index=op.index if op else None, place=place)

@@ -1,6 +1,7 @@
 """From a probe's keys to its two sides: their files, and what runs them."""
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable
 from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError
@@ -9,8 +10,8 @@ from bitwatch.probes.files.local import link_or_copy, read_head
 from bitwatch.probes.files.location import Location, local_path
 from bitwatch.probes.pte.reader.methods import data_files, read_program
 from bitwatch.probes.pte.reader.program import Program
-from bitwatch.probes.pte.run.session import Eager, Setup
-from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
+from bitwatch.probes.pte.run.session import Eager, PteSession
+from bitwatch.probes.pte.spec import ACCEPTED, EXECUTORCH, PteSpec
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.user_code import code_files, code_folder, interpreter_of
 
@@ -19,17 +20,17 @@ _PROGRAM = "program.pte"
 
 class Sides:
     def __init__(self, job: Job[PteSpec], context: Context) -> None:
-        self._job, self._spec, self._context = job, job.spec, context
+        self._job, self.spec, self.context = job, job.spec, context
 
     def fetch(self, written: str) -> Path:
-        return Location.in_job(self._job, written).fetch(self._context)
+        return Location.in_job(self._job, written).fetch(self.context)
 
     def candidate(self) -> Program:
-        return read_program(self.fetch(self._spec.candidate), [*map(self.fetch, self._spec.candidate_data)])
+        return read_program(self.fetch(self.spec.candidate), [*map(self.fetch, self.spec.candidate_data)])
 
     def baseline(self) -> Program | Eager | None:
         """None where it is the last accepted export, and there is none yet."""
-        spec = self._spec
+        spec = self.spec
         if spec.baseline == ACCEPTED:
             return self._accepted()
         if not spec.is_eager:
@@ -41,46 +42,49 @@ class Sides:
         return Eager(path, function, (path.parent, code_folder(self._job)))
 
     def etrecord(self) -> Path | None:
-        if self._spec.etrecord is None:
+        if self.spec.etrecord is None:
             return None
-        if not read_head(path := self.fetch(self._spec.etrecord), 4).startswith(b"PK"):
+        if not read_head(path := self.fetch(self.spec.etrecord), 4).startswith(b"PK"):
             raise UserError(f"{path} is not an ETRecord. Export with generate_etrecord=True, and save get_etrecord().")
         return path
 
-    def setup(self, role: str, model: Program | Eager) -> Setup:
-        spec = self._spec
+    def starter(self, role: str, model: Program | Eager) -> Callable[..., PteSession]:
+        """Finds or builds the side's runtime once, for all of its processes."""
         runtime: Runtime | Unavailable
         try:
             runtime = self._runtime(role, model)
         except Unavailable as error:
             runtime = error
-        return Setup(role, model, runtime, spec.seed, spec.timeout)
+        return functools.partial(PteSession, role, model, runtime, self.spec, self.context.scratch)
+
+    def keep(self, program: Program) -> dict[str, str]:
+        """Stores an export that may become the baseline."""
+        if program.missing or self.context.archive is None:
+            return {}
+        data = {f"data-{number}.ptd": file for number, file in enumerate(program.data_files)}
+        return self.context.archive.keep({_PROGRAM: program.path, **data})
 
     def _runtime(self, role: str, model: Program | Eager) -> Runtime:
-        spec, folder = self._spec, self._job.folder
+        spec, folder = self.spec, self._job.folder
         if isinstance(model, Program):
-            return spec.runtime_of(role).resolve(folder)
+            return EXECUTORCH.runtime(spec.side_of(role), folder)
         # Beside the candidate's own torch, unless the probe says otherwise.
-        beside = spec.runtime_of("candidate")
+        beside = spec.side_of("candidate")
         own_torch = any(requirement.partition("=")[0].strip(" <>~!") == "torch" for requirement in spec.requirements)
-        if spec.python or own_torch or (spec.requirements and beside.version == "installed"):
+        if spec.python or own_torch or (spec.requirements and not beside.is_published):
             return Runtime((interpreter_of(self._job),), None, "Install torch there, or list it in requirements.")
-        return beside.resolve(folder, sorted(spec.requirements))
+        return EXECUTORCH.runtime(beside, folder, sorted(spec.requirements))
 
     def _accepted(self) -> Program | None:
-        if self._context.archive is None:
+        if self.context.archive is None:
             raise UserError(f'"{ACCEPTED}" is a baseline only in a suite. For a file of that name, write ./{ACCEPTED}.')
-        files = self._context.archive.last_accepted(self._job, self._job.cells[0])
+        files = self.context.archive.last_accepted(self._job, self._job.cells[0])
         if files is None:
             return None
-        folder = self._context.scratch / ACCEPTED
+        folder = self.context.scratch / ACCEPTED
         for name, file in files.items():
             link_or_copy(file, folder / Path(name).name)
         return read_program(folder / _PROGRAM, [folder / Path(name).name for name in files if name != _PROGRAM])
-
-
-def files_to_keep(program: Program) -> Mapping[str, Path]:
-    return {_PROGRAM: program.path, **{f"data-{number}.ptd": file for number, file in enumerate(program.data_files)}}
 
 
 def local_files(spec: PteSpec, folder: Path) -> dict[str, list[Path]]:

@@ -2,24 +2,48 @@
 
 import re
 import typing
+from collections.abc import Sequence
 from typing import Annotated, Self
 
+from packaging.version import Version
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from bitwatch.probes.errors import one_line, suggestion
 from bitwatch.probes.family import Name
 from bitwatch.probes.keys import Texts, as_list, readable_by
-from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.pte.diff.changes import Kind
-from bitwatch.probes.pte.run.runtime import RuntimeChoice
+from bitwatch.probes.runtimes.environments import Environment
+from bitwatch.probes.runtimes.sides import Package, Side
 from bitwatch.probes.runtimes.timing import TimingKeys
 from bitwatch.probes.runtimes.user_code import CodeSpec
 
 ACCEPTED = "accepted"
 _FUNCTION = re.compile(r"(?P<file>.+\.py):(?P<function>[\w.]+)", re.IGNORECASE)
 # Each of these would be a check that never runs, were nothing executed.
-_NEED_A_RUN = """inputs seed methods channels_last tolerance etrecord runtime baseline_runtime candidate_runtime
-timing_pairs max_slowdown"""
+_NEED_A_RUN = """inputs seed methods channels_last tolerance output_tolerance etrecord runtime baseline_runtime
+candidate_runtime timing_pairs max_slowdown"""
+# A wheel loads only beside a torch near the one that it was built with. These ask for any newer one, or for none.
+_TORCH_FOR = {(1, 1): "2.10.0", (1, 2): "2.11.0", (1, 3): "2.12.0", (1, 4): "2.13.0", (1, 5): "2.13.0"}
+
+
+class _ExecuTorch(Package):
+    def side(self, written: str | None) -> Side:
+        if written and written.startswith("python="):  # all the rest is its path
+            return Package(self.name, self.usual).side(written)
+        side = super().side(written)
+        if "torch" in side.options:
+            if not side.is_published:
+                raise ValueError(f"torch= goes with a release that bitwatch installs, such as {self.usual}.")
+            Version(side.options["torch"])  # its error is a ValueError
+        return side
+
+    def environment(self, release: Version, side: Side, also: Sequence[str]) -> Environment:
+        torch = side.options.get("torch") or _TORCH_FOR.get((release.major, release.minor))
+        return super().environment(release, side, [f"torch=={torch}" if torch else "torch", *also])
+
+
+EXECUTORCH = _ExecuTorch("executorch", usual="1.5.1", oldest="1.0", keys=("torch",))
 
 
 def _known_kind(kind: str) -> str:
@@ -28,10 +52,10 @@ def _known_kind(kind: str) -> str:
     return kind
 
 
-Runtime = Annotated[str, readable_by(RuntimeChoice.of)]
+Runtime = Annotated[str, readable_by(EXECUTORCH.side)]
 
 
-class PteSpec(TimingKeys, CodeSpec):
+class PteSpec(ToleranceKeys, TimingKeys, CodeSpec):
     baseline: Annotated[str, Field(min_length=1)]
     candidate: Annotated[str, Field(min_length=1)]
     baseline_data: Texts = []
@@ -47,7 +71,6 @@ class PteSpec(TimingKeys, CodeSpec):
     inputs: str | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
     channels_last: bool = False
-    tolerance: Tolerance = Tolerance()
     etrecord: str | None = None
 
     @model_validator(mode="after")
@@ -80,7 +103,6 @@ class PteSpec(TimingKeys, CodeSpec):
     def runs(self) -> bool:
         return self.run or self.is_eager
 
-    def runtime_of(self, role: str) -> RuntimeChoice:
-        return RuntimeChoice.of(
-            (self.baseline_runtime if role == "baseline" else self.candidate_runtime) or self.runtime
-        )
+    def side_of(self, role: str) -> Side:
+        own = self.baseline_runtime if role == "baseline" else self.candidate_runtime
+        return EXECUTORCH.side(own or self.runtime)

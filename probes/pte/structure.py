@@ -1,70 +1,43 @@
-"""The verdict on two programs as they are written, before anything runs."""
+"""The verdict on two programs as they are written, before anything runs, and each of them in counts."""
 
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
-from dataclasses import asdict, dataclass
-from typing import Any
 
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.numerics.verdict import Verdict, worst
+from bitwatch.probes.pte.details import SideSummary
 from bitwatch.probes.pte.diff.changes import Change
-from bitwatch.probes.pte.diff.compare import compare_programs
-from bitwatch.probes.pte.diff.summary import SideSummary, summarize
-from bitwatch.probes.pte.reader.program import Program
+from bitwatch.probes.pte.diff.op_names import signature
+from bitwatch.probes.pte.reader.program import PORTABLE, Program
 from bitwatch.probes.result import Finding, Status
 
 MOST_FINDINGS_A_KIND = 40
-MOST_LISTED_CHANGES = 5000
 
 
-@dataclass(frozen=True)
-class Structure:
-    verdict: Verdict
-    refused: list[Change]
-    """The changes that the probe does not allow."""
-    details: dict[str, Any]
-    candidate: SideSummary
-
-
-def judge_structure(old: Program, new: Program, allow: Collection[str]) -> Structure:
-    changes = compare_programs(old, new)
-    refused = [change for change in changes if not _is_allowed(change, allow)]
+def judge_structure(old: Program, new: Program, changes: Sequence[Change], allow: Collection[str]) -> Verdict:
+    refused = [change for change in changes if not change.is_allowed(allow)]
     if refused:
-        more = f" There are {len(refused) - 1:,} more changes ({_kinds(refused[1:])})." if len(refused) > 2 else ""
-        more = f" There is one more change ({refused[1].kind})." if len(refused) == 2 else more
-        verdict = Verdict(Status.MISMATCH, refused[0].message + more)
+        verdict = Verdict(Status.MISMATCH, refused[0].message)
+        if len(refused) == 2:
+            verdict.reason += f" There is one more change ({refused[1].kind})."
+        elif len(refused) > 2:
+            verdict.reason += f" There are {len(refused) - 1:,} more changes ({_kinds(refused[1:])})."
     elif changes:
         verdict = Verdict(Status.CLOSE, f"It changed only in allowed ways: {_kinds(changes)}.")
     else:
         verdict = Verdict(Status.IDENTICAL, "It is the same program.")
-    verdict.findings = [*_findings(changes, allow), *_opaque_findings(old, new)]
-    gaps = [
-        Verdict(Status.UNVERIFIED, missing_data(role, program))
-        for role, program in (("baseline", old), ("candidate", new))
-        if program.missing
-    ]
-    findings, verdict.findings = verdict.findings, []
+    sides = {"baseline": old, "candidate": new}
+    gaps = [Verdict(Status.UNVERIFIED, missing_data(role, side)) for role, side in sides.items() if side.missing]
     verdict = worst([verdict, *gaps])
-    verdict.findings[:0] = findings
-    listed = [
-        {"kind": each.kind, "method": each.method, "message": each.message, "allowed": _is_allowed(each, allow)}
-        | ({"measured": asdict(each.measured)} if each.measured else {})
-        for each in changes[:MOST_LISTED_CHANGES]
-    ]
-    candidate = summarize(new, old)
-    summary = {"baseline": summarize(old, new).model_dump(), "candidate": candidate.model_dump()}
-    return Structure(verdict, refused, {"summary": summary, "changes": listed}, candidate)
+    verdict.findings[:0] = [*_findings(changes, allow), *_opaque_findings(old, new)]
+    return verdict
 
 
 def missing_data(role: str, program: Program) -> str:
     where = f"not in {listing(file.name for file in program.data_files)}" if program.data_files else "in a .ptd file"
-    option = {"baseline": "--a-data or baseline_data", "candidate": "--b-data or candidate_data"}.get(role, "--data")
+    option = "--data" if role == "program" else f"--{role}-data or {role}_data"
     keys = listing((one_line(key, 24) for key in program.missing), 3)
     return f"{len(program.missing):,} of the {role}'s constants ({keys}) are {where}. Name its .ptd with {option}."
-
-
-def _is_allowed(change: Change, allow: Collection[str]) -> bool:
-    return all(kind in allow for kind in (change.kind, *change.also))
 
 
 def _kinds(changes: Sequence[Change]) -> str:
@@ -76,7 +49,7 @@ def _findings(changes: Sequence[Change], allow: Collection[str]) -> Iterator[Fin
     for change in changes:
         shown[change.kind] += 1
         if shown[change.kind] <= MOST_FINDINGS_A_KIND:
-            yield Finding(kind=change.kind, message=change.message + " (allowed)" * _is_allowed(change, allow))
+            yield Finding(kind=change.kind, message=change.message + (" (allowed)" if change.is_allowed(allow) else ""))
         elif shown[change.kind] == totals[change.kind]:
             rest = totals[change.kind] - MOST_FINDINGS_A_KIND
             yield Finding(kind=change.kind, message=f"And {rest:,} more of this kind, which details.changes lists.")
@@ -88,3 +61,21 @@ def _opaque_findings(*programs: Program) -> Iterator[Finding]:
         if any(not each.readable for program in programs for each in program.partitions):
             message += " If such a delegate reads a .ptd, that is compared only where it is named."
         yield Finding(kind="opaque", message=message)
+
+
+def summarize(program: Program, other: Program) -> SideSummary:
+    ops, other_ops = program.ops, other.ops
+    digests = {each.blob.digest for each in other.constants if each.blob.data is not None}
+    return SideSummary(
+        ops=len(ops),
+        op_counts=dict(Counter(op.name for op in ops).most_common()),
+        delegated_ops=sum(op.backend != PORTABLE for op in ops),
+        delegate_calls=len(program.partitions),
+        op_types_only_here=sorted({op.name for op in ops} - {op.name for op in other_ops}),
+        signatures_only_here=sorted({*map(signature, ops)} - {*map(signature, other_ops)}),
+        constants=len(program.constants),
+        constants_in_other=sum(each.blob.digest in digests for each in program.constants),
+        constant_bytes=sum(each.size or 0 for each in program.constants),
+        planned_bytes=sum(size for method in program.methods.values() for size in method.arenas),
+        file_bytes=sum(file.stat().st_size for file in (program.path, *program.data_files)),
+    )

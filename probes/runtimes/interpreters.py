@@ -15,12 +15,6 @@ from bitwatch.probes.runtimes.packages import THIS_PYTHON, NoSolution, no_such_r
 OLDEST_MINOR = 8
 
 
-def comes_from_pythonpath(package_folder: Path) -> bool:
-    """A named interpreter inherits PYTHONPATH, which then hides its own build."""
-    entries = os.environ.get("PYTHONPATH", "").split(os.pathsep)
-    return package_folder.parent.resolve() in {Path(entry).resolve() for entry in entries if entry}
-
-
 def python_for(package: str, release: Version) -> str:
     """The path of a suitable interpreter, or else a version for uv to download."""
     minor = sys.version_info.minor

@@ -12,7 +12,7 @@ from bitwatch import UserError, compare_pte, compare_tensors
 from bitwatch.probes.numerics.chunks import Scratch
 from bitwatch.probes.pte.diff import alignment
 from bitwatch.probes.pte.diff.compare import compare_programs
-from bitwatch.probes.pte.diff.constant_gap import measure_gap
+from bitwatch.probes.pte.diff.constant_changes import measure_gap
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.reader.program import Blob, Constant, Method, Op, Program, Value
 
@@ -185,8 +185,12 @@ def test_two_changes_that_read_alike_have_different_marks():
         ({"allow": ["constants"]}, 'Did you mean "constant"'),
         ({"tolerance": "exact"}, "no effect unless both sides are run"),
         ({"max_slowdown": 1.5}, "no effect unless both sides are run"),
-        ({"run": True, "runtime": "newest"}, "is not a runtime"),
-        ({"run": True, "runtime": "0.7.0"}, "oldest that can"),
+        ({"run": True, "runtime": "newest"}, "is not a version"),
+        ({"run": True, "runtime": "0.7.0"}, "too old"),
+        ({"run": True, "runtime": "1.5.1,torch=new"}, "Invalid version"),
+        ({"run": True, "runtime": "installed,torch=2.13.0"}, "goes with a release"),
+        ({"output_tolerance": {"forward": "exact"}}, "no effect unless both sides are run"),
+        ({"run": True, "output_tolerance": {"forward[1]": "exact"}}, r'no output "forward\[1\]".*"forward\[0\]"'),
         ({"run": True, "python": "python3"}, "is for an eager baseline"),
         ({"run": True, "methods": ["forwrd"]}, 'Did you mean "forward"'),
         ({"run": True, "inputs": PTE / "port/dyn.npz"}, r"needs float32 \[1, 3, 16, 16\]"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from bitwatch import compare_pte, read_pte, run_suite
-from bitwatch.probes.pte.run.runtime import RuntimeChoice
+from bitwatch.probes.pte.spec import EXECUTORCH
 
 from support import ROOT
 
@@ -15,7 +15,7 @@ from support import ROOT
 @pytest.mark.full
 def test_resnet18_agrees_with_pytorch_and_both_silent_faults_are_caught():
     shutil.copytree(ROOT / "examples" / "resnet18", ".", dirs_exist_ok=True, ignore=shutil.ignore_patterns("exports"))
-    python = RuntimeChoice("1.5.1").resolve(Path(), ["huggingface_hub", "safetensors"]).command[0]
+    python = EXECUTORCH.runtime(EXECUTORCH.side("1.5.1"), Path(), ["huggingface_hub", "safetensors"]).command[0]
     subprocess.run([python, "export.py"], check=True)
     for name, backend in (("vulkan", "VulkanBackend"), ("xnnpack", "XnnpackBackend")):
         [method] = read_pte(f"exports/{name}.pte").methods

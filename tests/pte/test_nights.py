@@ -82,7 +82,7 @@ def test_a_worker_gets_the_files_and_doctor_reads_them(tmp_path):
     shutil.copytree(PTE / "port", "exports")
     files = {"baseline": "exports/ptd.pte", "candidate": "exports/ptd.pte", "baseline_data": "exports/ptd.d"}
     write_suite(pte_table(**files))
-    assert any("--b-data" in check.message for check in diagnose("suite.toml") if not check.ok)
+    assert any("--candidate-data" in check.message for check in diagnose("suite.toml") if not check.ok)
     write_suite(pte_table(**files, candidate_data=["exports/ptd_weight.d/_default_external_constant.ptd"]))
     source = pack(load_suite(Path("suite.toml")), Store())
     shutil.rmtree("exports")

@@ -10,10 +10,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from bitwatch import Tolerance, compare_pte
+from bitwatch import compare_pte
+from bitwatch.probes.cases.case import Case
+from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.run import feeds
-from bitwatch.probes.pte.run.outputs import compare_outputs
+from bitwatch.probes.pte.run.execution import compare_outputs
 
 from support import PTE, cli, daily, findings, python_with_executorch, strict_json, write_program
 
@@ -174,7 +176,7 @@ def test_a_candidate_that_dies_or_refuses_is_a_crash_and_a_python_without_execut
     dying = write_program("dying", "kill -SEGV $$")
     assert run("port/base", "port/base", candidate_runtime=f"python={dying}").status == "crash"
     bare = run("port/base", "port/base", runtime="python=/usr/bin/env")
-    assert (bare.status, "Install it there" in bare.reason) == ("unverified", True)
+    assert (bare.status, "Install executorch there" in bare.reason) == ("unverified", True)
     Path("bad.pte").write_bytes((PTE / "port/base.pte").read_bytes().replace(b"aten::relu", b"aten::mean"))
     refused = run("port/base", "bad.pte")
     assert (refused.status, refused.details["failure"]["side"]) == ("crash", "candidate")
@@ -190,7 +192,7 @@ def test_inputs_are_taken_in_order_and_what_was_left_is_said():
         ("named.npz", [1, 2], "fed y, x, and not label, expected"),
     ):
         feed = feeds.from_file(feeds.read_inputs(Path(file)), Path(file), [method])
-        assert [array[0, 0] for array in feed.arrays] == firsts
+        assert [array[0, 0] for array in feed.case.tensors.values()] == firsts
         assert said in findings(feed, "inputs") and bool(said) == bool(feed.findings)
         assert [entry["dtype"] for entry in feed.entries(method, "candidate", Path())] == ["float32"] * 2
 
@@ -208,7 +210,7 @@ def test_an_input_that_the_program_cannot_hold_is_not_fed(values):
     method = read_program(PTE / "port/base.pte", []).methods["forward"]
     [value] = method.inputs
     value.traits = value.traits | {"dtype": "float32" if isinstance(values, float) else "int32"}
-    feed = feeds.Feed([np.full(value.traits["shape"], values)], [None], "a file")
+    feed = feeds.Feed(Case({"0": np.full(value.traits["shape"], values)}), [None])
     with pytest.raises(feeds.DoesNotFit, match="cannot hold the input's"):
         feed.entries(method, "candidate", Path.cwd())
 
@@ -216,7 +218,7 @@ def test_an_input_that_the_program_cannot_hold_is_not_fed(values):
 def test_masked_logits_in_another_precision_still_flag_a_gross_error():
     old = np.float32([-1e9, 1, 2, 3])
     new = np.float32([-1e9, 1, 2, -3]).astype(ml_dtypes.bfloat16)
-    [found], _ = compare_outputs("forward", {"0": old}, {"0": new}, Tolerance(), ["precision"])
+    [found], _ = compare_outputs("forward", {"0": old}, {"0": new}, ToleranceKeys(), ["precision"])
     assert (found.status, found.tolerance_inflated) == ("close", True)
 
 

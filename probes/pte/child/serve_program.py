@@ -1,7 +1,7 @@
 """Holds one method of an ExecuTorch program or of an eager model, for `runtimes/child_loop.py`.
 
-A tensor crosses as a file of its bytes in row-major order, beside an entry with its type and shape. An input's entry
-also has the order in which its dimensions are to lie in memory.
+An input's entry also has the order in which its dimensions are to lie in memory. An environment with torch may lack
+numpy, so tensors are read and written without it.
 """
 
 from __future__ import annotations
@@ -15,7 +15,9 @@ import inspect
 import sys
 import time
 from pathlib import Path
-from typing import Any
+from typing import Any, Sequence
+
+from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, write_bytes
 
 # The public module imports the whole exporter, which takes seconds, only to pass on one of the first two.
 BINDINGS = ("_C", "_portable_lib", "portable_lib")
@@ -25,13 +27,10 @@ KERNEL_LIBRARIES = {
     "llama": "executorch.extension.llm.custom_ops.custom_ops",
 }
 PROFILE_SECONDS = 0.5
+MOST_PROFILED_CALLS = 30
 
 
-class Unsupported(Exception):
-    """This installation cannot run it. That is no fault of the program."""
-
-
-class Server:
+class Server(BaseServer):
     float_type: Any = None
     """That of an eager model's weights, which may be wider than its export's."""
 
@@ -40,13 +39,13 @@ class Server:
 
         self.torch = torch
         torch.set_grad_enabled(False)
-        reply = {"torch": torch.__version__, "version": torch.__version__, "location": torch.__file__}
+        reply = {"torch": torch.__version__, "version": torch.__version__, "location": str(Path(torch.__file__).parent)}
         if executorch:
             from executorch import version
 
             names = (f"executorch.extension.pybindings.{name}" for name in BINDINGS)
             self.bindings = importlib.import_module(next(name for name in names if importlib.util.find_spec(name)))
-            reply.update(version=version.__version__, location=version.__file__)
+            reply.update(version=version.__version__, location=str(Path(version.__file__).parent))
         gc.freeze()
         return reply
 
@@ -109,7 +108,7 @@ class Server:
             "load_ms": 1000 * (time.perf_counter() - start),
             "has_method": own is not None,
             "training": bool(function) and any(each.training for each in getattr(model, "modules", list)()),
-            "examples": given and [self._write(f"example {n}", each, Path(examples)) for n, each in enumerate(given)],
+            "examples": given and [self._write(f"example {n}", each, examples) for n, each in enumerate(given)],
         }
 
     def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -120,14 +119,13 @@ class Server:
     def call(self) -> Any:
         return self.function(self.inputs)
 
-    def run(self, folder: str, changed_inputs: list[int]) -> dict[str, Any]:
+    def run(self, folder: str, changed_inputs: Sequence[int] = (), **_: Any) -> dict[str, Any]:
         """A program returns the inputs that it changes before its outputs, so an eager model is made to as well."""
         outputs = self.torch.utils._pytree.tree_leaves(self.call())
         outputs[:0] = [self.inputs[number] for number in changed_inputs]
-        named = [(f"{number}", each) for number, each in enumerate(outputs) if each is not None]
-        return {"outputs": [self._write(name, each, Path(folder)) for name, each in named]}
+        return {"outputs": [self._write(str(at), each, folder) for at, each in enumerate(outputs) if each is not None]}
 
-    def profile(self, path: str, most_calls: int, debug_bytes: int = 0) -> dict[str, Any]:
+    def profile(self, path: str, most_calls: int = MOST_PROFILED_CALLS, debug_bytes: int = 0) -> dict[str, Any]:
         """On a second copy of the program, so that the first is never slowed by the profiler."""
         (program, function), end = self._open(True, debug_bytes), time.monotonic() + PROFILE_SECONDS
         for done in range(most_calls):
@@ -151,7 +149,7 @@ class Server:
         for number, row in enumerate(table.to_dict("records")):
             sides = [row[f"{side}_intermediate_output"] for side in ("aot", "runtime")]
             lasts = [self.torch.utils._pytree.tree_leaves(side)[-1] for side in sides]
-            tensors = [self._write(f"{number} {side}", last, Path(folder)) for side, last in enumerate(lasts)]
+            tensors = [self._write(f"{number} {side}", last, folder) for side, last in enumerate(lasts)]
             steps.append({"nodes": list(row["aot_ops"]), "calls": list(row["runtime_ops"]), "tensors": tensors})
         return {"steps": steps}
 
@@ -172,7 +170,7 @@ class Server:
         back = [order.index(axis) for axis in range(len(order))]
         return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
 
-    def _write(self, name: str, value: Any, folder: Path) -> dict[str, Any]:
+    def _write(self, name: str, value: Any, folder: str) -> dict[str, Any]:
         torch = self.torch
         if isinstance(value, (bool, int, float)):
             value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
@@ -180,10 +178,10 @@ class Server:
             raise Unsupported(f"a {type(value).__name__} cannot be compared. Return tensors and numbers")
         dense = value.detach().cpu().contiguous()
         size = dense.numel() * dense.element_size()
-        (folder / name).write_bytes((ctypes.c_char * size).from_address(dense.data_ptr()) if size else b"")
+        data = (ctypes.c_char * size).from_address(dense.data_ptr()) if size else b""
         last = value.dim() == 4 and not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
-        dtype = str(value.dtype).rpartition(".")[2]
-        return {"name": name, "dtype": dtype, "shape": list(value.shape), "file": name, "channels_last": last}
+        entry = write_bytes(name, str(value.dtype).rpartition(".")[2], value.shape, data, folder)
+        return {**entry, "channels_last": last}
 
 
 def _imported(path: str, function: str, folders: list[str]) -> Any:
@@ -208,5 +206,5 @@ def _needs_no_arguments(model: Any) -> bool:
         return False
     parameters = inspect.signature(model).parameters.values()
     # A function of *inputs computes, but a module's class inherits such a constructor.
-    optional = (inspect.Parameter.VAR_KEYWORD, *[inspect.Parameter.VAR_POSITIONAL] * inspect.isclass(model))
+    optional = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL if inspect.isclass(model) else None}
     return all(each.default is not each.empty or each.kind in optional for each in parameters)

@@ -2,7 +2,7 @@
 
 import hashlib
 
-from bitwatch.probes.pte.reader.program import UNUSED, Method, Program, Value
+from bitwatch.probes.pte.reader.program import Method, Program, Value
 
 
 def program_sha256(program: Program) -> str:
@@ -34,8 +34,6 @@ def method_sha256(method: Method, with_constants: bool = True) -> str:
     for each in method.partitions:
         whole = each.backend, sorted(each.settings.items()), each.opaque, each.scratch
         digest.update(repr((whole, [*map(described, each.arguments)])).encode())
-    unused = sorted(
-        {constant.identity for constant, _, _, place in method.constant_uses() if place == UNUSED and with_constants}
-    )
+    unused = sorted(method.unused_constants) if with_constants else []
     digest.update(repr(([*map(described, method.outputs)], unused)).encode())
     return digest.hexdigest()

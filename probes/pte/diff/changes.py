@@ -1,11 +1,12 @@
 """A difference between two programs, and its kinds."""
 
 import hashlib
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Literal
 
 from bitwatch.probes.errors import one_line
-from bitwatch.probes.pte.diff.constant_gap import Gap
+from bitwatch.probes.pte.details import Gap, ListedChange
 
 # In the order in which they are reported: what is likeliest to be the cause comes before what follows from it.
 Kind = Literal[
@@ -50,3 +51,10 @@ class Change:
     @property
     def mark(self) -> str:
         return hashlib.sha256(repr((self.kind, self.method, self.text, self.content)).encode()).hexdigest()[:16]
+
+    def is_allowed(self, allow: Collection[str]) -> bool:
+        return all(kind in allow for kind in (self.kind, *self.also))
+
+    def listed(self, allow: Collection[str]) -> ListedChange:
+        row = ListedChange(kind=self.kind, method=self.method, message=self.message, allowed=self.is_allowed(allow))
+        return row.model_copy(update={"measured": self.measured}) if self.measured else row

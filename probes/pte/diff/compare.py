@@ -12,9 +12,8 @@ from bitwatch.probes.pte.diff.changes import Change, Kind
 from bitwatch.probes.pte.diff.constant_changes import constant_changes
 from bitwatch.probes.pte.diff.dataflow import Dataflow
 from bitwatch.probes.pte.diff.op_changes import op_changes
-from bitwatch.probes.pte.diff.operand_changes import OperandComparison, TensorPair
-from bitwatch.probes.pte.diff.tensor_changes import placed_differently, tensor_changes
-from bitwatch.probes.pte.reader.program import UNUSED, Method, Opaque, Program
+from bitwatch.probes.pte.diff.operand_changes import OperandComparison, TensorPair, placed_differently, tensor_changes
+from bitwatch.probes.pte.reader.program import Method, Opaque, Program
 
 _SETTING_KINDS: dict[str, Kind] = {"fp16": "precision", "storage": "storage", "layout": "storage"}
 
@@ -72,10 +71,10 @@ def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[Tenso
     # Words cannot tell all that a new op computes, and accepting one graph must not accept the next.
     graph = method_sha256(new, with_constants=False)
     changes = [each if each.kind == "argument" else replace(each, content=each.content + graph) for each in changes]
-    if old.is_constant and new.is_constant and (values := [listing(m.outputs) for m in (old, new)])[0] != values[1]:
-        text = f"the constant method's value changed: {values[0]} -> {values[1]}."
-        return [Change("constant_method", name, text, method_sha256(new))], []
     if old.is_constant and new.is_constant:
+        if listing(old.outputs) != listing(new.outputs):
+            text = f"the constant method's value changed: {listing(old.outputs)} -> {listing(new.outputs)}."
+            return [Change("constant_method", name, text, method_sha256(new))], []
         changes = [Change("constant_method", name, change.text, change.content) for change in changes]
     ends = []
     for which, before, now in (("input", old.inputs, new.inputs), ("output", old.outputs, new.outputs)):
@@ -87,7 +86,7 @@ def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[Tenso
     changes += tensor_changes(name, tensors)
     changes += _setting_changes(old, new, bool(changes))
     changes += _opaque_changes(name, *([each for part in m.partitions for each in part.opaque] for m in (old, new)))
-    unused = [{each.identity: each for each, _, _, place in m.constant_uses() if place == UNUSED} for m in (old, new)]
+    unused = old.unused_constants, new.unused_constants
     odd = [each for key, each in (unused[0] | unused[1]).items() if (key in unused[0]) != (key in unused[1])]
     if odd and all(each.blob.data is not None for each in odd):
         text = f"constants that no known op uses differ: {listing(odd, 4)}."
@@ -120,11 +119,11 @@ def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[Ten
 def _setting_changes(old: Method, new: Method, explained: bool) -> Iterator[Change]:
     counts_differ = (len(old.inputs), len(old.outputs)) != (len(new.inputs), len(new.outputs))
     for key, before in old.settings.items():
-        if before != (now := new.settings[key]) and not (counts_differ and key.startswith("nesting")):
-            story = "" if key.startswith("nesting") else f": {before} -> {now}"
-            yield Change(
-                "method" if key.startswith("nesting") else "setting", new.name, f"the {key} changed{story}.", repr(now)
-            )
+        now = new.settings[key]
+        if before != now and not key.startswith("nesting"):
+            yield Change("setting", new.name, f"the {key} changed: {before} -> {now}.", repr(now))
+        elif before != now and not counts_differ:
+            yield Change("method", new.name, f"the {key} changed.", repr(now))
     for backend in dict.fromkeys(each.backend for each in new.partitions):
         sides = [[each.settings for each in m.partitions if each.backend == backend] for m in (old, new)]
         for key in dict.fromkeys(key for side in sides for settings in side for key in settings) if sides[0] else ():

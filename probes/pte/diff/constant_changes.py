@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.numerics.chunks import CHUNK, Scratch
+from bitwatch.probes.numerics.chunks import CHUNK, Scratch, bit_chunks, distances
 from bitwatch.probes.numerics.formats import FORMATS, Array
+from bitwatch.probes.numerics.measure import measure
+from bitwatch.probes.pte.details import Gap
 from bitwatch.probes.pte.diff.changes import Change, Kind
-from bitwatch.probes.pte.diff.constant_gap import Gap, measure_gap
 from bitwatch.probes.pte.diff.op_names import family
 from bitwatch.probes.pte.diff.operand_changes import TensorPair
 from bitwatch.probes.pte.reader.program import DATA, Constant, byte_count
@@ -36,7 +37,7 @@ class _Changed:
     @property
     def place(self) -> str:
         others = len({(use.method, use.place) for use in self.uses}) - 1
-        return self.uses[0].place + f" and {others} more use{'s' * (others > 1)}" * bool(others)
+        return self.uses[0].place + (f" and {others} more use{'s' if others > 1 else ''}" if others else "")
 
     @property
     def digests(self) -> tuple[str, str]:
@@ -114,7 +115,7 @@ def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool, 
         text = f"{subject} changed: {measured.differing:,} of {measured.elements:,} {unit}"
         if unit == "elements" and measured.differing > measured.nonfinite_mismatches:
             size = f" ULP ({measured.max_abs_error:.3g})" if "float" in each.new.dtype else ""
-            text += f", by up to {measured.max_ulp:,}{size}" + f" at {measured.worst_index}" * (old.size > 1)
+            text += f", by up to {measured.max_ulp:,}{size}" + (f" at {measured.worst_index}" if old.size > 1 else "")
         if measured.nonfinite_mismatches:
             text += f"; {measured.nonfinite_mismatches:,} in being NaN or infinite"
         text += "." if few_elements(each.new) is None else f"; {few_elements(each.old)} -> {few_elements(each.new)}."
@@ -189,3 +190,33 @@ def _is_cast(old: Array, new: Array, through: str) -> bool:
             == new[at : at + size].tobytes()
             for at, size in [(0, 64), *((at, CHUNK) for at in range(0, old.size, CHUNK))]
         )
+
+
+def measure_gap(old: Array, new: Array, scratch: Scratch) -> Gap:
+    """Of two arrays with one type and shape. The scratch is the caller's, since fresh pages cost more than the sums."""
+    if old.dtype == np.float32 and (gap := _finite_gap(old, new, scratch)):
+        return gap
+    full = measure(old, new, FORMATS[old.dtype.name]).differences
+    return Gap(**{name: getattr(full, name) or 0 for name in Gap.model_fields} | {"worst_index": full.worst_index})
+
+
+def _finite_gap(old: Array, new: Array, scratch: Scratch) -> Gap | None:
+    """A retrained model changes every constant, so this measures only what a finding says."""
+    number, start, worst = FORMATS["float32"], 0, None
+    gap = Gap(elements=old.size, differing=0, max_ulp=0, max_abs_error=0, worst_index=None, nonfinite_mismatches=0)
+    for left, right in zip(bit_chunks(old, number), bit_chunks(new, number), strict=True):
+        scratch.resize(left.size)
+        flipped = np.bitwise_xor(left, right, out=scratch.get("flipped", left.dtype))
+        if differing := int(np.count_nonzero(flipped)):
+            errors = scratch.get("errors", np.float32)
+            with np.errstate(all="ignore"):
+                np.abs(np.subtract(right.view(np.float32), left.view(np.float32), out=errors), out=errors)
+            if not math.isfinite(largest := float(errors.max())):
+                return None
+            if worst is None or largest > gap.max_abs_error:
+                gap.max_abs_error, worst = largest, start + int((errors if largest else flipped).argmax())
+            gap.differing += differing
+            gap.max_ulp = max(gap.max_ulp, int(distances(left, right, flipped, number, scratch).max()))
+        start += left.size
+    gap.worst_index = None if worst is None else [int(index) for index in np.unravel_index(worst, old.shape)]
+    return gap

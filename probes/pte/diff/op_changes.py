@@ -58,13 +58,8 @@ def _run_change(
     removed: list[Op], added: list[Op], after: Op | None, back: Pairs, old: Dataflow, new: Dataflow
 ) -> Change:
     name, place = new.method.name, f"after {after}" if after else "at the start"
-    content = repr(
-        [
-            [each.content for each in flow.operands[op].values()]
-            for flow, ops in ((old, removed), (new, added))
-            for op in ops
-        ]
-    )
+    operands = [old.operands[op] for op in removed] + [new.operands[op] for op in added]
+    content = repr([[each.content for each in of_op.values()] for of_op in operands])
     if removed and added:
         text = f"the baseline's {listing(removed, 6)} {_were(removed)} replaced by {listing(added, 6)}."
     elif added:
@@ -103,10 +98,8 @@ def _renamed(name: str, pairs: Pairs) -> Iterator[Change]:
             text = f"{subject} {_were(ops)} {one_line(names[0], 100)}{note.get((fused[0], fused[1]), '')}."
             yield Change("op", name, text)
         elif now == PORTABLE:
-            text = (
-                f"{subject} fell off the delegate {before}, to {_were(ops, 'a portable kernel', 'portable kernels')}."
-            )
-            yield Change("delegation", name, text)
+            kernels = _were(ops, "a portable kernel", "portable kernels")
+            yield Change("delegation", name, f"{subject} fell off the delegate {before}, to {kernels}.")
         else:
             source = "portable kernels" if before == PORTABLE else before
             were = listing(dict.fromkeys(one_line(left.name, 100) for left, _ in moved), 6)

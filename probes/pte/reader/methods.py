@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.errors import UserError, one_line
-from bitwatch.probes.pte.reader import vulkan, xnnpack
+from bitwatch.probes.pte.reader.delegates import VULKAN, VULKAN_OPTIONS, read_delegate
 from bitwatch.probes.pte.reader.flatbuffer import Damaged, Table, item
 from bitwatch.probes.pte.reader.program import (
     DATA,
@@ -35,10 +35,6 @@ _TYPES = {
     **dict(enumerate("uint16 uint32 uint64".split(), 27)),
 }
 _DYNAMISM = dict(enumerate(("static", "dynamic", "dynamic without bound")))
-_DELEGATES = {
-    vulkan.BACKEND: (vulkan.MARKS, vulkan.read_vulkan),
-    xnnpack.BACKEND: (xnnpack.MARKS, xnnpack.read_xnnpack),
-}
 
 
 def read_program(path: Path, data: Sequence[Path] = ()) -> Program:
@@ -121,19 +117,16 @@ class _MethodReader:
     def _partition(self, call: Table) -> Partition:
         delegate, arguments = item(self._plan["delegates"], call["delegate"], "delegate"), self._at(call["args"])
         backend, data = delegate["backend"], self._blob(delegate["blob"])
-        marks, read = _DELEGATES.get(backend, ((), None))
-        if read and data[4:8] in marks:
-            partition = read(data, arguments, self._storage)
-        else:
-            what = f"the delegate {one_line(backend, 80)}"
-            opaque = [Opaque(what, Blob(data, "").digest)]
+        partition = read_delegate(backend, data, arguments, self._storage)
+        if partition is None:
+            opaque = [Opaque(f"the delegate {one_line(backend, 80)}", Blob(data, "").digest)]
             partition = Partition(backend, [self._opaque_call(backend, arguments)], [], {}, opaque, readable=False)
         for op in partition.ops:
             op.backend = backend
         for spec in delegate["compile_specs"]:
-            key = next(
-                key for count in itertools.count() if (key := spec["key"] + "+" * count) not in partition.settings
-            )
+            key = spec["key"]
+            while key in partition.settings:  # an option may be given twice
+                key += "+"
             partition.settings[key] = _spec_in_words(backend, spec["key"], bytes(spec["value"]))
         partition.size, partition.arguments = len(data), arguments
         partition.scratch = [(each["size"], *(_place(each["allocation"]) or ())) for each in call.get("scratch", ())]
@@ -217,8 +210,8 @@ def _place(allocation: Table | None) -> tuple[int, ...] | None:
 
 
 def _spec_in_words(backend: str, key: str, value: bytes) -> str:
-    if backend == vulkan.BACKEND and key in vulkan.OPTIONS and len(value) <= 8:
-        return named(vulkan.OPTIONS[key], int.from_bytes(value, "little"))
+    if backend == VULKAN and key in VULKAN_OPTIONS and len(value) <= 8:
+        return named(VULKAN_OPTIONS[key], int.from_bytes(value, "little"))
     if value.isascii() and value.decode().isprintable():
         return json.dumps(value.decode())
     return f"{int.from_bytes(value, 'little')}" if len(value) in (1, 4) else f"0x{value.hex()}"

@@ -17,6 +17,7 @@ from bitwatch.probes.errors import one_line
 PORTABLE = "portable"
 DATA = "data"
 JUMP = "runtime::jump_if_false"
+UNUSED = "no known op"
 ELEMENT_BYTES = {
     **dict.fromkeys(("bool", "int8", "uint8", "qint8", "quint8", "qcint8", "quint4x2", "quint2x4"), 1),
     **dict.fromkeys(("float8_e5m2", "float8_e4m3fn", "float8_e5m2fnuz", "float8_e4m3fnuz"), 1),
@@ -24,6 +25,7 @@ ELEMENT_BYTES = {
     **dict.fromkeys(("int32", "uint32", "float32", "qint32", "qcint32"), 4),
     **dict.fromkeys(("int64", "uint64", "float64"), 8),
 }
+Identity = tuple[str, tuple[int, ...], str]
 
 
 @dataclass(eq=False)
@@ -55,7 +57,7 @@ class Constant:
         return byte_count(self.dtype, self.shape) if self.blob.data is None else len(self.blob.data)
 
     @property
-    def identity(self) -> tuple[str, tuple[int, ...], str]:
+    def identity(self) -> Identity:
         return self.dtype, self.shape, self.blob.digest
 
     def __str__(self) -> str:
@@ -96,7 +98,7 @@ class Value:
         if self.kind != "tensor":
             return self.kind if self.literal is None else one_line(json.dumps(self.literal, ensure_ascii=False), 200)
         dynamic = self.root.traits.get("dynamism", "static") != "static"
-        return f"{self.traits['dtype']} {'up to ' * dynamic}{list(self.traits['shape'])}"
+        return f"{self.traits['dtype']} {'up to ' if dynamic else ''}{list(self.traits['shape'])}"
 
 
 def literal_value(literal: Any) -> Value:
@@ -170,6 +172,10 @@ class Method:
         changed = itertools.takewhile(lambda value: value in written and value in self.inputs, self.outputs)
         return [self.inputs.index(value) for value in dict.fromkeys(changed)]
 
+    @property
+    def unused_constants(self) -> dict[Identity, Constant]:
+        return {constant.identity: constant for constant, _, _, place in self.constant_uses() if place == UNUSED}
+
     def constant_uses(self) -> Iterator[tuple[Constant, str, Op | None, str]]:
         """Each use of a constant: what it is to its tensor, the op if any, and the place in words."""
         used = set()
@@ -185,9 +191,6 @@ class Method:
         for value in self.values:
             if value not in used:
                 yield from ((constant, role, None, UNUSED) for role, constant in value.constants.items())
-
-
-UNUSED = "no known op"
 
 
 @dataclass

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from bitwatch.probes.cases.stored import Stored, store
+from bitwatch.probes.cases.case import Case, Values, generate_case, read_case
+from bitwatch.probes.cases.stored import StoredTensors, store
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
 from bitwatch.probes.pte.diff.op_names import family
 from bitwatch.probes.pte.reader.program import Method, Value
@@ -28,24 +28,22 @@ class DoesNotFit(Exception):
 
 @dataclass
 class Feed:
-    """One array for each tensor that the method takes."""
-
-    arrays: list[Array]
+    case: Case
+    """One array for each tensor that the method takes, in order."""
     orders: list[tuple[int, ...] | None]
     """In memory. None gives each side the order that it declares."""
-    origin: str
     findings: list[Finding] = field(default_factory=list)
 
     @property
     def sha256(self) -> str:
         digest = hashlib.sha256(repr(self.orders).encode())
-        for array in self.arrays:
+        for array in self.case.tensors.values():
             digest.update(repr((type_name(array), array.shape)).encode() + array.tobytes())
         return digest.hexdigest()
 
     def entries(self, method: Method, role: str, folder: Path, for_eager: bool = False) -> list[dict[str, Any]]:
         """What the child reads. An eager side gets the inputs as they are, in the layout that `method` declares."""
-        entries, given = [], iter(zip(self.arrays, self.orders, strict=True))
+        entries, given = [], iter(zip(self.case.tensors.values(), self.orders, strict=True))
         for number, value in enumerate(method.inputs):
             if value.kind != "tensor":  # the runtime accepts only the value that was traced
                 entries.append({"literal": value.literal})
@@ -53,7 +51,7 @@ class Feed:
             array, order = next(given)
             what = f"input {number} of {one_line(method.name, 80)}"
             if not for_eager and not _fits(array, value):
-                self._note(f"The {role}'s {what} is {value}, so it got the same values in that form.")
+                self.note(f"The {role}'s {what} is {value}, so it got the same values in that form.")
                 array = _converted(array, value)
             elif array.dtype == np.float64 and _fits_but_for_width(array, value):
                 array = _converted(array, value)
@@ -61,7 +59,7 @@ class Feed:
             declared = declared if tuple(sorted(declared)) == plain else plain
             order = order if order and len(order) == array.ndim else declared
             if order != declared and not for_eager:
-                self._note(
+                self.note(
                     f"The {role}'s {what} is declared {_layout(declared)}, and was fed {_layout(order)}. "
                     "ExecuTorch may read it in the declared order, without an error.",
                     "layout",
@@ -69,7 +67,7 @@ class Feed:
             entries.append(store(array, folder).entry(str(number)) | {"order": order})
         return entries
 
-    def _note(self, message: str, kind: str = "inputs") -> None:
+    def note(self, message: str, kind: str = "inputs") -> None:
         self.findings.append(Finding(kind=kind, message=message))
 
 
@@ -88,14 +86,12 @@ def check_alike(methods: Sequence[Method]) -> None:
 
 def read_inputs(path: Path) -> dict[str, Array]:
     """A program's inputs have no names, so order is all: as saved in a .npz, unless the names are numbered."""
-    file = TensorFile(path)
-    numbered = len({re.sub(r"\d+", "0", name) for name in file}) == 1
-    names = list(file)
-    if numbered or path.suffix.lower() == ".safetensors":
+    tensors = read_case(path).tensors
+    names = list(tensors)
+    if len({re.sub(r"\d+", "0", name) for name in names}) == 1 or path.suffix.lower() == ".safetensors":
         # Case counts, unlike in natural_key: the order decides which input gets which tensor.
         names.sort(key=lambda name: [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)])
-    arrays = {name: file[name] for name in names}
-    return {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
+    return {name: tensors[name] for name in names}
 
 
 def from_file(tensors: Mapping[str, Array], path: Path, methods: Sequence[Method]) -> Feed:
@@ -112,13 +108,10 @@ def from_file(tensors: Mapping[str, Array], path: Path, methods: Sequence[Method
             raise DoesNotFit(f"needs {values[-1]} as its tensor input {number}, and {path} has, in order: {held}")
         chosen.append(suitable[0])
         waiting.remove(suitable[0])
-    feed = Feed([tensors[name] for name in chosen], [None] * len(chosen), path.name)
+    feed = Feed(Case({name: tensors[name] for name in chosen}, path.name), [None] * len(chosen))
     if chosen != list(tensors):
-        names = listing(one_line(name, 40) for name in chosen)
-        unused = f", and not {listing(one_line(name, 40) for name in waiting)}" * bool(waiting)
-        feed.findings.append(
-            Finding(kind="inputs", message=f"{one_line(methods[-1].name, 80)} was fed {names}{unused}.")
-        )
+        unused = f", and not {listing(one_line(name, 40) for name in waiting)}" if waiting else ""
+        feed.note(f"{one_line(methods[-1].name, 80)} was fed {listing(one_line(name, 40) for name in chosen)}{unused}.")
     return feed
 
 
@@ -127,29 +120,27 @@ def from_examples(examples: Sequence[dict[str, Any]], method: Method) -> Feed:
     if len(examples) != len(method.inputs):
         raise DoesNotFit(f"takes {len(method.inputs)} inputs, and the baseline's function gave {len(examples)}")
     given = [each for each, value in zip(examples, method.inputs, strict=True) if value.kind == "tensor"]
-    arrays = [Stored(each["dtype"], tuple(each["shape"]), each["file"]).read() for each in given]
-    orders = [CHANNELS_LAST if each["channels_last"] else tuple(range(len(each["shape"]))) for each in given]
-    return Feed(arrays, list(orders), "the baseline's examples")
+    case = Case(dict(StoredTensors.listed(given, Path())), "the baseline's examples")
+    return Feed(case, [CHANNELS_LAST if each["channels_last"] else tuple(range(len(each["shape"]))) for each in given])
 
 
 def generated(methods: Sequence[Method], seed: int) -> Feed:
-    random, feed = np.random.default_rng(seed), Feed([], [], "generated")
+    wanted, elements = {}, {}
     for number, values in enumerate(zip(*map(tensor_inputs, methods), strict=True)):
-        shapes = sorted((value.traits["shape"] for value in values), key=math.prod)
+        shape = min((value.traits["shape"] for value in values), key=math.prod)
+        if math.prod(shape) > MOST_GENERATED_ELEMENTS:
+            raise DoesNotFit(f"takes {values[-1]}, over the limit of 2^28 generated elements. Name a file of inputs")
         # The narrower type, so that both sides can hold the very same values.
         element = min((FORMATS[value.traits["dtype"]] for value in values), key=lambda each: each.bits)
-        if math.prod(shapes[0]) > MOST_GENERATED_ELEMENTS:
-            raise DoesNotFit(f"takes {values[-1]}, over the limit of 2^28 generated elements. Name a file of inputs")
-        if element.kind == "float":
-            array = random.standard_normal(shapes[0], np.float32)
-        else:
-            end = 256 if element.dtype == np.uint8 else _table_size(methods[-1], values[-1]) or 2
-            array = random.integers(0, end, shapes[0])
-            if end == 2 and element.kind != "bool":
-                message = f"Tensor input {number} of {one_line(methods[-1].name, 80)} was fed only 0 and 1."
-                feed.findings.append(Finding(kind="inputs", message=f"{message} Real inputs would check more."))
-        feed.arrays.append(np.asarray(array).astype(element.dtype))
-        feed.orders.append(None)
+        end = 256 if element.dtype == np.uint8 else _table_size(methods[-1], values[-1]) or 2
+        wanted[str(number)] = Values(shape) if element.kind == "float" else Values(shape, (0, end - 1), np.int64)
+        elements[str(number)] = element
+    drawn = generate_case(wanted, seed).tensors
+    feed = Feed(Case({name: drawn[name].astype(elements[name].dtype) for name in wanted}), [None] * len(wanted))
+    for name in wanted:
+        if wanted[name].between == (0, 1) and elements[name].kind != "bool":
+            what = f"Tensor input {name} of {one_line(methods[-1].name, 80)}"
+            feed.note(f"{what} was fed only 0 and 1. Real inputs would check more.")
     return feed
 
 
@@ -192,6 +183,5 @@ def _converted(array: Array, value: Value) -> Array:
 
 
 def _layout(order: tuple[int, ...]) -> str:
-    return {CHANNELS_LAST: "channels-last", tuple(sorted(order)): "contiguous"}.get(
-        order
-    ) or f"in the order {list(order)}"
+    names = {CHANNELS_LAST: "channels-last", tuple(sorted(order)): "contiguous"}
+    return names.get(order, f"in the order {list(order)}")
