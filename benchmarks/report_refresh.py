@@ -14,9 +14,8 @@ from bitwatch import Result, Status
 from bitwatch.flows.suite import Suite
 from bitwatch.tracking.alerts.events import Standing
 from bitwatch.tracking.alerts.lifecycle import Judge
-from bitwatch.tracking.alerts.log import AlertLog
+from bitwatch.tracking.alerts.log import AlertLog, save_memory
 from bitwatch.tracking.alerts.memory import SuiteMemory
-from bitwatch.tracking.alerts.memory_store import save_memory
 from bitwatch.tracking.store.client import Store, embedded_database
 from bitwatch.tracking.store.records import Night, metrics_of
 

@@ -21,8 +21,7 @@ from bitwatch.flows.suite import Suite, load_suite
 from bitwatch.probes.family import Job, JobOutcome
 from bitwatch.tracking.alerts.events import Standing
 from bitwatch.tracking.alerts.lifecycle import Judge
-from bitwatch.tracking.alerts.log import AlertLog
-from bitwatch.tracking.alerts.memory_store import load_memory, save_memory
+from bitwatch.tracking.alerts.log import AlertLog, load_memory, save_memory
 from bitwatch.tracking.alerts.speed_rules import MOST_TIMINGS
 from bitwatch.tracking.store.client import Store, embedded_database
 from bitwatch.tracking.store.records import Night, metrics_of

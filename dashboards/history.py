@@ -11,7 +11,7 @@ from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.result import Result
 from bitwatch.tracking.alerts.decisions import still_open
 from bitwatch.tracking.alerts.events import AlertEvent, Standing
-from bitwatch.tracking.alerts.memory_store import load_memory
+from bitwatch.tracking.alerts.log import load_memory
 from bitwatch.tracking.store.client import Store, StoreError
 from bitwatch.tracking.store.records import RunRecord, series_page
 from bitwatch.tracking.store.runs import read_result

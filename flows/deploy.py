@@ -4,10 +4,9 @@ from pathlib import Path
 
 from pydantic import BaseModel
 
-from bitwatch.flows.night import targets_of
 from bitwatch.flows.prefect_server import prefect_server, require_fleet_servers
-from bitwatch.flows.suite import Suite, load_suite
-from bitwatch.probes.errors import UserError
+from bitwatch.flows.suite import load_suite
+from bitwatch.flows.targets import check_targets
 from bitwatch.probes.result import FORMAT
 
 
@@ -26,32 +25,22 @@ class Deployed(BaseModel):
 def deploy_suite(suite: str | Path, *, now: bool = False) -> Deployed:
     """Upload a suite and its local files, and schedule it. Do it again after any change. `now` also starts a night."""
     loaded = load_suite(Path(suite))
-    _check_literal_urls(loaded)
+    check_targets(loaded, for_workers=True)
     require_fleet_servers()
     with prefect_server():
-        from bitwatch.flows.fleet import bundle, deployments, night_flows, pools, secrets
+        from bitwatch.flows.fleet import bundle, deployments, night_flows, prefect_api
         from bitwatch.tracking.store.client import Store
 
         source = bundle.pack(loaded, Store())
-        secrets.save_alert_urls(loaded)
+        prefect_api.save_alert_urls(loaded)
         deployment = deployments.register(loaded, source, loaded.name)
         if now:
             deployments.start_now(deployment)
         return Deployed(
             suite=loaded.name,
-            deployment=f"{night_flows.NIGHT_FLOW}/{pools.prefect_name(loaded.name)}",
+            deployment=f"{night_flows.NIGHT_FLOW}/{prefect_api.prefect_name(loaded.name)}",
             source=source,
             schedule=loaded.schedule,
             timezone=loaded.timezone,
-            workers={pool: deployments.workers_online(pool) for pool in (pools.NIGHTS, *loaded.pools)},
+            workers={pool: deployments.workers_online(pool) for pool in (prefect_api.NIGHTS, *loaded.pools)},
         )
-
-
-def _check_literal_urls(suite: Suite) -> None:
-    """Those with a variable can be checked only where it is set, on a worker."""
-    for written, target in zip(dict.fromkeys(suite.alerts.notify), targets_of(suite), strict=True):
-        try:
-            if "${" not in written:
-                target.check()
-        except UserError as error:
-            raise UserError(f"{suite.path}, [alerts]: {target.name}: {error}") from None

@@ -3,16 +3,15 @@
 import os
 import shutil
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from bitwatch.flows.heartbeat import check_heartbeat, send_heartbeat
 from bitwatch.flows.jobs import job_context
-from bitwatch.flows.night import targets_of
 from bitwatch.flows.prefect_server import prefect_server
 from bitwatch.flows.suite import Suite, load_suite
+from bitwatch.flows.targets import Heartbeat, targets_of
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Check, Job, family_named
 from bitwatch.probes.runtimes.machine import hardware_pools, machine_facts
@@ -29,12 +28,12 @@ def diagnose(suite: str | Path | None = None, *, send_test: bool = False) -> lis
         raise UserError("a test message needs a suite, to say where it goes. Name one.")
     loaded = None if suite is None else load_suite(Path(suite))
     checks = [
-        *_guarded("hardware", _hardware),
-        *_guarded("BITWATCH_HOME", lambda: _folder("BITWATCH_HOME", home_folder())),
-        *_guarded("BITWATCH_CACHE", lambda: _folder("BITWATCH_CACHE", cache_folder())),
-        *_guarded("package index", _package_index),
-        *_guarded("MLflow", _mlflow),
-        *_guarded("Prefect", lambda: _prefect(loaded)),
+        *_guarded("hardware", _hardware()),
+        *_guarded("BITWATCH_HOME", _folder("BITWATCH_HOME", home_folder())),
+        *_guarded("BITWATCH_CACHE", _folder("BITWATCH_CACHE", cache_folder())),
+        *_guarded("package index", _package_index()),
+        *_guarded("MLflow", _mlflow()),
+        *_guarded("Prefect", _prefect(loaded)),
     ]
     if loaded:
         # Each job of a probe checks the baseline.
@@ -42,10 +41,10 @@ def diagnose(suite: str | Path | None = None, *, send_test: bool = False) -> lis
     return checks
 
 
-def _guarded(subject: str, checks: Callable[[], Iterator[Check]]) -> Iterator[Check]:
+def _guarded(subject: str, checks: Iterator[Check]) -> Iterator[Check]:
     progress(f"checking {subject}")
     try:
-        yield from checks()
+        yield from checks
     except (UserError, Unavailable, OSError) as error:
         yield Check(subject, False, str(error))
 
@@ -77,7 +76,7 @@ def _package_index() -> Iterator[Check]:
 def _mlflow() -> Iterator[Check]:
     from bitwatch.tracking.alerts.decisions import list_alerts
     from bitwatch.tracking.store.client import StoreError, store_exists, tracking_uri
-    from bitwatch.tracking.store.outbox import waiting_results
+    from bitwatch.tracking.store.recorder import waiting_results
 
     if waiting := waiting_results():
         yield Check("outbox", False, f"{waiting} results wait for MLflow. The next run that reaches it uploads them.")
@@ -101,7 +100,7 @@ def _prefect(suite: Suite | None) -> Iterator[Check]:
         return
     with prefect_server():
         from bitwatch.flows.fleet.deployments import workers_online
-        from bitwatch.flows.fleet.pools import NIGHTS
+        from bitwatch.flows.fleet.prefect_api import NIGHTS
 
         yield Check("Prefect", True, f"{without_password(url)} answers.")
         for pool in (NIGHTS, *suite.pools) if suite else ():
@@ -114,13 +113,13 @@ def _probes(suite: Suite) -> Iterator[Check]:
     """In a fleet, a job for other hardware is that pool's business."""
     for job in suite.jobs():
         if job.pool in hardware_pools() or not os.environ.get("PREFECT_API_URL"):
+            yield from _guarded(job.spec.name, _examine(job))
 
-            def examine(job: Job[Any] = job) -> Iterator[Check]:
-                with job_context() as context:
-                    for check in family_named(job.spec.family).examine(job, context):
-                        yield replace(check, subject=f"{job.spec.name} / {check.subject}")
 
-            yield from _guarded(job.spec.name, examine)
+def _examine(job: Job[Any]) -> Iterator[Check]:
+    with job_context() as context:
+        for check in family_named(job.spec.family).examine(job, context):
+            yield replace(check, subject=f"{job.spec.name} / {check.subject}")
 
 
 def _alert_targets(suite: Suite, send_test: bool) -> Iterator[Check]:
@@ -130,21 +129,18 @@ def _alert_targets(suite: Suite, send_test: bool) -> Iterator[Check]:
     for target in targets_of(suite):
         try:
             target.check()
-            trouble = target.send_test() if send_test else None
+            if send_test and (trouble := target.send_test()):
+                remedy = "Check the URL's token, and that this machine can reach the service."
+                raise UserError(f"A test message failed: {trouble}. {remedy}")
+            yield Check(target.name, True, "A test message went out." if send_test else untried)
         except UserError as error:
             yield Check(target.name, False, str(error))
-            continue
-        failed = (
-            f"A test message failed: {trouble}. Check the URL's token, and that this machine can reach the service."
-        )
-        yield Check(
-            target.name, not trouble, failed if trouble else "A test message went out." if send_test else untried
-        )
     if suite.alerts.heartbeat:
+        heartbeat = Heartbeat(suite.alerts.heartbeat)
         try:
-            check_heartbeat(suite.alerts.heartbeat)
-            troubles = send_heartbeat(suite.alerts.heartbeat) if send_test else []
+            heartbeat.check()
+            if send_test and (warnings := heartbeat.send()):
+                raise UserError(warnings[0])
+            yield Check(heartbeat.name, True, "It was sent." if send_test else untried)
         except UserError as error:
-            troubles = [str(error)]
-        fine = "It was sent." if send_test else untried
-        yield Check("heartbeat", not troubles, f"{troubles[0]} Check it with your monitor." if troubles else fine)
+            yield Check(heartbeat.name, False, f"{error} Check it with your monitor.")

@@ -43,10 +43,13 @@ class LocalExecutor:
     run_search: Callable[[Job[Any], Result, Inquiry], dict[str, JsonValue]] = explain_here
 
     def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
+        from bitwatch.tracking.alerts.archive import StoredArchive
+
+        archive = StoredArchive(recorder.night)
         for number, job in enumerate(jobs, 1):
             progress(f"job {number} of {len(jobs)}: {job.spec.name} ({job.pool})")
             with time_limit(deadline - time.time()):
-                done = self.run_job(job, recorder.keep, recorder.archive)
+                done = self.run_job(job, recorder.keep, archive)
             yield done
 
     def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:

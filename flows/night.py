@@ -3,29 +3,27 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
 from pydantic import JsonValue
 
-from bitwatch.flows.heartbeat import check_heartbeat, send_heartbeat
+from bitwatch.dashboards.night import night_page
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.suite import Suite
-from bitwatch.probes.errors import UserError
-from bitwatch.probes.family import Inquiry, Job, JobOutcome, check_name
+from bitwatch.flows.targets import Heartbeat, targets_of
+from bitwatch.probes.family import Inquiry, Job, JobOutcome
 from bitwatch.probes.result import Result
-from bitwatch.tracking.alerts.notify import Target
+from bitwatch.tracking.alerts.writer import Alerting, Raised, Tonight, raise_alerts, waive
+from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.recorder import Recorder, recording
 from bitwatch.tracking.store.records import Night
-
-if TYPE_CHECKING:
-    from bitwatch.tracking.alerts.writer import Raised, Tonight
-    from bitwatch.tracking.store.client import Store
-    from bitwatch.tracking.store.recorder import Recorder
+from bitwatch.tracking.store.runs import log_cause, log_night_page
 
 
 class Executor(Protocol):
     """Whoever does a night's work: this process, or a fleet of workers."""
 
-    def run(self, jobs: Sequence[Job[Any]], recorder: "Recorder", deadline: float) -> Iterator[JobOutcome]:
+    def run(self, jobs: Sequence[Job[Any]], recorder: Recorder, deadline: float) -> Iterator[JobOutcome]:
         """One outcome a job, in order, the last of them soon after `deadline`, which is a Unix time."""
 
     def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]: ...
@@ -34,41 +32,8 @@ class Executor(Protocol):
         """Keeps other machines from judging the suite's alerts meanwhile."""
 
 
-def new_night(suite: str, label: str | None, in_series: bool) -> Night:
-    night = Night(suite=suite, in_series=in_series)
-    try:
-        night.label = night.label if label is None else check_name(label)
-    except ValueError as error:
-        raise UserError(f"--night: {error}") from None
-    return night
-
-
-def targets_of(suite: Suite) -> list[Target]:
-    return [
-        Target(url, place, suite.name)
-        for place, url in enumerate(suite.alerts.notify)
-        if url not in suite.alerts.notify[:place]
-    ]
-
-
-def check_alert_settings(suite: Suite, advice: str = " To run without alerts, pass --no-alerts.") -> None:
-    for name, check in (
-        *((target.name, target.check) for target in targets_of(suite)),
-        ("heartbeat", lambda: check_heartbeat(suite.alerts.heartbeat)),
-    ):
-        try:
-            check()
-        except UserError as error:
-            raise UserError(f"{suite.path}, [alerts]: {name}: {error}{advice}") from None
-
-
 def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executor) -> Outcome:
     jobs = suite.jobs(only)
-    # Imported only now, so that a mistake in the suite is reported without the wait for MLflow.
-    from bitwatch.tracking.alerts.writer import Tonight, waive
-    from bitwatch.tracking.store.client import StoreError
-    from bitwatch.tracking.store.recorder import recording
-
     outcome = Outcome(night=night.label, results=[])
     unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
     with recording(night) as recorder:
@@ -81,10 +46,9 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executo
         stored = recorder.finish()
     outcome.warnings += recorder.warnings
     if not stored:
-        outcome.settled = not night.in_series
-        outcome.warnings += [
-            "The night's alerts wait for the next run, since their state is in MLflow."
-        ] * night.in_series
+        if night.in_series:
+            outcome.settled = False
+            outcome.warnings.append("The night's alerts wait for the next run, since their state is in MLflow.")
         return outcome
     try:
         if not night.in_series:
@@ -97,16 +61,12 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executo
         return outcome
     outcome.alerts, outcome.settled = raised.events, raised.all_delivered
     outcome.warnings += raised.warnings + _store_summary(recorder.store, night, outcome)
-    if not only:
-        outcome.warnings += send_heartbeat(suite.alerts.heartbeat)
+    if suite.alerts.heartbeat and not only:
+        outcome.warnings += Heartbeat(suite.alerts.heartbeat).send()
     return outcome
 
 
-def _store_summary(store: "Store", night: Night, outcome: Outcome) -> list[str]:
-    from bitwatch.dashboards.night import night_page
-    from bitwatch.tracking.store.client import StoreError
-    from bitwatch.tracking.store.night_pages import log_night_page
-
+def _store_summary(store: Store, night: Night, outcome: Outcome) -> list[str]:
     try:
         page = night_page(night, store.experiment(night.suite), outcome.results, outcome.summaries, outcome.alerts)
         log_night_page(store, night, outcome.results, page)
@@ -119,11 +79,7 @@ def deadline_of(suite: Suite, night: Night) -> float:
     return night.started_at + 60 * suite.deadline_minutes
 
 
-def judge_alerts(suite: Suite, store: "Store", executor: Executor, tonight: "Tonight | None") -> "Raised":
-    from bitwatch.tracking.alerts.writer import Alerting, raise_alerts
-    from bitwatch.tracking.store.client import StoreError
-    from bitwatch.tracking.store.runs import log_cause
-
+def judge_alerts(suite: Suite, store: Store, executor: Executor, tonight: Tonight | None) -> Raised:
     warnings = []
 
     def find_causes(results: list[Result]) -> None:

@@ -10,7 +10,7 @@ from prefect.cache_policies import NO_CACHE
 from pydantic import JsonValue
 
 from bitwatch.flows.jobs import LocalExecutor, explain_here, run_here
-from bitwatch.flows.night import new_night, run_night
+from bitwatch.flows.night import run_night
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.family import Archive, Inquiry, Job, JobOutcome
@@ -51,4 +51,4 @@ def _as_written(name: str) -> str:
 def night_flow(suite: str, only: list[str], night: str | None, alerts: bool) -> Outcome:
     """Completes whatever the cells' statuses. It takes the suite's path, so that no alert URL becomes a parameter."""
     loaded = load_suite(Path(suite))
-    return run_night(loaded, new_night(loaded.name, night, alerts), only, LocalExecutor(_run_as_task, _explain_as_task))
+    return run_night(loaded, loaded.new_night(night, alerts), only, LocalExecutor(_run_as_task, _explain_as_task))

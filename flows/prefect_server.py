@@ -21,11 +21,9 @@ def prefect_server(url: str | None = None) -> Iterator[None]:
     """Import Prefect only inside this block: it reads its home and its telemetry switch on first import."""
     turn_telemetry_off()
     with contextlib.ExitStack() as stack:
-        url = (
-            url
-            or os.environ.get("PREFECT_API_URL")
-            or stack.enter_context(embedded_prefect(home_folder() / "prefect"))[0]
-        )
+        url = url or os.environ.get("PREFECT_API_URL")
+        if not url:
+            url, _ = stack.enter_context(embedded_prefect(home_folder() / "prefect"))
         import prefect.main  # noqa: F401 - sets up Prefect's logging
         from prefect.client.orchestration import get_client
         from prefect.settings import PREFECT_API_URL, temporary_settings

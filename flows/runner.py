@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from bitwatch.flows.jobs import LocalExecutor
-from bitwatch.flows.night import check_alert_settings, new_night, run_night
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.pull_requests import check_writable, write_junit, write_markdown
 from bitwatch.flows.suite import load_suite
+from bitwatch.flows.targets import check_targets
 
 
 def run_suite(
@@ -29,11 +29,11 @@ def run_suite(
     for path in summaries.values():
         check_writable(path)
     loaded, only = load_suite(Path(suite)), [only] if isinstance(only, str) else list(only)
-    # Bad input should not wait for a server to start, or a night to end.
-    tonight = new_night(loaded.name, night, alerts)
+    # Bad input should not wait for MLflow's import, a server to start, or a night to end.
+    tonight = loaded.new_night(night, alerts)
     loaded.jobs(only)
     if alerts:
-        check_alert_settings(loaded)
+        check_targets(loaded, " To run without alerts, pass --no-alerts.")
     if prefect:
         from bitwatch.flows.prefect_server import prefect_server
 
@@ -42,6 +42,8 @@ def run_suite(
 
             outcome = night_flow(str(loaded.path.absolute()), only, night, alerts)
     else:
+        from bitwatch.flows.night import run_night
+
         outcome = run_night(loaded, tonight, only, LocalExecutor())
     for write, path in summaries.items():
         try:

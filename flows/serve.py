@@ -7,9 +7,9 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from bitwatch.flows.night import check_alert_settings
 from bitwatch.flows.prefect_server import embedded_prefect, prefect_server
 from bitwatch.flows.suite import Suite, load_suite, read_toml
+from bitwatch.flows.targets import check_targets
 from bitwatch.flows.worker import Workers
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.runtimes.child import Child
@@ -37,7 +37,11 @@ def serve_suite(
     # A Prefect database of its own, so that no schedule outlives the command that made it.
     folder = home_folder() / "prefect" / f"serve-{digest(str(path))}"
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_only_one(folder, path))
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            stack.enter_context(FileLock(folder / "serve.lock", blocking=False))
+        except Timeout:
+            raise UserError(f"{path} is being served already. Stop that command first.") from None
         prefect_port = free_port(prefect_port, "--prefect-port")
         from bitwatch.dashboards.report import write_report
         from bitwatch.tracking.store.client import Store
@@ -64,7 +68,8 @@ def serve_suite(
         )
         for current in _as_it_changes(path, loaded):
             if current is not loaded:
-                register(loaded := current, str(path), _DEPLOYMENT)
+                loaded = current
+                register(loaded, str(path), _DEPLOYMENT)
             # Every pool, since a cell that this machine cannot check should say so at once, and not at the deadline.
             workers.keep_running(loaded.pools, nights=True)
             for name, server in servers.items():
@@ -76,7 +81,7 @@ def _scheduled(path: Path) -> Suite:
     suite = load_suite(path)
     if suite.schedule is None:
         raise UserError(f'{path} has no schedule. Add a cron line above its tables, such as schedule = "0 2 * * *".')
-    check_alert_settings(suite, "")
+    check_targets(suite)
     return suite
 
 
@@ -95,14 +100,3 @@ def _as_it_changes(path: Path, suite: Suite) -> Iterator[Suite]:
             if complaint != str(error):
                 progress(f"error: {error} No night will run until it is mended.")
             complaint = str(error)
-
-
-@contextlib.contextmanager
-def _only_one(folder: Path, suite: Path) -> Iterator[None]:
-    folder.mkdir(parents=True, exist_ok=True)
-    with contextlib.ExitStack() as stack:
-        try:
-            stack.enter_context(FileLock(folder / "serve.lock", blocking=False))
-        except Timeout:
-            raise UserError(f"{suite} is being served already. Stop that command first.") from None
-        yield

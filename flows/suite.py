@@ -15,10 +15,10 @@ from cronsim import CronSim, CronSimError
 from pydantic import Field, field_validator
 
 from bitwatch.probes.errors import UserError, one_line, suggestion
-from bitwatch.probes.family import Job, Name, ProbeSpec, family_named
+from bitwatch.probes.family import Job, Name, ProbeSpec, check_name, family_named
 from bitwatch.probes.files.local import read_text
 from bitwatch.probes.keys import Strict, parse
-from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT
+from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, Night
 
 DEFAULT_SUITE = "bitwatch.toml"
 _OWN_EXPERIMENTS = (ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, "Default")
@@ -31,7 +31,7 @@ class AlertSettings(Strict):
     ignore: list[Literal["unverified", "slowdown", "now_close", "outputs_changed", "fallback", "infeasible"]] = []
 
 
-class Explaining(Strict):
+class ExplainSettings(Strict):
     """How a night looks for the causes of the alerts that it opens."""
 
     seconds: float = Field(default=900, ge=0)
@@ -45,7 +45,7 @@ class _SuiteFile(Strict):
     timezone: str = "UTC"
     deadline_minutes: float = Field(default=240, gt=0, le=7 * 24 * 60)
     alerts: AlertSettings = AlertSettings()
-    explain: Explaining = Explaining()
+    explain: ExplainSettings = ExplainSettings()
     probe: list[dict[str, Any]] = []
 
     @field_validator("schedule")
@@ -86,7 +86,7 @@ class Suite:
     timezone: str
     deadline_minutes: float
     alerts: AlertSettings
-    explain: Explaining
+    explain: ExplainSettings
     probes: list[ProbeSpec]
     table: dict[str, Any]
     """The file as it was read."""
@@ -96,6 +96,14 @@ class Suite:
     @functools.cached_property
     def pools(self) -> list[str]:
         return list(dict.fromkeys(job.pool for job in self.jobs()))
+
+    def new_night(self, label: str | None, in_series: bool) -> Night:
+        night = Night(suite=self.name, in_series=in_series)
+        try:
+            night.label = night.label if label is None else check_name(label)
+        except ValueError as error:
+            raise UserError(f"--night: {error}") from None
+        return night
 
     def jobs(self, only: Sequence[str] = ()) -> list[Job[Any]]:
         names = [probe.name for probe in self.probes]

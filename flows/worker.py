@@ -47,10 +47,11 @@ class Workers:
 
     def keep_running(self, pools: Sequence[str], nights: bool) -> bool:
         """Start what is missing, and return whether nothing was. Prefect's worker gives up on a server that is down."""
-        from bitwatch.flows.fleet.pools import NIGHTS, prefect_name
+        from bitwatch.flows.fleet.prefect_api import NIGHTS, prefect_name
 
         running = {pool for pool, child in self._children.items() if child.running}
-        missing = [pool for pool in (*pools, *[NIGHTS] * nights) if pool not in running]
+        wanted = [*pools, NIGHTS] if nights else pools
+        missing = [pool for pool in wanted if pool not in running]
         for pool in missing:
             if child := self._children.get(pool):
                 progress(f'the worker of the pool "{pool}" stopped, and is started again')
@@ -77,10 +78,10 @@ def run_worker(pools: Sequence[str] = (), *, device: str | None = None, nights: 
     nights = "cpu" in pools if nights is None else nights
     require_fleet_servers()
     with prefect_server(), Workers({DEVICE_SETTING: device}) as workers:
-        from bitwatch.flows.fleet.pools import NIGHTS, create_pools
+        from bitwatch.flows.fleet.prefect_api import NIGHTS, create_pools
 
         create_pools([*pools, NIGHTS])
-        progress(f"joining the pools {', '.join(pools)}{', and running nights' * nights}; Ctrl-C stops it")
+        progress(f"joining the pools {', '.join(pools)}{', and running nights' if nights else ''}; Ctrl-C stops it")
         while True:
             if workers.keep_running(pools, nights):
                 with contextlib.suppress(OSError):

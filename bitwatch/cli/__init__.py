@@ -1,4 +1,4 @@
-"""The command line: one module a command, each importing what it needs only when it runs."""
+"""The command line: each command imports what it needs only when it runs."""
 
 import gc
 import json
@@ -12,22 +12,16 @@ import typer
 from bitwatch.cli import (
     alerts,
     compare,
-    demo,
-    deploy,
     diff,
-    doctor,
     grid,
-    init,
     ort,
     pte,
     replay,
     report,
-    run,
-    serve,
+    servers,
     stages,
-    ui,
+    suites,
     weights,
-    worker,
 )
 from bitwatch.cli.options import Command
 from bitwatch.cli.terminal import printable, show_progress
@@ -36,9 +30,9 @@ from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 for command in (
-    demo.demo,
-    init.init,
-    run.run,
+    suites.demo,
+    suites.init,
+    suites.run,
     ort.ort,
     weights.weights,
     replay.replay,
@@ -47,10 +41,10 @@ for command in (
     diff.diff,
     report.report,
     compare.compare,
-    ui.ui,
+    servers.ui,
 ):
     app.command()(command)
-for service in (serve.serve, deploy.deploy, worker.worker, doctor.doctor):
+for service in (servers.serve, servers.deploy, servers.worker, suites.doctor):
     app.command()(service)
 app.add_typer(pte.app, name="pte")
 app.add_typer(alerts.app, name="alerts")

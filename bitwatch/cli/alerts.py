@@ -61,9 +61,10 @@ def _show(events: "list[AlertEvent]", as_json: bool, **counts: int) -> None:
     if as_json:
         print_json({"format": FORMAT, "alerts": [event.model_dump(mode="json") for event in events], **counts})
         return
-    texts = [
-        f"Suite {event.suite}{', not yet delivered' * event.undelivered}\n{entries([event])[0]}" for event in events
-    ]
+    texts = []
+    for event in events:
+        waiting = ", not yet delivered" if event.undelivered else ""
+        texts.append(f"Suite {event.suite}{waiting}\n{entries([event])[0]}")
     print(printable("\n\n".join(texts) or "No alert is open."))
     if counts.get("undelivered"):
         print(f"\n{counts['undelivered']} events have not been delivered. Try `bitwatch doctor SUITE --send-test`.")

@@ -20,7 +20,7 @@ PREFIX = "sha256:"
 _SECRET_KEYS = ("notify", "heartbeat")
 
 
-class Parcel(BaseModel):
+class SentPath(BaseModel):
     """One path that a probe names. Its own paths are relative to the folder that holds all of it."""
 
     probe: str
@@ -34,7 +34,7 @@ class Bundle(BaseModel):
     format: int = FORMAT
     table: dict[str, Any]
     """The suite, without its alert URLs."""
-    parcels: list[Parcel]
+    parcels: list[SentPath]
 
 
 def pack(suite: Suite, store: Store) -> str:
@@ -43,7 +43,7 @@ def pack(suite: Suite, store: Store) -> str:
     for probe in suite.probes:
         try:
             for written, files in family_named(probe.family).files(probe, folder).items():
-                parcels.append(_parcel(store, probe.name, written, locate(written, folder), files))
+                parcels.append(_sent_path(store, probe.name, written, locate(written, folder), files))
         except (UserError, OSError) as error:
             raise UserError(
                 f'{suite.path}, probe "{probe.name}": {error} For a worker\'s own file, use a ${{VARIABLE}}.'
@@ -71,12 +71,12 @@ def open_suite(source: str, unpack: tuple[str, Path] | None = None) -> Suite:
     return replace(suite_from(bundle.table, unpack[1] / "suite.toml"), sent=sent)
 
 
-def _parcel(store: Store, probe: str, written: str, entry: Path, files: list[Path]) -> Parcel:
+def _sent_path(store: Store, probe: str, written: str, entry: Path, files: list[Path]) -> SentPath:
     paths = {Path(os.path.normpath(file)): file for file in files}
     entry = Path(os.path.normpath(entry))
     root = os.path.commonpath([path.parent for path in (entry, *paths)])
     named = {str(path.relative_to(root)): file for path, file in paths.items()}
-    return Parcel(
+    return SentPath(
         probe=probe,
         written=written,
         entry=str(entry.relative_to(root)),

@@ -12,7 +12,7 @@ from prefect.types.entrypoint import EntrypointType
 
 from bitwatch.flows.fleet.job_flows import explain_flow, job_flow
 from bitwatch.flows.fleet.night_flows import follow_up, scheduled_night
-from bitwatch.flows.fleet.pools import NIGHTS, create_pools, prefect_name
+from bitwatch.flows.fleet.prefect_api import NIGHTS, create_pools, prefect_name
 from bitwatch.flows.suite import Suite
 from bitwatch.flows.worker import PYTHON_SETTING
 

@@ -15,7 +15,7 @@ from prefect.exceptions import PrefectException
 from prefect.states import Cancelled, Crashed, Scheduled
 from pydantic import JsonValue
 
-from bitwatch.flows.fleet.pools import lease, prefect_name
+from bitwatch.flows.fleet.prefect_api import lease, prefect_name
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import Inquiry, Job, JobOutcome, family_named
 from bitwatch.probes.result import Result
@@ -31,6 +31,7 @@ POLL_SECONDS = 2
 GRACE_SECONDS = 15
 """After the deadline, for a live worker to store what it has."""
 PICK_UP_SECONDS = 120
+_PREFECT_ERRORS = (PrefectException, httpx.HTTPError, OSError)
 
 
 def start_flow(deployment: str, parameters: dict[str, Any], key: str, name: str, at: float | None = None) -> FlowRun:
@@ -48,9 +49,8 @@ def start_flow(deployment: str, parameters: dict[str, Any], key: str, name: str,
 
 def _find_run(key: str) -> FlowRun | None:
     with get_client(sync_client=True) as client:
-        return next(
-            iter(client.read_flow_runs(flow_run_filter=FlowRunFilter(tags=FlowRunFilterTags(all_=[key])))), None
-        )
+        runs = client.read_flow_runs(flow_run_filter=FlowRunFilter(tags=FlowRunFilterTags(all_=[key])))
+    return runs[0] if runs else None
 
 
 class FleetExecutor:
@@ -110,9 +110,6 @@ class FleetExecutor:
             _until(deadline, lambda: start_flow(f"{flow}/{prefect_name(job.pool)}", parameters, key, name))
 
 
-_PREFECT_ERRORS = (PrefectException, httpx.HTTPError, OSError)
-
-
 def _key(night: Night, job: Job[Any]) -> str:
     return f"bitwatch-job-{digest(night.id, job.key)}"
 
@@ -141,9 +138,8 @@ def _wait(key: str, pool: str, deadline: float) -> str | None:
                     else f'A worker of the pool "{pool}" took it, and was killed or too slow for the deadline.'
                 )
                 with contextlib.suppress(*_PREFECT_ERRORS), get_client(sync_client=True) as client:
-                    client.set_flow_run_state(
-                        run.id, (Cancelled if never_taken else Crashed)(message=trouble), force=True
-                    )
+                    state = Cancelled if never_taken else Crashed
+                    client.set_flow_run_state(run.id, state(message=trouble), force=True)
                 return trouble
             time.sleep(POLL_SECONDS)
     except _PREFECT_ERRORS as error:

@@ -13,8 +13,7 @@ from prefect import flow
 
 from bitwatch.flows.fleet.bundle import open_suite
 from bitwatch.flows.fleet.executor import EXPLAIN_FLOW, JOB_FLOW
-from bitwatch.flows.fleet.pools import lease
-from bitwatch.flows.fleet.run_log import progress_in_run_log
+from bitwatch.flows.fleet.prefect_api import lease, progress_in_run_log
 from bitwatch.flows.jobs import explain_here, run_here
 from bitwatch.flows.suite import Suite
 from bitwatch.flows.worker import DEVICE_SETTING
@@ -24,6 +23,7 @@ from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.retries import with_retries
 from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.probes.runtimes.time_limit import time_limit
+from bitwatch.tracking.alerts.archive import StoredArchive
 from bitwatch.tracking.store.client import Store, StoreError
 from bitwatch.tracking.store.recorder import recording
 from bitwatch.tracking.store.records import Night
@@ -44,7 +44,7 @@ def job_flow(source: str, job: str, night: dict[str, Any], deadline: float) -> N
             if not recorder.finish():
                 raise StoreError(recorder.warnings[-1])
 
-        run_here(ready, keep, recorder.archive)
+        run_here(ready, keep, StoredArchive(recorder.night))
         with_retries(finish, StoreError)
 
 

@@ -14,9 +14,7 @@ from prefect.runtime import flow_run
 from bitwatch.dashboards.report import write_report
 from bitwatch.flows.fleet.bundle import PREFIX, open_suite
 from bitwatch.flows.fleet.executor import FOLLOW_UP_FLOW, GRACE_SECONDS, FleetExecutor, start_flow
-from bitwatch.flows.fleet.pools import NIGHTS
-from bitwatch.flows.fleet.run_log import progress_in_run_log
-from bitwatch.flows.fleet.secrets import with_alert_urls
+from bitwatch.flows.fleet.prefect_api import NIGHTS, progress_in_run_log, with_alert_urls
 from bitwatch.flows.night import deadline_of, judge_alerts, run_night
 from bitwatch.flows.suite import Suite
 from bitwatch.probes.runtimes.progress import progress
@@ -37,24 +35,22 @@ def scheduled_night(source: str) -> None:
     """Completes whatever the cells' statuses."""
     with progress_in_run_log():
         suite = _with_its_urls(source)
-        if time.time() - flow_run.get_scheduled_start_time().timestamp() > 60 * max(
-            suite.deadline_minutes, LEAST_MINUTES_LATE
-        ):
+        minutes_late = (time.time() - flow_run.get_scheduled_start_time().timestamp()) / 60
+        if minutes_late > max(suite.deadline_minutes, LEAST_MINUTES_LATE):
             # After an outage, every missed night would otherwise run at once.
             progress("This night is skipped: no worker was there to start it before its deadline.")
             return
         night = Night(suite=suite.name)
         # Booked before any work, since this process may be killed at any point.
-        watchman = _book_follow_up(
-            source, night, f"bitwatch-night-{night.id}", deadline_of(suite, night) + 2 * GRACE_SECONDS
-        )
+        after_deadline = deadline_of(suite, night) + 2 * GRACE_SECONDS
+        booked = _book_follow_up(source, night, f"bitwatch-night-{night.id}", after_deadline)
         outcome = run_night(suite, night, [], FleetExecutor(source))
         for line in (*entries(outcome.alerts), *outcome.warnings):
             progress(line)
         _finish(source, outcome.settled)
         with contextlib.suppress(ObjectNotFound), get_client(sync_client=True) as client:
-            if (run := client.read_flow_run(watchman)).state and run.state.is_scheduled():
-                client.delete_flow_run(watchman)
+            if (run := client.read_flow_run(booked)).state and run.state.is_scheduled():
+                client.delete_flow_run(booked)
 
 
 @flow(name=FOLLOW_UP_FLOW, persist_result=False, retries=0)

@@ -32,11 +32,8 @@ class StoredArchive:
         standing, run_ids = Standing(), []
         for event in (logged.event for logged in AlertLog(self._store).read(self._night.suite)):
             standing.apply(event)
-            if (event.event, event.series, event.topic) == (
-                "accepted",
-                series,
-                FAILURE,
-            ) and event.id in standing.alerts:
+            is_acceptance = (event.event, event.series, event.topic) == ("accepted", series, FAILURE)
+            if is_acceptance and event.id in standing.alerts:
                 run_ids.append(standing.alerts[event.id].news.run_id)
         for run_id in filter(None, [*reversed(run_ids), first_kept(self._store, self._night.suite, series)]):
             if kept := read_result(self._store, run_id).kept_files:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from bitwatch.probes.errors import UserError, listing, one_line
-from bitwatch.tracking.alerts.events import AlertEvent, Happening, Standing
+from bitwatch.tracking.alerts.events import AlertEvent, EventKind, Standing
 from bitwatch.tracking.alerts.log import AlertLog
 from bitwatch.tracking.store.client import Store, store_exists
 
@@ -47,7 +47,7 @@ def mute_alerts(
 
 
 def _decide(
-    happening: Happening, ids: str | Sequence[str], why: str | None, by: str | None, until: datetime | None
+    kind: EventKind, ids: str | Sequence[str], why: str | None, by: str | None, until: datetime | None
 ) -> list[AlertEvent]:
     log = AlertLog(Store()) if store_exists() else None
     history = log.read() if log else []
@@ -64,7 +64,7 @@ def _decide(
         "why": one_line(why or "No reason was given.", 1000),
         "until": until,
     }
-    events = [news.followed_by(happening, **decision) for news in chosen.values()]
+    events = [news.followed_by(kind, **decision) for news in chosen.values()]
     for event in events:
         assert log
         log.append(event, 1 + max(each.number for each in history if each.event.suite == event.suite), pending=False)

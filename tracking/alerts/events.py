@@ -9,7 +9,7 @@ from pydantic import BaseModel, computed_field
 
 from bitwatch.tracking.store.records import series_page
 
-Happening = Literal["opened", "worsened", "resolved", "retired", "accepted", "muted", "unmuted"]
+EventKind = Literal["opened", "worsened", "resolved", "retired", "accepted", "muted", "unmuted"]
 BAD_NEWS = ("opened", "worsened", "unmuted")
 
 
@@ -19,7 +19,7 @@ class AlertEvent(BaseModel):
     id: str
     kind: str
     """`mismatch`, `crash`, `unverified`, `slowdown`, `now_close`, `outputs_changed`, `fallback` or `infeasible`."""
-    event: Happening
+    event: EventKind
     suite: str
     series: str
     topic: str
@@ -50,7 +50,7 @@ class AlertEvent(BaseModel):
         """Where the report shows it."""
         return f"{series_page(self.series)}#alert-{self.id}"
 
-    def followed_by(self, event: Happening, **fields: object) -> "AlertEvent":
+    def followed_by(self, event: EventKind, **fields: object) -> "AlertEvent":
         same = self.model_dump(include={"id", "kind", "suite", "series", "topic", "probe", "cell", "night", "reason"})
         return AlertEvent.model_validate(same | {"event": event} | fields)
 

@@ -1,12 +1,13 @@
 """When an alert opens, worsens and closes. Nothing here reads or writes the store."""
 
+import operator
 import time
 from collections.abc import Collection, Iterator, Sequence
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import Result, Status, Waiver
 from bitwatch.tracking.alerts import rules, speed_rules
-from bitwatch.tracking.alerts.events import Alert, AlertEvent, Happening, Standing
+from bitwatch.tracking.alerts.events import Alert, AlertEvent, EventKind, Standing
 from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
 from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory, SuiteMemory, TopicMemory
 from bitwatch.tracking.alerts.rules import FAILURE, OUTPUTS_CHANGED, SLOWDOWN, UNVERIFIED, Answer, Clear
@@ -51,26 +52,25 @@ class Judge:
         self, night: Night, results: Sequence[Result], unlisted_probes: Collection[str]
     ) -> Iterator[AlertEvent]:
         """`unlisted_probes` are in the suite but did not run in full, so their other series may still exist."""
+
+        def follow(news: AlertEvent, kind: EventKind, **fields: object) -> AlertEvent:
+            return self._applied(news.followed_by(kind, night=night.label, **fields))
+
         present = {night.series_of(result) for result in results}
         jobs = {(result.probe, result.pool) for result in results}
         for alert in self._standing.standing:
             news, memory = alert.news, self._memory.series.get(alert.news.series)
             if news.series not in present and news.probe not in unlisted_probes:
                 # It stood for a job that could not list its cells, and now has.
-                back = (
-                    news.topic == UNVERIFIED and memory and memory.stands_for_job and (news.probe, memory.pool) in jobs
-                )
-                event: Happening = "resolved" if back and alert.is_open else "retired"
-                reason = "Its job runs again." if back else "It is no longer in the suite."
-                yield self._applied(news.followed_by(event, night=night.label, reason=reason))
+                is_back = memory and memory.stands_for_job and (news.probe, memory.pool) in jobs
+                if is_back and news.topic == UNVERIFIED:
+                    yield follow(news, "resolved" if alert.is_open else "retired", reason="Its job runs again.")
+                else:
+                    yield follow(news, "retired", reason="It is no longer in the suite.")
             elif memory and ":" in news.topic and news.topic.partition(":")[2] not in memory.hardware:
-                yield self._applied(
-                    news.followed_by("retired", night=night.label, reason="Its hardware is no longer used.")
-                )
+                yield follow(news, "retired", reason="Its hardware is no longer used.")
             elif alert.is_open and alert.mute and not alert.is_muted:
-                yield self._applied(
-                    news.followed_by("unmuted", night=night.label, cause=news.cause, run_id=news.run_id)
-                )
+                yield follow(news, "unmuted", cause=news.cause, run_id=news.run_id)
         self._memory.series = {
             series: memory
             for series, memory in self._memory.series.items()
@@ -82,10 +82,9 @@ class Judge:
         if alert.closed or not all(keys) or keys[0] == keys[1]:
             return None
         reason = f"It has a new cause. {result.reason}"
-        state = self._memory.series[alert.news.series].topics[FAILURE]
-        return self._event(
-            "worsened", alert.news.id, result.status.value, night, result, FAILURE, reason, state.announced
-        )
+        announced = self._memory.series[alert.news.series].topics[FAILURE].announced
+        event = _event(night, result, FAILURE, "worsened", alert.news.id, result.status.value, reason, announced)
+        return self._applied(event)
 
     def waivers(self, night: Night, result: Result) -> list[Waiver]:
         """The acceptances and mutes that keep a result from failing the exit code."""
@@ -111,10 +110,8 @@ class Judge:
 
     def _answers(self, night: Night, result: Result, memory: SeriesMemory) -> dict[str, Answer]:
         memory.stands_for_job = result.job_stopped and memory.verified_at is None
-        siblings = [
-            each for each in self._memory.series.values() if (each.probe, each.pool) == (result.probe, result.pool)
-        ]
-        was_verified = any(each.verified_at for each in (siblings if result.job_stopped else [memory]))
+        job = [each for each in self._memory.series.values() if (each.probe, each.pool) == (result.probe, result.pool)]
+        was_verified = any(each.verified_at for each in (job if result.job_stopped else [memory]))
         answers = {
             FAILURE: rules.failure(result, memory.topics.get(FAILURE, TopicMemory()).known),
             UNVERIFIED: rules.unverified(result, memory, was_verified),
@@ -156,6 +153,8 @@ class Judge:
         series = night.series_of(result)
         earlier, alert = self._standing.on(series, topic), self._alert_on(series, topic)
         explained = result.fingerprints.get("candidate", result.reason), digest(*result.facts.values())
+        # If what was accepted has been forgotten, the acceptance cannot be known to cover this.
+        is_worse = problem.is_worse_than(state.known) if state.known else alert and alert.acceptance
         event = None
         if alert is None and earlier and earlier[-1].news.result_id == result.id:
             return  # its alert has come and gone, and only the memory of judging it was lost
@@ -163,19 +162,11 @@ class Judge:
             state.flapping = bool(earlier) and earlier[-1].recovered and state.good_nights < CALM_NIGHTS
             # Two writers that do not share a lock still come to the same id.
             alert_id = earlier[-1].news.id if state.flapping else digest(series, topic, str(len(earlier)))[:12]
-            event = self._event("opened", alert_id, problem.kind, night, result, topic, problem.reason, state.last_good)
-        # If what was accepted has been forgotten, the acceptance cannot be known to cover this.
-        elif (
-            problem.is_worse_than(state.known) if state.known else alert.acceptance
-        ) and alert.news.result_id != result.id:
-            event = self._event(
-                "worsened", alert.news.id, problem.kind, night, result, topic, problem.reason, state.announced
-            )
-        elif (
-            topic == FAILURE
-            and state.explained
-            and all(a != b for a, b in zip(state.explained, explained, strict=True))
-        ):
+            event = _event(night, result, topic, "opened", alert_id, problem.kind, problem.reason, state.last_good)
+        elif is_worse and alert.news.result_id != result.id:
+            alert_id = alert.news.id
+            event = _event(night, result, topic, "worsened", alert_id, problem.kind, problem.reason, state.announced)
+        elif topic == FAILURE and state.explained and all(map(operator.ne, state.explained, explained)):
             self.may_have_new_cause.append((alert, night, result))
             state.explained = explained
         if event or state.known is None:
@@ -186,7 +177,7 @@ class Judge:
             event.flapping = state.flapping
             if problem.since:
                 event.since, event.changes = problem.since, problem.changes
-            yield event
+            yield self._applied(event)
 
     def _on_clear(
         self, night: Night, result: Result, topic: str, state: TopicMemory, clear: Clear
@@ -194,49 +185,47 @@ class Judge:
         state.good_nights, state.last_good = state.good_nights + 1, Seen(night=night.label, facts=result.facts)
         alert = self._alert_on(night.series_of(result), topic)
         if alert and (clear.moot or not state.flapping or state.good_nights >= CALM_NIGHTS):
-            happening: Happening = "retired" if clear.moot or not alert.is_open else "resolved"
-            yield self._event(
-                happening, alert.news.id, alert.news.kind, night, result, topic, clear.reason, state.announced
-            )
+            news = alert.news
+            ending: EventKind = "retired" if clear.moot or not alert.is_open else "resolved"
+            yield self._applied(_event(night, result, topic, ending, news.id, news.kind, clear.reason, state.announced))
             state.known = state.latest = state.announced = None
             state.flapping = False
 
     def _alert_on(self, series: str, topic: str) -> Alert | None:
         return next((alert for alert in self._standing.on(series, topic) if not alert.closed), None)
 
-    def _event(
-        self,
-        happening: Happening,
-        alert_id: str,
-        kind: str,
-        night: Night,
-        result: Result,
-        topic: str,
-        reason: str,
-        since: Seen | None,
-    ) -> AlertEvent:
-        # A result that stands in for one that never came has no facts, which is no change in them.
-        before = since.facts if since and not result.job_stopped else result.facts
-        if result.status is Status.UNVERIFIED:  # what it never got to learn has not changed
-            before = {key: value for key, value in before.items() if key in result.facts}
-        event = AlertEvent(
-            id=alert_id,
-            kind=kind,
-            event=happening,
-            suite=night.suite,
-            series=night.series_of(result),
-            topic=topic,
-            probe=result.probe,
-            cell=result.cell,
-            night=night.label,
-            reason=one_line(reason, 1200),
-            since=since and since.night,
-            changes=changed_facts(before, result.facts),
-            run_id=result.run_id,
-            result_id=result.id,
-        )
-        return self._applied(event)
-
     def _applied(self, event: AlertEvent) -> AlertEvent:
         self._standing.apply(event)
         return event
+
+
+def _event(
+    night: Night,
+    result: Result,
+    topic: str,
+    event: EventKind,
+    alert_id: str,
+    kind: str,
+    reason: str,
+    since: Seen | None,
+) -> AlertEvent:
+    # A result that stands in for one that never came has no facts, which is no change in them.
+    before = since.facts if since and not result.job_stopped else result.facts
+    if result.status is Status.UNVERIFIED:  # what it never got to learn has not changed
+        before = {key: value for key, value in before.items() if key in result.facts}
+    return AlertEvent(
+        id=alert_id,
+        kind=kind,
+        event=event,
+        suite=night.suite,
+        series=night.series_of(result),
+        topic=topic,
+        probe=result.probe,
+        cell=result.cell,
+        night=night.label,
+        reason=one_line(reason, 1200),
+        since=since and since.night,
+        changes=changed_facts(before, result.facts),
+        run_id=result.run_id,
+        result_id=result.id,
+    )

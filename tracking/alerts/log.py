@@ -1,18 +1,21 @@
-"""Alert state in MLflow: one run an event, only ever appended, in an experiment apart from the results."""
+"""Alert state in MLflow, in experiments apart from the results: the events, and each suite's memory."""
 
 import json
+import time
 from dataclasses import dataclass
 
 from mlflow.entities import Run
+from pydantic import ValidationError
 
 from bitwatch.probes.result import FORMAT
 from bitwatch.tracking.alerts.events import AlertEvent
-from bitwatch.tracking.store.client import Store, storable
-from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, digest
-from bitwatch.tracking.store.runs import MAX_RUN_NAME_LENGTH
+from bitwatch.tracking.alerts.memory import SuiteMemory
+from bitwatch.tracking.store.client import WHOLE, Store, StoreError, storable
+from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, MEMORY_EXPERIMENT, digest
 
 _PREFIX = "bitwatch.alert."
 _LISTS = ("changes", "cause")
+_MEMORY_FILE, _MEMORY_TAG = "memory.json", "bitwatch.memory_of"
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,8 @@ class LoggedEvent:
 
 
 class AlertLog:
+    """One run an event, only ever appended."""
+
     def __init__(self, store: Store) -> None:
         self._store = store
 
@@ -47,23 +52,17 @@ class AlertLog:
             "delivery": _delivery(frozenset(), pending),
         }
         tags = {_PREFIX + key: storable(str(value)) for key, value in fields.items()}
-        name = storable(f"{event.event} {event.kind}: {event.probe} / {event.cell}", MAX_RUN_NAME_LENGTH)
-        experiment = self._store.experiment(ALERTS_EXPERIMENT)
-        with self._store.failing_clearly():
-            # The whole event goes in with the run's creation, which is one transaction.
-            entry_id = self._store.client.create_run(experiment, tags=tags, run_name=name).info.run_id
-            self._store.client.set_terminated(entry_id)
-        return LoggedEvent(event, number, entry_id, pending)
+        name = f"{event.event} {event.kind}: {event.probe} / {event.cell}"
+        # The whole event goes in with the run's creation, which is one transaction.
+        with self._store.new_run(ALERTS_EXPERIMENT, name, tags) as entry_id:
+            return LoggedEvent(event, number, entry_id, pending)
 
     def note_cause(self, logged: LoggedEvent) -> None:
-        with self._store.failing_clearly():
-            self._store.client.set_tag(logged.entry_id, f"{_PREFIX}cause", storable("\n".join(logged.event.cause)))
-            if logged.event.cause_key:
-                self._store.client.set_tag(logged.entry_id, f"{_PREFIX}cause_key", storable(logged.event.cause_key))
+        tags = {"cause": "\n".join(logged.event.cause), "cause_key": logged.event.cause_key}
+        self._store.set_tags(logged.entry_id, {_PREFIX + key: value for key, value in tags.items() if value})
 
     def note_delivery(self, logged: LoggedEvent, sent_to: frozenset[str], pending: bool) -> None:
-        with self._store.failing_clearly():
-            self._store.client.set_tag(logged.entry_id, f"{_PREFIX}delivery", _delivery(sent_to, pending))
+        self._store.set_tags(logged.entry_id, {f"{_PREFIX}delivery": _delivery(sent_to, pending)})
 
 
 def _delivery(sent_to: frozenset[str], pending: bool) -> str:
@@ -78,3 +77,21 @@ def _logged(run: Run) -> LoggedEvent:
     return LoggedEvent(
         event, int(fields["number"]), run.info.run_id, delivery["pending"], frozenset(delivery["sent_to"])
     )
+
+
+def load_memory(store: Store, suite: str, warnings: list[str]) -> SuiteMemory:
+    for run in store.search_named([MEMORY_EXPERIMENT], f"tags.`{_MEMORY_TAG}` = '{digest(suite)}' and {WHOLE}", most=3):
+        try:
+            return SuiteMemory.model_validate_json(store.read_file(run.info.run_id, _MEMORY_FILE))
+        except (StoreError, ValidationError) as error:
+            store.all_experiments()  # raises if it is the server that is down, and not the file that is lost
+            warnings.append(f"The alerts' memory in run {run.info.run_id} is lost, so an older one is used: {error}")
+    return SuiteMemory()
+
+
+def save_memory(store: Store, suite: str, memory: SuiteMemory) -> None:
+    """A new run each time, so that a crash leaves the last one whole."""
+    # Runs are found newest first by their start, which must therefore not follow a clock that was set back.
+    memory.saved_at_ms = max(memory.saved_at_ms + 1, int(1000 * time.time()))
+    with store.new_run(MEMORY_EXPERIMENT, suite, {_MEMORY_TAG: digest(suite)}, memory.saved_at_ms) as run_id:
+        store.client.log_text(run_id, memory.model_dump_json(), _MEMORY_FILE)

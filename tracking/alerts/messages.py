@@ -14,7 +14,7 @@ MOST_CELLS_NAMED = 40
 def title(events: Sequence[AlertEvent]) -> str:
     """Apprise never escapes a title, so it holds nothing that a user or a model named."""
     counts = Counter(event.event for event in events)
-    return "bitwatch: " + ", ".join(f"{n} alert{'s' * (n > 1)} {event}" for event, n in sorted(counts.items()))
+    return "bitwatch: " + ", ".join(f"{n} alert{'s' if n > 1 else ''} {event}" for event, n in sorted(counts.items()))
 
 
 def entries(events: Sequence[AlertEvent]) -> list[str]:
@@ -34,7 +34,8 @@ def _entry(group: Sequence[AlertEvent]) -> str:
     if first.flapping:
         lines.append("It is flapping, so this alert now stays open until it has passed for several nights in a row.")
     if first.kind == "unverified" and first.since is not None and not first.changes:
-        lines += [f"It was last verified on night {first.since}."] * (first.event == "opened")
+        if first.event == "opened":
+            lines.append(f"It was last verified on night {first.since}.")
     elif first.since is not None:
         since = f"since {'the last good run' if first.event == 'opened' else 'its last message'} (night {first.since})"
         changed = f"Changed {since}: {'; '.join(first.changes)}"
@@ -45,11 +46,14 @@ def _entry(group: Sequence[AlertEvent]) -> str:
         until = f" until {first.until:%Y-%m-%d %H:%M} UTC" if first.until else ""
         lines.append(f"{'Muted' if first.until else 'Accepted'} by {first.by}{until}: {first.why}")
     run = f"; MLflow run {first.run_id}" if first.run_id else ""
-    lines.append(f"Alert{'s' * (len(group) > 1)} {listing((event.id for event in group), MOST_CELLS_NAMED)}{run}")
+    ids = listing((event.id for event in group), MOST_CELLS_NAMED)
+    lines.append(f"{'Alerts' if len(group) > 1 else 'Alert'} {ids}{run}")
     if report := report_address():
         lines.append(f"{report}/{first.page}")
     # The cause is longest, so it comes last, where a service's limit on length costs least.
-    return "\n".join([*lines, *(["Cause:"] if first.cause else []), *(f"- {sentence}" for sentence in first.cause)])
+    if first.cause:
+        lines += ["Cause:", *(f"- {sentence}" for sentence in first.cause)]
+    return "\n".join(lines)
 
 
 def message_body(events: Sequence[AlertEvent], room: int) -> str:

@@ -14,7 +14,7 @@ from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
 from bitwatch.tracking.alerts.messages import message_body, title
 
 _MARGIN = 100  # characters kept free for the closing line
-_PAUSES = (0, 1, 3)  # seconds before each try
+PAUSES = (0, 1, 3)  # seconds before each try
 
 # Apprise's log lines carry URLs, and its masking leaves the tokens in their paths. urllib3's do too.
 logging.getLogger("apprise").disabled = True
@@ -26,18 +26,18 @@ class Target:
     """One entry of a suite's `notify` list. Its URL is a secret, so messages call it by its place in the list."""
 
     def __init__(self, written: str, place: int, suite: str) -> None:
-        self._written, self._suite = written, suite
+        self.written, self._suite = written, suite
         self.name = f"notify item {place + 1}"
 
     @functools.cached_property
     def key(self) -> str:
         """What is stored to say that this target got an event. A slow hash, since the URL may hold a password."""
-        return hashlib.scrypt(self._written.encode(), salt=self._suite.encode(), n=2**14, r=8, p=1, dklen=6).hex()
+        return hashlib.scrypt(self.written.encode(), salt=self._suite.encode(), n=2**14, r=8, p=1, dklen=6).hex()
 
     def check(self) -> apprise.Apprise:
         """Raises UserError unless the URL can be used on this machine."""
         services = apprise.Apprise()
-        if not services.add(expand_variables(self._written).strip()):
+        if not services.add(expand_variables(self.written).strip()):
             raise UserError("it is not an Apprise URL. Write one such as slack://TOKEN or json://HOST/PATH.")
         if len(services) > 1:  # when one failed, the others would get the message again at each try
             raise UserError("it holds several URLs. Give each its own place in the list.")
@@ -62,7 +62,7 @@ class Target:
             services = self.check()
         except UserError as error:
             return str(error).rstrip(".")
-        for pause in _PAUSES:
+        for pause in PAUSES:
             time.sleep(pause)
             outcome = services.notify(
                 title=heading,
@@ -72,4 +72,4 @@ class Target:
             )
             if outcome.status == apprise.AppriseResultStatus.SUCCESS:
                 return None
-        return f"the service did not take it in {len(_PAUSES)} tries"
+        return f"the service did not take it in {len(PAUSES)} tries"

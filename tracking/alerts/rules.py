@@ -31,13 +31,13 @@ class Clear:
 Answer = Problem | Clear | None
 
 
-def said(result: Result, kinds: Collection[str]) -> str:
+def finding_text(result: Result, kinds: Collection[str]) -> str:
     return " ".join(finding.message for finding in result.findings if finding.kind in kinds)
 
 
 def failure(result: Result, known: Problem | None = None) -> Answer:
     """Only a check that ran and passed clears it: an unverified night leaves it open."""
-    reason = f"{result.reason} {said(result, _FINDINGS_THAT_EXPLAIN)}".strip()
+    reason = f"{result.reason} {finding_text(result, _FINDINGS_THAT_EXPLAIN)}".strip()
     # A cell that computes nothing can still show that it no longer crashes.
     if result.status in (Status.PLANNED, Status.INFEASIBLE) and known and known.kind == Status.CRASH:
         only_crashed = all(mark.startswith("crash") for mark in known.marks)
@@ -103,7 +103,7 @@ def fallback(result: Result, memory: SeriesMemory) -> Answer:
     tonight = set(result.fallbacks)
     memory.fallbacks = tonight if memory.fallbacks is None else memory.fallbacks & tonight
     if new := tonight - memory.fallbacks:
-        reason = f"Newly fell back: {listing(sorted(new))}. {said(result, [FALLBACK])}"
+        reason = f"Newly fell back: {listing(sorted(new))}. {finding_text(result, [FALLBACK])}"
         return Problem(kind=FALLBACK, reason=reason, marks=new)
     return Clear("No op falls back that did not before.")
 

@@ -6,7 +6,7 @@ import statistics
 from bitwatch.probes.result import Result
 from bitwatch.tracking.alerts.facts import changed_facts
 from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Step, Timing
-from bitwatch.tracking.alerts.rules import SLOWDOWN, Answer, Clear, said
+from bitwatch.tracking.alerts.rules import SLOWDOWN, Answer, Clear, finding_text
 from bitwatch.tracking.slowdown.detector import find_slowdown
 
 # The ratio cancels a noisy machine, and the absolute time sees a driver that slows both sides.
@@ -23,7 +23,7 @@ OVER_LIMIT = "over its limit"
 def over_limit(result: Result) -> Problem | None:
     if not result.too_slow:
         return None
-    size, reason = result.timings.get("latency_ratio", 0), said(result, [SLOWDOWN])
+    size, reason = result.timings.get("latency_ratio", 0), finding_text(result, [SLOWDOWN])
     limits = {OVER_LIMIT: WORSE_RATIO * size}
     return Problem(kind=SLOWDOWN, reason=reason, marks={OVER_LIMIT}, sizes={OVER_LIMIT: size}, limits=limits)
 
@@ -38,7 +38,7 @@ def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem 
         return _measured(problem or Problem(kind=SLOWDOWN, reason=""), memory)
     if problem:
         return problem
-    if not timed and said(result, ["timing"]):  # it was tried and failed, which says nothing of its speed
+    if not timed and finding_text(result, ["timing"]):  # it was tried and failed, which says nothing of its speed
         return None
     was_over_limit = bool(known and OVER_LIMIT in known.marks)
     if not has_limit and result.status.agrees and (not timed or was_over_limit):

@@ -6,7 +6,7 @@ import os
 import socket
 import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from urllib.parse import urlsplit
 
@@ -14,7 +14,7 @@ import requests
 from filelock import FileLock
 from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
-from mlflow.entities import Run, ViewType
+from mlflow.entities import Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.utils.search_utils import SearchUtils
 
@@ -24,6 +24,7 @@ from bitwatch.tracking.store.records import digest
 from bitwatch.tracking.store.schema import open_database, sqlite_file
 
 MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
+MAX_RUN_NAME_LENGTH = 250
 WHOLE = "attributes.status = 'FINISHED'"
 HEALTH_SECONDS = 3
 _DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
@@ -137,13 +138,25 @@ class Store:
                     return found
                 raise
 
+    @contextlib.contextmanager
+    def new_run(self, experiment: str, name: str, tags: dict[str, str], start_ms: int | None = None) -> Iterator[str]:
+        """Gives its id. It is finished, and so WHOLE, only if the block ends well."""
+        with self.failing_clearly():
+            name = storable(name, MAX_RUN_NAME_LENGTH)
+            run_id = self.client.create_run(self.experiment(experiment), start_ms, tags, name).info.run_id
+            yield run_id
+            self.client.set_terminated(run_id)
+
+    def set_tags(self, run_id: str, tags: Mapping[str, str]) -> None:
+        with self.failing_clearly():
+            self.client.log_batch(run_id, tags=[RunTag(key, storable(value)) for key, value in tags.items()])
+
     def read_file(self, run_id: str, name: str, artifacts: str | None = None) -> bytes:
         """`artifacts` is the run's artifact URI, which MLflow otherwise takes three queries to find."""
         with self.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
             if artifacts:
-                return Path(
-                    download_artifacts(f"{artifacts}/{name}", dst_path=folder, tracking_uri=self.uri)
-                ).read_bytes()
+                uri = f"{artifacts}/{name}"
+                return Path(download_artifacts(uri, dst_path=folder, tracking_uri=self.uri)).read_bytes()
             return Path(self.client.download_artifacts(run_id, name, folder)).read_bytes()
 
     def all_experiments(self) -> list[str]:

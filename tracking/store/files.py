@@ -6,7 +6,7 @@ from pathlib import Path
 from bitwatch.probes.files.local import link_or_copy, sha256_of
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.settings import cache_folder
-from bitwatch.tracking.store.client import WHOLE, Store, StoreError, storable
+from bitwatch.tracking.store.client import WHOLE, Store, StoreError
 from bitwatch.tracking.store.records import FILES_EXPERIMENT
 
 _TAG = "bitwatch.sha256"
@@ -17,14 +17,12 @@ def put_file(store: Store, path: Path) -> str:
     sha256 = sha256_of(path)
     if not _runs_with(store, sha256):
         progress(f"uploading {path.name}")
-        experiment = store.experiment(FILES_EXPERIMENT)
-        with store.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
-            run_id = store.client.create_run(
-                experiment, tags={_TAG: sha256}, run_name=storable(path.name, 200)
-            ).info.run_id
+        with (
+            tempfile.TemporaryDirectory(prefix="bitwatch-") as folder,
+            store.new_run(FILES_EXPERIMENT, path.name, {_TAG: sha256}) as run_id,
+        ):
             link_or_copy(path, Path(folder, _NAME))
             store.client.log_artifact(run_id, str(Path(folder, _NAME)))
-            store.client.set_terminated(run_id)
     return sha256
 
 

@@ -21,7 +21,7 @@ _LAYOUT = digest(*RunRecord.__annotations__)
 
 
 @dataclass
-class _Remembered:
+class _Cache:
     read_whole_at: float
     records: dict[str, RunRecord]
 
@@ -31,7 +31,7 @@ def read_history(store: Store, cache: Path) -> list[RunRecord]:
     experiments, now = store.all_experiments(), time.time()
     known = _load(cache)
     if known is None or not 0 <= now - known.read_whole_at < TRUSTED_SECONDS or not _update(store, experiments, known):
-        known = _Remembered(now, _search(store, experiments, IN_A_SERIES))
+        known = _Cache(now, _search(store, experiments, IN_A_SERIES))
     _save(cache, known)
     return once_each(known.records.values())
 
@@ -40,7 +40,7 @@ def _search(store: Store, experiments: list[str], condition: str) -> dict[str, R
     return {run.info.run_id: record_of(run) for run in store.search(experiments, condition)}
 
 
-def _update(store: Store, experiments: list[str], known: _Remembered) -> bool:
+def _update(store: Store, experiments: list[str], known: _Cache) -> bool:
     """Whether it is now whole. A run that was uploaded late, restored or purged shows in the count."""
     now = time.time()
     newest = max((each.finished_at for each in known.records.values() if each.finished_at <= now), default=0)
@@ -55,7 +55,7 @@ def _update(store: Store, experiments: list[str], known: _Remembered) -> bool:
     return store.has_exactly(len(older), experiments, f"{IN_A_SERIES} and attributes.start_time < {start_ms}")
 
 
-def _load(cache: Path) -> _Remembered | None:
+def _load(cache: Path) -> _Cache | None:
     with contextlib.suppress(OSError, ValueError, TypeError, LookupError):
         saved = from_json(cache.read_bytes())
         if saved["of"] == [_LAYOUT, store_key()]:
@@ -63,11 +63,11 @@ def _load(cache: Path) -> _Remembered | None:
                 RunRecord(**row | {"facts": saved["facts"][row["facts"]], "status": Status(row["status"])})
                 for row in saved["records"]
             ]
-            return _Remembered(float(saved["read_whole_at"]), {each.run_id: each for each in records})
+            return _Cache(float(saved["read_whole_at"]), {each.run_id: each for each in records})
     return None
 
 
-def _save(cache: Path, known: _Remembered) -> None:
+def _save(cache: Path, known: _Cache) -> None:
     """A series' facts seldom change, so each set is written once."""
     places: dict[tuple[tuple[str, str], ...], int] = {}
     rows = [

@@ -1,24 +1,32 @@
-"""Results as MLflow runs: one run a cell, in the suite's experiment."""
+"""Results as MLflow runs: one run a cell, in the suite's experiment, and one for each night's summary."""
 
 import functools
 import math
 import re
-from collections.abc import Collection, Iterable, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.entities import Metric, Param, Run
 from pydantic import ValidationError
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import Family, family_named
 from bitwatch.probes.result import FORMAT, Result, Status
 from bitwatch.probes.runtimes.settings import without_password
-from bitwatch.tracking.store.client import WHOLE, Store, StoreError, storable
-from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, MEMORY_EXPERIMENT, Night, RunRecord, digest, metrics_of
+from bitwatch.tracking.store.client import MAX_RUN_NAME_LENGTH, WHOLE, Store, StoreError, storable
+from bitwatch.tracking.store.records import (
+    ALERTS_EXPERIMENT,
+    MEMORY_EXPERIMENT,
+    NIGHTS_EXPERIMENT,
+    Night,
+    RunRecord,
+    digest,
+    metrics_of,
+)
 
 RESULT_FILE = "result.json"
-MAX_RUN_NAME_LENGTH = 250
 MAX_REPRODUCER_BYTES = 256 << 20
 _SEARCHABLE_CAUSE = ("nodes", "optimizers", "first_bad_version", "fixed_in")
 _CELL_PART = "bitwatch.cell."
@@ -27,6 +35,7 @@ _FIRST_KEPT = "bitwatch.first_kept"
 _UNJUDGED = "bitwatch.unjudged"
 _WITH_A_VERDICT = f"tags.`bitwatch.status` != '' and {WHOLE}"
 IN_A_SERIES = f"tags.`bitwatch.series` != '' and {_WITH_A_VERDICT}"
+SUMMARY_FILE, _SUMMARY_TAG = "summary.html", "bitwatch.summary_of"
 
 
 def log_result(store: Store, night: Night, result: Result, artifacts: Path, again: bool) -> None:
@@ -51,7 +60,7 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
         _log_files(store, run_id, result, artifacts)
         # The UI ticks every finished run green, so the name carries the status.
         tags = _verdict(result) | _cause(result) | {"mlflow.runName": _run_name(result.status_in_words, night, result)}
-        store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in tags.items()])
+        store.set_tags(run_id, tags)
         store.client.set_terminated(run_id, "FINISHED", when)
 
 
@@ -59,7 +68,7 @@ def log_cause(store: Store, result: Result) -> None:
     """Add a cause to the run of a result that is already stored."""
     if run_id := result.run_id:
         with store.failing_clearly():
-            store.client.log_batch(run_id, tags=[RunTag(key, value) for key, value in _cause(result).items()])
+            store.set_tags(run_id, _cause(result))
             _log_files(store, run_id, result, None)
 
 
@@ -79,7 +88,7 @@ def _cause(result: Result) -> dict[str, str]:
     for key in _SEARCHABLE_CAUSE:
         value = result.cause.get(key) or ""
         tags[f"bitwatch.cause.{key}"] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
-    return {key: storable(value) for key, value in tags.items() if value}
+    return {key: value for key, value in tags.items() if value}
 
 
 def _run_name(state: str, night: Night, result: Result) -> str:
@@ -104,7 +113,7 @@ def _identity(night: Night, result: Result) -> dict[str, str]:
 
 
 def _verdict(result: Result) -> dict[str, str]:
-    tags = {"bitwatch.status": result.status.value, "bitwatch.reason": storable(result.reason)}
+    tags = {"bitwatch.status": result.status.value, "bitwatch.reason": result.reason}
     if result.kept_files and not result.status.fails:
         tags[_FIRST_KEPT] = "true"
     if result.too_slow is not None:
@@ -233,3 +242,17 @@ def _installed_family(name: str) -> Family[Any] | None:
         return family_named(name)
     except Exception:  # its runs must open even after it has been removed, or no longer imports
         return None
+
+
+def log_night_page(store: Store, night: Night, results: Sequence[Result], page: str) -> None:
+    """A run with one HTML artifact, apart from the runs that are cells. A night gathered again replaces its page."""
+    experiment, when = store.experiment(NIGHTS_EXPERIMENT), int(1000 * night.started_at)
+    earlier = store.search([experiment], f"tags.`{_SUMMARY_TAG}` = '{night.id}'", most=1)
+    tags = {_SUMMARY_TAG: night.id, "bitwatch.format": str(FORMAT)}
+    name = storable(f"{night.suite} / {night.label}", MAX_RUN_NAME_LENGTH)
+    counts = Counter(result.status.value for result in results)
+    with store.failing_clearly():
+        run_id = (earlier[0] if earlier else store.client.create_run(experiment, when, tags, name)).info.run_id
+        store.client.log_batch(run_id, [Metric(f"cells.{status}", count, when, 0) for status, count in counts.items()])
+        store.client.log_text(run_id, page, SUMMARY_FILE)
+        store.client.set_terminated(run_id)

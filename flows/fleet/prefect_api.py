@@ -1,15 +1,21 @@
-"""Work pools, the names of what is deployed to them, and leases."""
+"""What a fleet keeps in Prefect besides its flows: work pools, leases, secrets and logs."""
 
 import contextlib
+import logging
 import re
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 
+from prefect import get_run_logger
+from prefect.blocks.system import Secret
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists, PrefectHTTPStatusError
 from prefect.workers.process import ProcessWorker
 
+from bitwatch.flows.suite import Suite
+from bitwatch.probes.runtimes.progress import LOGGER
 from bitwatch.tracking.store.records import digest
 
 NIGHTS = "bitwatch-nights"
@@ -45,3 +51,39 @@ def lease(kind: str, name: str, seconds: float | None = None) -> Iterator[None]:
         limit, timeout_seconds=seconds, lease_duration=LEASE_SECONDS, strict=True, raise_on_lease_renewal_failure=False
     ):
         yield
+
+
+def save_alert_urls(suite: Suite) -> None:
+    """Prefect encrypts them, as it does no flow parameter, nor MLflow a file. A ${VARIABLE} is left for the worker."""
+    urls = suite.alerts.model_dump(include={"notify", "heartbeat"})
+    Secret(value=urls).save(_secret_name(suite), overwrite=True, _sync=True)  # type: ignore[call-arg]
+
+
+def with_alert_urls(suite: Suite) -> Suite:
+    urls = Secret.load(_secret_name(suite), _sync=True).get()  # type: ignore[call-arg,union-attr]
+    return replace(suite, alerts=suite.alerts.model_copy(update=urls))
+
+
+def _secret_name(suite: Suite) -> str:
+    return f"bitwatch-alerts-{digest(suite.name)}"
+
+
+class _ToRun(logging.Handler):
+    def __init__(self) -> None:
+        super().__init__()
+        self._log = get_run_logger()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._log.info("%s", record.getMessage())
+
+
+@contextlib.contextmanager
+def progress_in_run_log() -> Iterator[None]:
+    """In the log of the flow run that is under way."""
+    before = LOGGER.handlers, LOGGER.propagate
+    LOGGER.handlers, LOGGER.propagate = [_ToRun()], False
+    LOGGER.setLevel(logging.INFO)
+    try:
+        yield
+    finally:
+        LOGGER.handlers, LOGGER.propagate = before

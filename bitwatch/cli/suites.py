@@ -1,0 +1,96 @@
+"""The commands that write, check and run a suite on this machine."""
+
+import dataclasses
+import shlex
+import shutil
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from bitwatch.cli.options import Json
+from bitwatch.cli.terminal import print_json, printable, working
+
+
+def init(path: Annotated[Path, typer.Argument()] = Path("bitwatch.toml")) -> None:
+    """Write a commented suite file to start from."""
+    from bitwatch import init_suite
+
+    print(f"Wrote {init_suite(path)}. Name your model in it, then: bitwatch run {shlex.quote(str(path))}")
+
+
+def run(
+    suite: Path,
+    only: Annotated[list[str] | None, typer.Option(metavar="PROBE", help="Run only this probe. Repeatable.")] = None,
+    prefect: Annotated[bool, typer.Option("--prefect", help="Run as a Prefect flow, one task a job.")] = False,
+    night: Annotated[str | None, typer.Option(metavar="LABEL", help="Name this night. Default: the time.")] = None,
+    no_alerts: Annotated[bool, typer.Option("--no-alerts", help="Keep the runs out of every series.")] = False,
+    junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results as JUnit XML.")] = None,
+    markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")] = None,
+    as_json: Json = False,
+) -> None:
+    """Run a suite file, log it to MLflow and alert on what is new."""
+    from bitwatch import run_suite
+    from bitwatch.cli.tables import finish
+
+    with working():
+        outcome = run_suite(
+            suite, only=only or [], prefect=prefect, night=night, alerts=not no_alerts, junit=junit, markdown=markdown
+        )
+    finish(outcome, as_json)
+
+
+def doctor(
+    suite: Annotated[
+        Path | None, typer.Argument(help="Also check its files, runtimes, pools and alert targets.")
+    ] = None,
+    send_test: Annotated[bool, typer.Option("--send-test", help="Send each alert target a message.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Check hardware, runtimes, servers and alert targets. Exits 3 if any has a problem."""
+    from bitwatch import diagnose
+    from bitwatch.probes.result import FORMAT
+
+    with working():
+        checks = diagnose(suite, send_test=send_test)
+    status = 0 if all(check.ok for check in checks) else 3
+    if as_json:
+        print_json({"format": FORMAT, "checks": [dataclasses.asdict(check) for check in checks], "exit_code": status})
+    else:
+        for check in checks:
+            print(printable(f"{'ok' if check.ok else 'PROBLEM':8}{check.subject}: {check.message}"))
+    raise typer.Exit(status)
+
+
+def demo(as_json: Json = False) -> None:
+    """Watch two nights in which a newer ONNX Runtime breaks a model."""
+    from bitwatch import run_demo
+    from bitwatch.cli.tables import print_outcome
+
+    with working():
+        shown = run_demo()
+    status = 0 if shown.showed_the_fault else 3
+    if as_json:
+        last = shown.nights[-1].model_dump(mode="json")
+        print_json(last | shown.model_dump(mode="json") | {"exit_code": status})
+    else:
+        for night in shown.nights:
+            print(f"\n== {night.night} ==")
+            print_outcome(night)
+        for note in (*shown.notes, *(warning for night in shown.nights for warning in night.warnings)):
+            print(note)
+        print(f"Suite:     {shown.suite}\nReport:    {shown.report}\nMLflow UI: {shown.ui}")
+        print(f"           (start it with `{_program()} ui`)")
+    if status:
+        typer.echo(
+            "error: the demo did not go as it should, with one explained alert on the second night. See above.",
+            err=True,
+        )
+    raise typer.Exit(status)
+
+
+def _program() -> str:
+    """As the user can type it: under make, the virtual environment is not on PATH."""
+    program = Path(sys.argv[0])
+    return shlex.quote(sys.argv[0]) if program.name == "bitwatch" and not shutil.which("bitwatch") else "bitwatch"
