@@ -25,6 +25,7 @@ class RunSide(BaseModel):
     run_id: str
     link: str
     suite: str
+    family: str
     night: str
     name: str
     status: Status
@@ -110,6 +111,7 @@ def _runs_named(store: Store, written: str, suite: str | None) -> tuple[str, lis
 def _side(store: Store, record: RunRecord, warnings: list[str]) -> RunSide:
     side = RunSide(
         **{key: getattr(record, key) for key in ("run_id", "suite", "night", "status", "reason", "facts", "metrics")},
+        family=record.family,
         link=link_to(record),
         name=cell_name(record),
         state=state_of(record),
@@ -127,7 +129,8 @@ def _pair(a: RunSide | None, b: RunSide | None) -> RunPair:
     if a and b:
         # A cell that could not run knows few facts, which is no change in them.
         known = a.facts.keys() & b.facts.keys() if Status.UNVERIFIED in (a.status, b.status) else a.facts | b.facts
-        pair.changes = changed_facts(*({key: side.facts[key] for key in side.facts if key in known} for side in (a, b)))
+        old, new = ({key: side.facts[key] for key in side.facts if key in known} for side in (a, b))
+        pair.changes = changed_facts(old, new, b.family)
         pair.same_outputs = a.fingerprint == b.fingerprint if a.fingerprint and b.fingerprint else None
     return pair
 

@@ -52,7 +52,7 @@ class Timeline:
         """A night that could not run knows few facts, which is no change in them."""
         ran = [record for record in self._records if record.status != "unverified"]
         pairs = ((old, new) for old, new in itertools.pairwise(ran) if old.facts != new.facts)
-        return [(new, changed_facts(old.facts, new.facts)) for old, new in pairs]
+        return [(new, changed_facts(old.facts, new.facts, new.family)) for old, new in pairs]
 
     def statuses(self) -> Figure:
         nights, runs = self._nights[-STRIP_NIGHTS:], self.series.by_night

@@ -138,6 +138,10 @@ class Family(abc.ABC, Generic[Spec]):
     spec: type[Spec]
     details_type: type[Details] = Details
     cause_type: type[Cause] = Cause
+    failure_findings: tuple[str, ...] = ()
+    """The kinds of its own findings that an alert on a failure repeats."""
+    release_facts: tuple[str, ...] = ()
+    """Facts of a side, less `baseline_` or `candidate_`, that change with its `version`, and so are no further news."""
 
     @abc.abstractmethod
     def jobs(self, spec: Spec, folder: Path) -> list[Job[Spec]]:

@@ -131,7 +131,7 @@ class Record(BaseModel):
 
 
 class FailureDetails(BaseModel):
-    side: str
+    side: str = ""
     signal: str | None = None
     stderr_tail: str = ""
     how: str

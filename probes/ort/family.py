@@ -22,6 +22,9 @@ from bitwatch.probes.result import Result, Summary
 
 class OrtFamily(Family[OrtSpec]):
     spec, details_type, cause_type = OrtSpec, OrtDetails, OrtCause
+    spec = OrtSpec
+    failure_findings = ("parts_verdict",)
+    release_facts = ("build_info", "available_providers")
 
     def jobs(self, spec: OrtSpec, folder: Path) -> list[Job[OrtSpec]]:
         # Ranges get jobs of their own: listing them needs the package index, which the other cells may do without.

@@ -36,3 +36,14 @@ def test_a_cells_parts_are_stored_or_else_asked_of_its_family(monkeypatch, tmp_p
         del row["cell_parts"], row["speed_unverified"]
     cache.write_text(json.dumps(earlier))
     assert read_history(store, cache) == records
+
+
+def test_any_familys_cause_can_be_searched_by_its_plain_fields():
+    cause = {"summary": ["Here."], "key": "k", "layers": ["a", "b"], "line": 7, "rows": [{"x": 1}], "none": None}
+    [result] = stored_night("n", [cell(status="mismatch", family="removed", cause=cause | {"odd/../": "x"})]).results
+    tags = Store().client.get_run(result.run_id).data.tags
+    assert {key: value for key, value in tags.items() if key.startswith("bitwatch.cause")} == {
+        "bitwatch.cause": "Here.",
+        "bitwatch.cause.layers": "a, b",
+        "bitwatch.cause.line": "7",
+    }

@@ -225,7 +225,7 @@ def _event(
         night=night.label,
         reason=one_line(reason, 1200),
         since=since and since.night,
-        changes=changed_facts(before, result.facts),
+        changes=changed_facts(before, result.facts, result.family),
         run_id=result.run_id,
         result_id=result.id,
     )

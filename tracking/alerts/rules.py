@@ -7,10 +7,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from bitwatch.probes.errors import listing
-from bitwatch.probes.result import Comparison, Result, Status
+from bitwatch.probes.result import Comparison, Details, Result, Status
 from bitwatch.tracking.alerts.facts import changed_facts
 from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory
-from bitwatch.tracking.store.records import digest
+from bitwatch.tracking.store.records import digest, installed_family
 
 FAILURE, UNVERIFIED, SLOWDOWN = "failure", "unverified", "slowdown"
 NOW_CLOSE, OUTPUTS_CHANGED, FALLBACK, INFEASIBLE = "now_close", "outputs_changed", "fallback", "infeasible"
@@ -18,7 +18,7 @@ NOW_CLOSE, OUTPUTS_CHANGED, FALLBACK, INFEASIBLE = "now_close", "outputs_changed
 NIGHTS_NEVER_VERIFIED = 3
 WORSE_BY = 2
 LEAST_OVERALL_ERROR = 1e-4
-_FINDINGS_THAT_EXPLAIN = ("parts_verdict", "all_zero", "all_nan", "nonfinite")
+_FINDINGS_THAT_EXPLAIN = ("all_zero", "all_nan", "nonfinite")
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,9 @@ def finding_text(result: Result, kinds: Collection[str]) -> str:
 
 def failure(result: Result, known: Problem | None = None) -> Answer:
     """Only a check that ran and passed clears it: an unverified night leaves it open."""
-    reason = f"{result.reason} {finding_text(result, _FINDINGS_THAT_EXPLAIN)}".strip()
+    family = installed_family(result.family)
+    kinds = _FINDINGS_THAT_EXPLAIN + (family.failure_findings if family else ())
+    reason = f"{result.reason} {finding_text(result, kinds)}".strip()
     # A cell that computes nothing can still show that it no longer crashes.
     if result.status in (Status.PLANNED, Status.INFEASIBLE) and known and known.kind == Status.CRASH:
         only_crashed = all(mark.startswith("crash") for mark in known.marks)
@@ -52,8 +54,8 @@ def failure(result: Result, known: Problem | None = None) -> Answer:
         if (each.shape, each.dtype) != (each.candidate_shape, each.candidate_dtype)
     }
     if result.status is Status.CRASH:
-        how = result.details.get("failure")
-        marks.add(f"crash: {how.get('how') if isinstance(how, dict) else None}")
+        crash = Details.read(result.details).failure
+        marks.add(f"crash: {crash.how if crash else None}")
     sizes = {f"{each.label}: {name}": size for each in wrong for name, size in _sizes(each).items()}
     limits = {name: min(WORSE_BY * size, sys.float_info.max) for name, size in sizes.items()}
     return Problem(kind=result.status.value, reason=reason, marks=marks, sizes=sizes, limits=limits)
@@ -127,11 +129,8 @@ def outputs_changed(result: Result, memory: HardwareMemory, night: str) -> Answe
     memory.latest_outputs = result.fingerprints
     changed = [role for role, value in result.fingerprints.items() if memory.outputs.get(role, value) != value]
     # A candidate that was changed on purpose has just been checked against a baseline that stayed put.
-    if (
-        reference
-        and changed == ["candidate"]
-        and any(change.startswith("candidate") for change in changed_facts(reference.facts, facts))
-    ):
+    changes = changed_facts(reference.facts, facts, result.family) if reference else []
+    if changed == ["candidate"] and any(change.startswith("candidate") for change in changes):
         changed = []
     if reference and inputs == memory.inputs and changed:
         whose = "Both sides' outputs" if len(changed) > 1 else f"The {changed[0]}'s outputs"

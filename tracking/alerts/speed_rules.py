@@ -57,7 +57,7 @@ def accept_speed(memory: HardwareMemory) -> None:
 
 
 def _remember(result: Result, memory: HardwareMemory, night: str) -> None:
-    changes = changed_facts(memory.timed_facts, result.facts) if memory.timed_facts else []
+    changes = changed_facts(memory.timed_facts, result.facts, result.family) if memory.timed_facts else []
     figures = {figure: result.timings[figure] for figure in FIGURES if figure in result.timings}
     if memory.timings and memory.timings[-1].figures.keys() != figures.keys():  # the probe is of another family now
         _drop_before(memory, memory.dropped + len(memory.timings))

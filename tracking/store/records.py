@@ -8,9 +8,11 @@ import time
 import uuid
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from typing import Any
 
 from pydantic import BaseModel, Field
 
+from bitwatch.probes.family import Family, family_named
 from bitwatch.probes.result import Result, Status
 
 ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT = "bitwatch-alerts", "bitwatch-files", "bitwatch-memory"
@@ -21,6 +23,14 @@ NIGHTS_EXPERIMENT = "bitwatch-nights"
 def digest(*names: str) -> str:
     """MLflow's search cannot escape quotes, so whatever users name is looked up by a hash."""
     return hashlib.sha256(json.dumps(names).encode()).hexdigest()[:16]
+
+
+@functools.cache  # finding a family takes milliseconds, and a report reads thousands of runs
+def installed_family(name: str) -> Family[Any] | None:
+    try:
+        return family_named(name)
+    except Exception:  # its runs must open even after it has been removed, or no longer imports
+        return None
 
 
 def series_page(series: str) -> str:

@@ -1,19 +1,16 @@
 """Results as MLflow runs: one run a cell, in the suite's experiment, and one for each night's summary."""
 
-import functools
 import math
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 from mlflow.entities import Metric, Param, Run
 from pydantic import ValidationError
 
 from bitwatch.probes.errors import one_line
-from bitwatch.probes.family import Family, family_named
-from bitwatch.probes.result import FORMAT, Result, Status
+from bitwatch.probes.result import FORMAT, Cause, Result, Status
 from bitwatch.probes.runtimes.settings import without_password
 from bitwatch.tracking.store.client import MAX_RUN_NAME_LENGTH, WHOLE, Store, StoreError, storable
 from bitwatch.tracking.store.records import (
@@ -23,12 +20,12 @@ from bitwatch.tracking.store.records import (
     Night,
     RunRecord,
     digest,
+    installed_family,
     metrics_of,
 )
 
 RESULT_FILE = "result.json"
 MAX_REPRODUCER_BYTES = 256 << 20
-_SEARCHABLE_CAUSE = ("nodes", "optimizers", "first_bad_version", "fixed_in")
 _CELL_PART = "bitwatch.cell."
 _KEY = re.compile(r"\w{1,100}", re.ASCII)  # MLflow refuses a whole run over one odd key
 _FIRST_KEPT = "bitwatch.first_kept"
@@ -72,22 +69,38 @@ def log_cause(store: Store, result: Result) -> None:
             _log_files(store, run_id, result, None)
 
 
+def log_night_page(store: Store, night: Night, results: Sequence[Result], page: str) -> None:
+    """A run with one HTML artifact, apart from the runs that are cells. A night gathered again replaces its page."""
+    experiment, when = store.experiment(NIGHTS_EXPERIMENT), int(1000 * night.started_at)
+    earlier = store.search([experiment], f"tags.`{_SUMMARY_TAG}` = '{night.id}'", most=1)
+    tags = {_SUMMARY_TAG: night.id, "bitwatch.format": str(FORMAT)}
+    name = storable(f"{night.suite} / {night.label}", MAX_RUN_NAME_LENGTH)
+    counts = Counter(result.status.value for result in results)
+    with store.failing_clearly():
+        run_id = (earlier[0] if earlier else store.client.create_run(experiment, when, tags, name)).info.run_id
+        store.client.log_batch(run_id, [Metric(f"cells.{status}", count, when, 0) for status, count in counts.items()])
+        store.client.log_text(run_id, page, SUMMARY_FILE)
+        store.client.set_terminated(run_id)
+
+
 def _log_files(store: Store, run_id: str, result: Result, artifacts: Path | None) -> None:
     store.client.log_text(run_id, result.model_dump_json(indent=1), RESULT_FILE)
     if artifacts and any(artifacts.glob("*")):
         store.client.log_artifacts(run_id, str(artifacts))
-    if isinstance(folder := result.cause.get("reproducer"), str):
+    if folder := Cause.read(result.cause).reproducer:
         files = list(Path(folder).glob("*"))
         if files and sum(file.stat().st_size for file in files) <= MAX_REPRODUCER_BYTES:
             store.client.log_artifacts(run_id, folder, "reproducer")
 
 
 def _cause(result: Result) -> dict[str, str]:
-    """The sentences, and apart from them whatever users may want to search by."""
+    """The sentences, and to search by, each of the family's own fields that is a text, a number or a list of them."""
     tags = {"bitwatch.cause": "\n".join(result.cause_in_words)}
-    for key in _SEARCHABLE_CAUSE:
-        value = result.cause.get(key) or ""
-        tags[f"bitwatch.cause.{key}"] = ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+    for key, value in result.cause.items():
+        items = value if isinstance(value, list) else [value]
+        is_plain = all(isinstance(item, str | int | float) for item in items)
+        if is_plain and key not in Cause.model_fields and _KEY.fullmatch(key):
+            tags[f"bitwatch.cause.{key}"] = ", ".join(map(str, items))
     return {key: value for key, value in tags.items() if value}
 
 
@@ -232,27 +245,5 @@ def record_of(run: Run) -> RunRecord:
 
 
 def _parts_of_stored(family: str, cell: str, facts: Mapping[str, str]) -> dict[str, str]:
-    installed = _installed_family(family)
+    installed = installed_family(family)
     return installed.parts_of_stored(cell, facts) if installed else {}
-
-
-@functools.cache  # finding a family takes milliseconds, and a report reads thousands of runs
-def _installed_family(name: str) -> Family[Any] | None:
-    try:
-        return family_named(name)
-    except Exception:  # its runs must open even after it has been removed, or no longer imports
-        return None
-
-
-def log_night_page(store: Store, night: Night, results: Sequence[Result], page: str) -> None:
-    """A run with one HTML artifact, apart from the runs that are cells. A night gathered again replaces its page."""
-    experiment, when = store.experiment(NIGHTS_EXPERIMENT), int(1000 * night.started_at)
-    earlier = store.search([experiment], f"tags.`{_SUMMARY_TAG}` = '{night.id}'", most=1)
-    tags = {_SUMMARY_TAG: night.id, "bitwatch.format": str(FORMAT)}
-    name = storable(f"{night.suite} / {night.label}", MAX_RUN_NAME_LENGTH)
-    counts = Counter(result.status.value for result in results)
-    with store.failing_clearly():
-        run_id = (earlier[0] if earlier else store.client.create_run(experiment, when, tags, name)).info.run_id
-        store.client.log_batch(run_id, [Metric(f"cells.{status}", count, when, 0) for status, count in counts.items()])
-        store.client.log_text(run_id, page, SUMMARY_FILE)
-        store.client.set_terminated(run_id)
