@@ -66,8 +66,10 @@ def write_markdown(outcome: Outcome, suite: str, path: Path) -> None:
 
 
 def _headline(result: Result) -> str:
-    slow = [finding.message for finding in result.findings if finding.kind == "slowdown"]
-    return slow[0] if slow and not result.status.fails else result.reason
+    """Where the numbers agree, their reason would read as a pass."""
+    kinds = ("slowdown", "timing") if result.speed_unverified else ("slowdown",)
+    on_speed = [finding.message for finding in result.findings if finding.kind in kinds]
+    return on_speed[0] if on_speed and not result.status.fails else result.reason
 
 
 def _particulars(result: Result) -> list[str]:

@@ -18,10 +18,9 @@ from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Job, Name, ProbeSpec, check_name, family_named
 from bitwatch.probes.files.local import read_text
 from bitwatch.probes.keys import Strict, parse
-from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, Night
+from bitwatch.tracking.store.records import OWN_EXPERIMENTS, Night
 
 DEFAULT_SUITE = "bitwatch.toml"
-_OWN_EXPERIMENTS = (ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, "Default")
 _CRON_WORDS = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
 
 
@@ -132,7 +131,8 @@ def suite_from(whole: dict[str, Any], path: Path) -> Suite:
         probe = _probe(table, f"{path}, probe {named}")
         if probes.setdefault(probe.name, probe) is not probe:
             raise UserError(f"{path}: two probes are named {named}. Give each its own name.")
-    if (name := file.name or path.stem) in _OWN_EXPERIMENTS:
+    name = file.name or path.stem
+    if name in (*OWN_EXPERIMENTS, "Default"):
         raise UserError(
             f'{path}: the name "{name}" is that of an MLflow experiment with another use. Set another name.'
         )

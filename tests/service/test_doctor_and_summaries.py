@@ -5,10 +5,13 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bitwatch import diagnose
+from bitwatch import Outcome, diagnose
+from bitwatch.flows.pull_requests import write_junit, write_markdown
 from bitwatch.flows.suite import load_suite
+from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.server import free_port
 
+from page_support import cell
 from support import BAD, GOOD, RECENT, cli, probe_table, strict_json, write_suite
 
 pytestmark = pytest.mark.slow
@@ -41,6 +44,17 @@ def test_junit_and_markdown_show_an_unverified_cell_as_no_pass_and_keep_names_as
         2,
         "",
     )
+
+
+def test_junit_and_markdown_show_an_undecided_speed_as_no_pass():
+    finding = Finding(kind="timing", message="It stayed inconclusive.")
+    outcome = Outcome(results=[cell(speed_unverified=True, findings=[finding])])
+    write_junit(outcome, "s", Path("junit.xml"))
+    write_markdown(outcome, "s", Path("summary.md"))
+    [error] = ElementTree.parse("junit.xml").findall("*/testcase/error")
+    assert error.get("message") == "identical, speed unverified: It stayed inconclusive."
+    text = Path("summary.md").read_text()
+    assert "s not fully checked" in text and "**identical, speed unverified** | not timed | It stayed" in text
 
 
 def test_a_healthy_machine_passes_and_nothing_is_sent_or_stored(receiver, home):

@@ -112,6 +112,45 @@ def test_a_series_that_stops_being_verified_alerts_and_keeps_its_other_alert_ope
     assert Series().replay(*["unverified"] * 4) == ["", "", "unverified opened", ""]
 
 
+def undecided(status="identical", why="1.1 times: 9 pairs left it inconclusive.", ms=1, **fields):
+    findings = [Finding(kind="timing", message=why)]
+    return result(status, ms=ms, speed_unverified=True, findings=findings, facts={"max_slowdown": "1.2"}, **fields)
+
+
+def decided():
+    return result(ms=1, too_slow=False, facts={"max_slowdown": "1.2"})
+
+
+def test_a_limit_on_speed_that_was_not_decided_alerts_as_unverified_does():
+    series = Series()
+    said = series.replay(decided(), undecided(), undecided(why="About the same: inconclusive."))
+    assert (said, series.exit_code) == (["", "unverified opened", ""], 3)
+    assert "speed was not verified. 1.1 times" in series.history[0].reason
+    assert series.replay(undecided(why="Timing failed.", ms=None), "crash", decided()) == [
+        "unverified worsened",
+        "crash opened",
+        "crash resolved, unverified resolved",
+    ]
+    assert Series().replay(*(undecided() for _ in range(4)), "identical") == [
+        *["", ""],
+        "unverified opened",
+        "",
+        "unverified retired",
+    ]
+
+
+@pytest.mark.parametrize("decision", ["accepted", "muted"])
+def test_an_accepted_mismatch_does_not_excuse_an_undecided_speed_which_has_its_own_decision(decision):
+    series = Series()
+    series.replay(decided(), result("mismatch", 0.1, ms=1, too_slow=False))
+    series.decide("accepted")
+    assert (series.night(undecided("mismatch", error=0.1)), series.exit_code) == ("unverified opened", 3)
+    series.decide(decision, until=datetime.now(UTC) + timedelta(days=1))
+    assert (series.night(undecided("mismatch", error=0.1)), series.exit_code) == ("", 0)
+    assert series.night(result("unverified")) == "unverified worsened"
+    assert series.exit_code == (3 if decision == "accepted" else 0)
+
+
 def test_a_job_that_cannot_list_its_parts_alerts_for_them():
     series = Series()
     series.night(result(cell="part/c"))

@@ -46,6 +46,10 @@ WHOLE = PROBE + 'candidates = ["latest"]\n'
         (WHOLE.replace("m.onnx", "C:\\Users\\m.onnx"), "Write a Windows path"),
         (WHOLE + WHOLE, 'two probes are named "encoder"'),
         ('name = "x"', "has no probe"),
+        *(
+            (f'name = "bitwatch-{use}"\n{WHOLE}', "experiment with another use")
+            for use in ("alerts", "files", "memory", "nights", "one-off")
+        ),
         ('schedule = "nightly"\n' + WHOLE, "cron line"),
         ("name = nightly", "line 1"),
         ("x = " + "[" * 5000, "nests"),

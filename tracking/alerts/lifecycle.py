@@ -94,7 +94,7 @@ class Judge:
             self._apply_acceptances(series, memory)
         problems = {
             FAILURE: rules.failure(result),
-            UNVERIFIED: rules.not_verified(result) if result.status is Status.UNVERIFIED else None,
+            UNVERIFIED: rules.not_verified(result),
             f"{SLOWDOWN}:{hardware_of(result.facts)}": speed_rules.over_limit(result),
         }
         for topic, problem in problems.items():

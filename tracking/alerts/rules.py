@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Comparison, Details, Result, Status
 from bitwatch.tracking.alerts.facts import changed_facts
-from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory
+from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory, TopicMemory
 from bitwatch.tracking.store.records import digest, installed_family
 
 FAILURE, UNVERIFIED, SLOWDOWN = "failure", "unverified", "slowdown"
@@ -18,6 +18,7 @@ NOW_CLOSE, OUTPUTS_CHANGED, FALLBACK, INFEASIBLE = "now_close", "outputs_changed
 NIGHTS_NEVER_VERIFIED = 3
 WORSE_BY = 2
 LEAST_OVERALL_ERROR = 1e-4
+_SPEED = "speed: "  # starts the mark of a series whose numbers are verified, and whose speed is not
 _FINDINGS_THAT_EXPLAIN = ("all_zero", "all_nan", "nonfinite")
 
 
@@ -72,19 +73,33 @@ def _sizes(comparison: Comparison) -> dict[str, float]:
     }
 
 
-def not_verified(result: Result) -> Problem:
+def not_verified(result: Result) -> Problem | None:
     """Its mark is the gist of its reason, so that accepting one obstacle does not excuse another."""
-    gist = re.sub(r'\S*/\S*|"[^"]*"|\S*\d\S*', "", result.reason)[:80]
-    return Problem(kind=UNVERIFIED, reason=result.reason, marks={gist})
+    if result.status is Status.UNVERIFIED:
+        return Problem(kind=UNVERIFIED, reason=result.reason, marks={_gist(result.reason)})
+    if result.speed_unverified:
+        why = finding_text(result, ["timing"])
+        # The words for a timing that could not tell change with its figures.
+        gist = "inconclusive" if "latency_ratio" in result.timings else _gist(why)
+        return Problem(kind=UNVERIFIED, reason=f"Its speed was not verified. {why}".strip(), marks={_SPEED + gist})
+    return None
+
+
+def _gist(reason: str) -> str:
+    return re.sub(r'\S*/\S*|"[^"]*"|\S*\d\S*', "", reason)[:80]
 
 
 def unverified(result: Result, memory: SeriesMemory, was_verified: bool) -> Answer:
-    memory.unverified_nights = memory.unverified_nights + 1 if result.status is Status.UNVERIFIED else 0
-    if not memory.unverified_nights:
-        return Clear(f"It is verified again, as {result.status}.")
-    if was_verified or memory.unverified_nights >= NIGHTS_NEVER_VERIFIED:
-        return not_verified(result)
-    return None
+    """`was_verified` is of its numbers."""
+    problem, state = not_verified(result), memory.topics.get(UNVERIFIED, TopicMemory())
+    memory.unverified_nights = memory.unverified_nights + 1 if problem else 0
+    if problem:
+        is_news = was_verified if result.status is Status.UNVERIFIED else state.last_good is not None
+        return problem if is_news or memory.unverified_nights >= NIGHTS_NEVER_VERIFIED else None
+    if result.too_slow is None and state.latest and any(mark.startswith(_SPEED) for mark in state.latest.marks):
+        # A crash says nothing of its speed.
+        return None if result.status is Status.CRASH else Clear("It no longer has a max_slowdown.", moot=True)
+    return Clear(f"It is verified again, as {result.status}.")
 
 
 def now_close(result: Result, memory: SeriesMemory) -> Answer:

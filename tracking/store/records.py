@@ -15,8 +15,8 @@ from pydantic import BaseModel, Field
 from bitwatch.probes.family import Family, family_named
 from bitwatch.probes.result import Result, Status
 
-ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT = "bitwatch-alerts", "bitwatch-files", "bitwatch-memory"
-NIGHTS_EXPERIMENT = "bitwatch-nights"
+OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory", "bitwatch-nights", "bitwatch-one-off")
+ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, NIGHTS_EXPERIMENT, ONE_OFF_EXPERIMENT = OWN_EXPERIMENTS
 
 
 @functools.lru_cache(1024)
