@@ -51,7 +51,7 @@ def test_one_message_when_it_breaks_and_one_when_it_recovers(receiver, monkeypat
     assert not [file for file in home.rglob("*") if file.is_file() and b"s3cr3t" in file.read_bytes()]
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_a_target_that_missed_a_message_gets_it_later_and_the_other_does_not(receiver):
     suite = write_suite(probe_table(candidates=[BAD]), notify=[receiver.url("up"), receiver.url("t0ken")])
     receiver.failing.add("t0ken")
@@ -94,7 +94,7 @@ def test_names_stay_text_in_queries_and_messages(receiver):
     assert "<!channel>" not in message["message"]
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_accept_and_mute_record_who_and_why_and_stop_failing_the_exit_code(receiver):
     def night(scale, **options):
         for name in ("a", "b"):

@@ -43,7 +43,6 @@ def test_the_cause_reaches_the_alert_and_the_run_and_is_not_sought_again(receive
     assert [alert.cause for alert in list_alerts()] == [bad.cause["summary"]]
 
 
-@pytest.mark.full
 def test_a_sweep_with_one_cause_is_one_entry_and_a_new_cause_worsens_an_alert(receiver):
     # The Pad is lost from 1.20.0 to 1.31.1. The other fault, which is larger, lasts from 1.21.0 to 1.24.4.
     text = """g (float[1,2,8,8] x) => (float[1,2,8,8] y) <int64[8] pads = {0,0,1,1,0,0,1,1}, float k = {0.1}> {

@@ -6,7 +6,7 @@ import pytest
 from bitwatch import UserError, init_suite, run_suite
 from bitwatch.flows.suite import load_suite
 
-from support import BAD, CASES, GOOD, ROOT, cli, daily, probe_table, write_suite
+from support import BAD, CASES, GOOD, ROOT, cli, probe_table, write_suite
 
 PROBE = '[[probe]]\nname = "encoder"\nfamily = "ort"\nmodel = "m.onnx"\nbaseline = "1.20.1"\n'
 WHOLE = PROBE + 'candidates = ["latest"]\n'
@@ -78,7 +78,7 @@ def test_only_names_a_probe():
         run_suite(write_suite(probe_table()), only=["pads"])
 
 
-@pytest.mark.parametrize("encoding", daily(["utf-8-sig", "utf-16"], "utf-16"))
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_suite_saved_on_windows_in_a_folder_with_accents(encoding, monkeypatch):
     shutil.copytree(CASES / "pad_maxpool", "mes essais/modèles à moi")
     monkeypatch.setenv("BITWATCH_HOME", "dépôt 100% #1?")

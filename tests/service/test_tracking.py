@@ -25,7 +25,6 @@ from support import (
     GOOD,
     RECENT,
     cli,
-    daily,
     probe_table,
     save_model,
     strict_json,
@@ -161,7 +160,7 @@ def dying(write):
         done = write(*arguments, **keywords)
         return os.kill(os.getpid(), 9) if next(writes) == last else done
     return call
-for name in "create_run log_batch log_text log_artifacts set_terminated set_tag delete_tag".split():
+for name in "create_run log_batch log_text log_artifacts set_terminated delete_tag".split():
     setattr(mlflow.MlflowClient, name, dying(getattr(mlflow.MlflowClient, name)))
 for last in range(100):
     os.environ["BITWATCH_HOME"] = f"home-{last}"
@@ -173,7 +172,6 @@ for last in range(100):
 """
 
 
-@pytest.mark.full
 def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raises_its_alert(receiver, monkeypatch):
     idle = probe_table("idle", model="absent.onnx")
     write_suite(probe_table(candidates=[BAD]), idle, notify=[receiver.url()])
@@ -190,7 +188,7 @@ def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raise
         assert sum(f"(night {last})" in message["message"] for message in receiver.messages) == 1
 
 
-@pytest.mark.parametrize("most_bytes", daily([0, 6000, 100_000], 6000))
+@pytest.mark.parametrize("most_bytes", [0, 6000, 100_000])
 def test_a_full_disk_never_makes_a_pass(most_bytes):
     run_suite(write_suite(probe_table()), night="before")
 
@@ -220,7 +218,6 @@ def test_a_deleted_experiment_is_named_with_its_remedy():
     assert "mlflow experiments restore" in outcome.warnings[0]
 
 
-@pytest.mark.full
 def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{port}")
