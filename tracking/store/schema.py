@@ -77,7 +77,8 @@ def open_database(uri: str, database: Path, embedded: bool) -> MlflowClient:
 
 
 def read_contents(database: Path) -> Contents:
-    from mlflow.store.db.utils import Base  # slow to import, and no use with a server
+    # Slow to import, and no use with a server. Only from here does it know every table.
+    from mlflow.store.db.utils import Base  # type: ignore[attr-defined]
 
     if not database.exists():
         return Contents()
