@@ -11,6 +11,7 @@ from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.prefect_server import prefect_server
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files.location import download_from_hub
+from bitwatch.probes.ort.records import OrtCause
 from bitwatch.probes.result import Status
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.settings import home_folder
@@ -35,7 +36,7 @@ class Demo(BaseModel):
     def showed_the_fault(self) -> bool:
         """Whether every cell was checked, and the second night alone opened one alert, with its nodes named."""
         checked = all(result.status is not Status.UNVERIFIED for night in self.nights for result in night.results)
-        explained = any(result.cause.get("nodes") for result in self.nights[-1].results)
+        explained = any(OrtCause.read(result.cause).nodes for result in self.nights[-1].results)
         return checked and explained and [len(night.alerts) for night in self.nights] == [0, 1]
 
 

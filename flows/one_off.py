@@ -15,9 +15,7 @@ from bitwatch.probes.keys import parse
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
-from bitwatch.tracking.store.records import Night
-
-EXPERIMENT = "bitwatch-one-off"
+from bitwatch.tracking.store.records import ONE_OFF_EXPERIMENT, Night
 
 
 def diff_files(
@@ -129,7 +127,7 @@ def _tracking(outcome: Outcome, track: bool) -> Iterator[Callable[[Result], None
         return
     from bitwatch.tracking.store.recorder import recording
 
-    with recording(Night(suite=EXPERIMENT, in_series=False)) as recorder:
+    with recording(Night(suite=ONE_OFF_EXPERIMENT, in_series=False)) as recorder:
         yield recorder.keep
         recorder.finish()
     outcome.warnings += recorder.warnings

@@ -22,7 +22,6 @@ from bitwatch.probes.result import Result, Summary
 
 class OrtFamily(Family[OrtSpec]):
     spec, details_type, cause_type = OrtSpec, OrtDetails, OrtCause
-    spec = OrtSpec
     failure_findings = ("parts_verdict",)
     release_facts = ("build_info", "available_providers")
 

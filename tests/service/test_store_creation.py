@@ -186,8 +186,7 @@ def test_prefect_starts_after_its_first_start_was_cut_short(tmp_path, monkeypatc
     execute(folder / "prefect.db", "drop table if exists alembic_version")
     with embedded_prefect(folder):
         execute(folder / "prefect.db", "create table served (id)")
-    with monkeypatch.context() as patch:
-        patch.setattr(server, "START_SECONDS", 0)
-        with pytest.raises(Unavailable, match="did not start"), embedded_prefect(folder):
-            pass
+    monkeypatch.setattr(server, "START_SECONDS", 0)
+    with pytest.raises(Unavailable, match="did not start"), embedded_prefect(folder):
+        pass
     assert execute(folder / "prefect.db", "select * from served") == []

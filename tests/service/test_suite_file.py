@@ -85,7 +85,8 @@ def test_a_suite_saved_on_windows_in_a_folder_with_accents(encoding, monkeypatch
     table = probe_table(
         "crème", [BAD], model="modèles à moi\\model.onnx", inputs="mode\u0300les a\u0300 moi/inputs.npz"
     )
-    Path("mes essais/nuit d'été.toml").write_text(table.replace("\\u00e8", "è"), encoding, newline="\r\n")
+    text = "[explain]\nseconds = 0\n" + table.replace("\\u00e8", "è")
+    Path("mes essais/nuit d'été.toml").write_text(text, encoding, newline="\r\n")
     outcome = run_suite("mes essais/nuit d'été.toml")
     assert [(r.probe, r.status, r.comparisons[0].differing) for r in outcome.results] == [("crème", "mismatch", 20)]
     assert (outcome.warnings, outcome.alerts[0].suite) == ([], "nuit d'été")
