@@ -20,6 +20,9 @@ def weights(
     ignore: Annotated[Many, typer.Option(metavar="PATTERN", help="Such as 'optimizer.*'. Repeatable.")] = None,
     rename: Annotated[Many, typer.Option(metavar="OLD=NEW", help="Such as 'up.0.*=up.3.*'. Repeatable.")] = None,
     tied: Annotated[Many, typer.Option(metavar="PATTERN", help="May be stored once or twice. Repeatable.")] = None,
+    transposed: Annotated[
+        Many, typer.Option(metavar="PATTERN", help="May be transposed unlike its like. Repeatable.")
+    ] = None,
     track: Track = False,
     as_json: Json = False,
 ) -> None:
@@ -42,6 +45,7 @@ def weights(
             ignore=ignore or [],
             rename=by_name("--rename", map(_rule, rename or [])),
             tied=tied or [],
+            transposed=transposed or [],
         )
     finish(outcome, as_json)
 

@@ -8,8 +8,9 @@ import numpy as np
 from bitwatch.probes.errors import listing
 from bitwatch.probes.files.checkpoints.checkpoint import Checkpoint
 from bitwatch.probes.runtimes.time_limit import check_time
+from bitwatch.probes.weights import conventions
 from bitwatch.probes.weights.cuts import Cut
-from bitwatch.probes.weights.entries import Entry, judge_broken_rename, judge_link, judge_unpaired
+from bitwatch.probes.weights.entries import Entry, judge_broken_rename, judge_exception, judge_link, judge_unpaired
 from bitwatch.probes.weights.matching import Matching
 from bitwatch.probes.weights.renames import Renames, expect_names, matches
 from bitwatch.probes.weights.spec import WeightsSpec
@@ -56,11 +57,19 @@ class Account:
         unmatched = Unmatched(matching, self.spec.tied)
         entries: list[Entry] = []
         parts: dict[Tensor, list[Entry]] = {cut.whole: [] for cut in matching.cuts}
+        in_place = [link for link in matching.links if link.axes is not None and not link.found_in]
+        misnamed = dict(conventions.misnamed(in_place, self.renames))
+        free = [link for link in in_place if not any(matches(self.spec.transposed, t.whole or t) for t in link.sides)]
+        misoriented = dict(conventions.misoriented(free, self.renames))
         for link in matching.links:
             check_time()
             entry = judge_link(link, unmatched.copies.get(link.candidate))
             if entry.status.agrees and (stated := self.renames.broken_by(link)):
                 entry = judge_broken_rename(link, stated)
+            elif entry.status.agrees and link in misoriented:
+                entry = judge_exception(link, entry, "misoriented", misoriented[link], "list it as transposed")
+            elif entry.status.agrees and link in misnamed:
+                entry = judge_exception(link, entry, "misnamed", misnamed[link], "state it with rename")
             (parts[link.whole] if link.whole and entry.status.agrees else entries).append(entry)
         entries += [_joined(cut, parts[cut.whole]) for cut in matching.cuts if parts[cut.whole]]
         names = {each.name for each in matching.candidate.tensors}

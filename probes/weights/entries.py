@@ -13,6 +13,8 @@ from bitwatch.probes.weights import values
 from bitwatch.probes.weights.tensor import Link, Tensor
 from bitwatch.probes.weights.unmatched import Unpaired, nearest_axes
 
+_NEARLY_ALL = 0.99
+
 
 @dataclass
 class Entry:
@@ -37,6 +39,8 @@ class Entry:
 class _Rounding:
     differing: int = 0
     flushed: int = 0
+    nonzero: int = 0
+    """After the cast."""
     overflowed: int = 0
     largest: float = 0
 
@@ -73,6 +77,14 @@ def judge_broken_rename(link: Link, stated: str) -> Entry:
     note = f"The values of {old.name} are in {new.name}, but rename says that they belong in {stated}."
     comparison = _comparison(old, new, Status.MISMATCH, f"it is not named {stated}", new.array.size)
     return Entry(["swapped"], Status.MISMATCH, [old], [new], note, [comparison])
+
+
+def judge_exception(link: Link, faithful: Entry, kind: str, why: str, remedy: str) -> Entry:
+    """For values that are faithful, but that a loader would miss or misread."""
+    comparison = _comparison(*link.sides, Status.MISMATCH, why, link.baseline.array.size)
+    kinds = [kind, *(each for each in faithful.kinds if each in ("renamed", "transposed"))]
+    note = f"{_both_names(link)}: {why}. If that is meant, {remedy}."
+    return Entry(kinds, Status.MISMATCH, [link.baseline], [link.candidate], note, [comparison], [link])
 
 
 def judge_unpaired(unpaired: Unpaired, stated: str | None) -> Entry:
@@ -137,11 +149,14 @@ def _faithful(link: Link, axes: values.Axes) -> Entry:
         cast = changes["cast"] = f"cast from {type_name(old.array)} to {type_name(new.array)}"
         comparison, flushed = _comparison(old, new, Status.CLOSE, cast, rounding.differing), rounding.flushed
         comparison.max_abs_error = rounding.largest
-        if rounding.overflowed:
+        if rounding.overflowed or _underflows(old.array.transpose(axes), new.array, rounding):
+            lost, how = (rounding.overflowed, "overflow") if rounding.overflowed else (flushed, "underflow to zero")
             comparison.status, comparison.inf_mismatches = Status.MISMATCH, rounding.overflowed
-            comparison.reason = f"{rounding.overflowed:,} of {old.array.size:,} elements overflow when {cast}"
+            comparison.reason = f"{lost:,} of {old.array.size:,} elements {how} when {cast}"
             note = f"{_both_names(link)}: {comparison.reason}."
             return Entry(["changed"], Status.MISMATCH, [old], [new], note, [comparison])
+    if values.holds_no_number(old.array):
+        comparison.baseline_nonfinite = comparison.candidate_nonfinite = old.array.size
     note = f"{old.name} is {', and '.join(changes.values()) or 'the same'}."
     return Entry(list(changes) or ["same"], comparison.status, [old], [new], note, [comparison], [link], flushed)
 
@@ -163,11 +178,27 @@ def _rounding(baseline: Array, candidate: Array) -> _Rounding:
                 errors = np.where(finite & ~lost, errors, 0)
                 largest = errors.max()
             found.differing += int(np.count_nonzero(errors != 0))
-            if (zeros := after == 0).any():
+            zeros = after == 0
+            found.nonzero += zeros.size - int(np.count_nonzero(zeros))
+            if zeros.any():
                 found.flushed += int(np.count_nonzero(zeros & (before != 0)))
             found.largest = min(max(found.largest, float(largest)), sys.float_info.max)
     found.differing += found.overflowed
     return found
+
+
+def _underflows(baseline: Array, candidate: Array, rounding: _Rounding) -> bool:
+    """Whether zero took nearly all of its values, or most of their sum. Dead channels beside live ones are neither."""
+    if rounding.flushed <= rounding.nonzero:  # and each value that was lost is smaller than each that was kept
+        return False
+    if rounding.flushed >= _NEARLY_ALL * (rounding.flushed + rounding.nonzero):
+        return True
+    lost = kept = 0.0
+    for before, after in values.blocks(baseline, candidate):
+        sizes = np.abs(values.converted(before, np.dtype("complex128")))
+        lost += sizes[after == 0].sum()
+        kept += sizes[(after != 0) & np.isfinite(sizes)].sum()
+    return lost > kept
 
 
 def looks_quantized(old: Tensor, new: Tensor) -> bool:

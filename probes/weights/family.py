@@ -81,7 +81,7 @@ def _facts(spec: WeightsSpec, sides: Sides, hashes: Mapping[str, str]) -> dict[s
     facts = {"baseline": spec.baseline, "candidate": spec.candidate}
     facts |= {f"{role}_sha256": value for role, value in hashes.items()}
     facts |= {f"{role}_pinned": side.address for role, side in sides.items() if side.entries[0].on_hub}
-    settings = spec.model_dump(include={"ignore", "rename", "tied"}, exclude_defaults=True)
+    settings = spec.model_dump(include={"ignore", "rename", "tied", "transposed"}, exclude_defaults=True)
     return facts | {key: str(value) for key, value in settings.items()}
 
 

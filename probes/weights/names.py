@@ -3,7 +3,7 @@
 import functools
 import itertools
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 Words = tuple[str, ...]
@@ -88,6 +88,12 @@ def _spelt_out(word: str) -> Words:
 def features(words: Words) -> frozenset[str]:
     """Neighbouring words count too, since `image_to_token` is not `token_to_image`."""
     return frozenset((*words, *map(" ".join, itertools.pairwise(words))))
+
+
+def shared_length(one: Sequence[str], other: Sequence[str]) -> int:
+    """Of the start that they have in common."""
+    shortest = min(len(one), len(other))
+    return next((at for at in range(shortest) if one[at] != other[at]), shortest)
 
 
 def is_weight_and_bias(left: Words, right: Words) -> bool:

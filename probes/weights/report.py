@@ -1,23 +1,24 @@
 """An account as a verdict, its details and a few findings, however many tensors it has."""
 
 import glob
-import os
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.files.ordering import grouped
-from bitwatch.probes.numerics.formats import type_name
-from bitwatch.probes.numerics.verdict import Verdict
+from bitwatch.probes.numerics.formats import Array, type_name
+from bitwatch.probes.numerics.verdict import Verdict, proves_nothing
 from bitwatch.probes.result import Details, Finding, Record, Status
 from bitwatch.probes.weights import values
 from bitwatch.probes.weights.account import Account, is_graph_constant
 from bitwatch.probes.weights.entries import Entry, looks_quantized
+from bitwatch.probes.weights.names import shared_length
 from bitwatch.probes.weights.renames import matches
 from bitwatch.probes.weights.tensor import Link, Tensor
 
-_FAULTS = ("changed", "swapped", "dropped", "duplicated", "added", "reshaped", "retyped")
+_FAULTS = ("changed", "swapped", "dropped", "duplicated", "added", "reshaped", "retyped", "misoriented", "misnamed")
 _REGROUPINGS = ("stacked", "fused", "split", "tied")
 _KINDS = (*_FAULTS, "same", "renamed", "transposed", *_REGROUPINGS, "cast")
 _MOST_TOLD = 10
@@ -77,15 +78,45 @@ def judge(account: Account, told: WeightsDetails) -> Verdict:
     if account.faults:
         faults, names = listing(counts[kind] for kind in _FAULTS if kind in counts), map(_subject, account.faults)
         verdict = Verdict(Status.MISMATCH, f"The candidate is no faithful conversion: {faults} ({listing(names, 3)}).")
-    elif any(each.elements for each in comparisons):
+    elif comparisons:
         status = Status.CLOSE if "cast" in counts else Status.IDENTICAL
         verdict = Verdict(status, f"Every tensor is accounted for: {listing(counts.values())}.")
     else:
         reason = "Nothing was compared: neither side has a tensor that has elements and is not ignored."
         verdict = Verdict(Status.UNVERIFIED, reason)
     verdict.comparisons = comparisons
+    _check_numbers(account, verdict)
     verdict.findings += [*_changes(account), *_remedies(account), *_left_out(told), *_unused_patterns(account)]
     return verdict
+
+
+def _check_numbers(account: Account, verdict: Verdict) -> None:
+    """Counters, indices and masks outlast the weights of a model that diverged, so their agreement is no evidence."""
+    measured = [pair for each in account.entries for pair in zip(each.links, each.comparisons, strict=False)]
+    floats = [each for link, each in measured if _is_float_weight(link.baseline.array)]
+    spoilt = [each for each in floats if each.baseline_nonfinite]
+    filled = sum(each.elements > 0 for each in floats)
+    mostly = 2 * len(spoilt) > filled
+    # Beside floats that are all empty, integers may be the weights.
+    only_integers = not filled and (not floats or any(_is_integer_weight(link.baseline) for link, _ in measured))
+    evidence = verdict.comparisons if only_integers else floats
+    verdict.withhold_pass(proves_nothing(evidence, "weight", main=spoilt if mostly else ()))
+    if spoilt:
+        names = listing((each.name for each in spoilt), _MOST_LISTED)
+        message = f"{_tensors(len(spoilt))} with only NaN or infinity, in the baseline too: {names}."
+        verdict.findings.append(Finding(kind="not_finite", message=message))
+
+
+def _is_float_weight(array: Array) -> bool:
+    """An attention mask is stored as minus infinity."""
+    if not values.is_float(array.dtype):
+        return array.dtype.kind == "c"
+    return not (array.size and float(array.flat[0]) == -math.inf and values.is_uniform(array))
+
+
+def _is_integer_weight(tensor: Tensor) -> bool:
+    is_other = values.is_float(tensor.array.dtype) or tensor.array.dtype.kind == "b"
+    return not (is_other or tensor.is_uniform or is_graph_constant(tensor))
 
 
 def mark(entry: Entry) -> str:
@@ -140,7 +171,7 @@ def _one_by_one(groups: Sequence[Sequence[Entry]]) -> Iterator[str]:
 def _renamed(entries: Sequence[Entry]) -> Iterator[str]:
     def change(entry: Entry) -> tuple[str, str]:
         old, new = (side[0].name.split(".") for side in (entry.baseline, entry.candidate))
-        kept = len(os.path.commonprefix([old[::-1], new[::-1]]))  # noqa: RUF071 - these are no paths
+        kept = shared_length(old[::-1], new[::-1])
         return ".".join(old[: len(old) - kept]), ".".join(new[: len(new) - kept])
 
     # One example of each way of renaming comes before a second of any.
@@ -197,8 +228,10 @@ def _left_out(told: WeightsDetails) -> Iterator[Finding]:
 def _unused_patterns(account: Account) -> Iterator[Finding]:
     tensors = [each for side in account.stored.values() for each in side]
     unused = {
-        key: [pattern for pattern in patterns if not any(matches([pattern], each) for each in tensors)]
-        for key, patterns in (("ignore", account.spec.ignore), ("tied", account.spec.tied))
+        key: [
+            pattern for pattern in getattr(account.spec, key) if not any(matches([pattern], each) for each in tensors)
+        ]
+        for key in ("ignore", "tied", "transposed")
     }
     for key, patterns in (unused | {"rename": account.renames.unused}).items():
         for pattern in patterns:

@@ -38,3 +38,4 @@ class WeightsSpec(ProbeSpec):
     ignore: Texts = []
     rename: Annotated[dict[str, str], AfterValidator(_stars_agree)] = {}
     tied: Texts = []
+    transposed: Texts = []

@@ -62,6 +62,11 @@ def is_uniform(array: Array) -> bool:
     return not array.size or same_bits(array, np.broadcast_to(array.flat[:1].reshape(()), array.shape))
 
 
+def holds_no_number(array: Array) -> bool:
+    """Whether it is NaN or infinite throughout. The first chunk of a sound tensor shows that it is not."""
+    return (is_float(array.dtype) or array.dtype.kind == "c") and not any(np.isfinite(row).any() for row in rows(array))
+
+
 @functools.cache
 def _spread(size: int) -> Array:
     return np.arange(_SAMPLES) * (size - 1) // (_SAMPLES - 1)
@@ -97,7 +102,7 @@ def converted(array: Array, dtype: DType) -> Array:
 
 
 def _is_cast(baseline: Array, candidate: Array) -> bool:
-    def agree(cast: Array, found: Array) -> bool:
+    def equal(cast: Array, found: Array) -> bool:
         with np.errstate(all="ignore"):  # libraries differ in which NaN a cast gives
             same = _bits(cast) == _bits(found)
             return bool(same.all() or (same | (np.isnan(cast) & np.isnan(found))).all())
@@ -106,7 +111,7 @@ def _is_cast(baseline: Array, candidate: Array) -> bool:
     if not floats and baseline.itemsize == candidate.itemsize and same_bits(baseline, candidate):
         return False  # only the type was changed, which is no change of precision
     return all(
-        any(agree(cast, found) for cast in casts(one, found.dtype)) for one, found in blocks(baseline, candidate)
+        any(equal(cast, found) for cast in casts(one, found.dtype)) for one, found in blocks(baseline, candidate)
     )
 
 
@@ -125,11 +130,16 @@ def axis_orders(shape: tuple[int, ...], wanted: tuple[int, ...]) -> Iterator[Axe
     return itertools.islice(extend(()), MAX_AXIS_ORDERS if sorted(shape) == sorted(wanted) else 0)
 
 
+def agree(baseline: Array, candidate: Array, axes: Axes) -> bool:
+    """Whether the baseline in that order of its axes, or its cast, has all of the candidate's bits."""
+    equal, baseline = same_bits if baseline.dtype == candidate.dtype else _is_cast, baseline.transpose(axes)
+    return baseline.shape == candidate.shape and equal(baseline, candidate)
+
+
 def relation(baseline: Array, candidate: Array) -> Axes | None:
-    """The order of the baseline's axes in which it, or its cast, has all of the candidate's bits."""
-    equal = same_bits if baseline.dtype == candidate.dtype else _is_cast
+    """The first order of axes in which they agree."""
     orders = axis_orders(baseline.shape, candidate.shape)
-    return next((axes for axes in orders if equal(baseline.transpose(axes), candidate)), None)
+    return next((axes for axes in orders if agree(baseline, candidate, axes)), None)
 
 
 def is_transposed(axes: Axes) -> bool:

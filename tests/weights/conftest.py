@@ -13,3 +13,9 @@ def saved(tmp_path_factory):
     script = Path(__file__).with_name("save_with_torch.py")
     subprocess.run([python_with_executorch(), "-I", "-W", "ignore", script, folder], check=True)
     return folder
+
+
+def pytest_itemcollected(item):
+    """Whatever needs those files starts torch."""
+    if "saved" in item.fixturenames:
+        item.add_marker(pytest.mark.slow)

@@ -40,12 +40,12 @@ def test_the_command_with_every_option():
     baseline = save(MODEL | {"step": MODEL[QUERY][0], "twin": MODEL[KEY]}, "a.safetensors")
     candidate = save(renamed(MODEL, "hub"), "b.safetensors")
     hashes = ["--baseline-sha256", sha256(baseline).upper(), "--candidate-sha256", f"sha256:{sha256(candidate)}"]
-    options = ["--ignore", "step", "--tied", "twin", "--rename", "output.*=lm_head.*", "--json"]
+    options = ["--ignore", "step", "--tied", "twin", "--transposed", "*.w9", "--rename", "output.*=lm_head.*", "--json"]
     done = cli("weights", baseline, candidate, *hashes, *options)
     [result] = strict_json(done.stdout)["results"]
     assert (done.returncode, result["status"], result["family"]) == (0, "identical", "weights")
     assert result["details"]["counts"] == {"same": 1, "renamed": 61, "tied": 1}
-    assert result["facts"]["baseline_sha256"] == sha256(baseline)
+    assert (result["facts"]["baseline_sha256"], result["facts"]["transposed"]) == (sha256(baseline), "['*.w9']")
 
 
 def test_five_hundred_faults_fit_on_a_screen_and_are_all_in_the_details():
@@ -137,20 +137,36 @@ class _Hub(http.server.BaseHTTPRequestHandler):
         pass
 
 
-@pytest.mark.parametrize("address", [f"@{COMMIT}/model.safetensors.index.json", ""], ids=["pinned", "unpinned"])
-def test_shards_come_from_the_hub_at_one_commit(address):
-    write_shards(MODEL, Path("sharded"))
+def against_the_hub(address, candidate):
     with http.server.ThreadingHTTPServer(("127.0.0.1", 0), _Hub) as hub:
         hub.paths = []
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
         variables = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HOME": "hub", "HF_HUB_CACHE": "hub"}
-        done = cli("weights", f"hf://owner/repo{address}", "sharded", "--json", **variables)
+        done = cli("weights", f"hf://owner/repo{address}", candidate, "--json", **variables)
         hub.shutdown()
+    return done, hub.paths
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("newer", "code"), [(MODEL, 0), (MODEL | {QUERY: nudged(MODEL[QUERY])}, 2)], ids=["same", "stale"]
+)
+def test_a_file_beside_shards_on_the_hub(newer, code):
+    write_shards(newer, Path("sharded"))
+    done, _ = against_the_hub("", save(MODEL, "sharded/model.safetensors"))
+    assert (done.returncode, "holds both model.safetensors" in done.stderr) == (code, code == 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("address", [f"@{COMMIT}/model.safetensors.index.json", ""], ids=["pinned", "unpinned"])
+def test_shards_come_from_the_hub_at_one_commit(address):
+    write_shards(MODEL, Path("sharded"))
+    done, paths = against_the_hub(address, "sharded")
     [result] = strict_json(done.stdout)["results"]
     assert result["details"]["counts"] == {"same": len(MODEL)}
     assert result["facts"]["baseline_pinned"] == f"hf://owner/repo@{COMMIT}/model.safetensors.index.json"
     assert [finding["kind"] for finding in result["findings"]] == ([] if address else ["unpinned"])
-    assert {path.split("/")[4] for path in hub.paths if "-of-" in path} == {COMMIT}
+    assert {path.split("/")[4] for path in paths if "-of-" in path} == {COMMIT}
 
 
 def test_every_key_is_documented():

@@ -34,11 +34,13 @@ class Checkpoint:
         """The files that were named or chosen. On the hub, each at the commit that it came from."""
         self.files: list[Path] = []
         """Those, and then their shards or external data in name order."""
+        self._rivals: list[list[Location]] = []
         for entry, path in self._fetch(location).items():
             self.entries.append(entry.pinned_as(path))
             self.files.append(path)
             self._read(path, self.entries[-1], may_be_index=True)
         self.files += [self._beside[name] for name in sorted(self._beside)]
+        self._check_rivals()
         if location.on_hub and not location.is_pinned:
             message = f"{location.address} is not pinned to a commit, so it can change. It is now {self.address}."
             self.findings.append(Finding(kind="unpinned", message=message))
@@ -78,7 +80,29 @@ class Checkpoint:
         if others:
             message = f"Of {location.address}, {chosen[0]} was read, and not {listing(others)}."
             self.findings.append(Finding(kind="folder", message=message))
+        self._rivals = [[location / name for name in rival] for rival in folders.rivals(names, chosen[0])]
         return {location / name: (location / name).fetch(self._context) for name in chosen}
+
+    def _check_rivals(self) -> None:
+        """Saving leaves a folder's older files where they are, and no file's date survives a copy, so values decide."""
+        chosen, seen = self.files[0].name, {file.name for file in self.files}
+        for rival in self._rivals:
+            names = [PurePosixPath(each.address).name for each in rival]
+            if seen.issuperset(names):
+                continue
+            both = f"{rival[0].parent.address} holds both {chosen} and {listing(names, 2)}"
+            remedy = "Name the file or index that you mean, or remove what is stale."
+            try:
+                parts = [Checkpoint(each, self._context) for each in rival]
+            except UserError as error:
+                if folders.is_shard_like(names[0], chosen):
+                    raise UserError(f"{both}, and {error} {remedy}") from None
+                self.findings.append(Finding(kind="folder", message=f"{both}, which were not compared: {error}"))
+                continue
+            seen.update(file.name for part in parts for file in part.files)
+            arrays = ({each.name: each.array for part in side for each in part.tensors} for side in ([self], parts))
+            if name := next(folders.disagreements((chosen, names[0]), *arrays), None):
+                raise UserError(f'{both}, which differ, as in "{one_line(name, 120)}". {remedy}')
 
     def _fetch_beside(self, location: Location, name: str) -> Path:
         if not name or name.startswith("/") or ".." in PurePosixPath(name).parts:
