@@ -29,6 +29,7 @@ def test_the_same_tensors_need_no_finding():
     assert sum(each.elements for each in result.comparisons) == sum(each.size for each in transformer().values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trained", [True, False], ids=["trained", "fresh"])
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_every_mixture_of_changes_passes_in_both_directions(scheme, trained):

@@ -76,6 +76,7 @@ def test_signed_zeros_and_nans_are_compared_by_their_bits():
     assert faults(compare({"w": np.array([0.0, 1])}, {"w": np.array([-0.0, 1])})) == {("changed", "w")}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 @pytest.mark.parametrize(
     "names",
@@ -94,6 +95,7 @@ def test_swaps_are_named_however_the_tensors_are_renamed(names, scheme):
     assert faults(compare(MODEL, renamed(swapped(MODEL, *names), scheme))) == {("swapped", name) for name in names}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_no_swap_within_the_layers_passes(scheme):
     generator = random.Random(scheme)

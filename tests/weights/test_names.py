@@ -26,6 +26,7 @@ def mlp(layers, prefix="layers"):
     return {f"{prefix}.{n}.{leaf}": weights(*shape, seed=n) for n in range(layers) for leaf, shape in shapes.items()}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("style", ARBITRARY)
 @pytest.mark.parametrize("model", [transformer(2), FRESH, mlp(4)], ids=["trained", "fresh", "mlp"])
 def test_arbitrary_names_invent_no_swap(model, style):

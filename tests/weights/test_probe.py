@@ -36,6 +36,7 @@ def suite_of(baseline, candidate):
     )
 
 
+@pytest.mark.slow
 def test_the_command_with_every_option():
     baseline = save(MODEL | {"step": MODEL[QUERY][0], "twin": MODEL[KEY]}, "a.safetensors")
     candidate = save(renamed(MODEL, "hub"), "b.safetensors")
@@ -48,6 +49,7 @@ def test_the_command_with_every_option():
     assert (result["facts"]["baseline_sha256"], result["facts"]["transposed"]) == (sha256(baseline), "['*.w9']")
 
 
+@pytest.mark.slow
 def test_five_hundred_faults_fit_on_a_screen_and_are_all_in_the_details():
     large = transformer(30)
     result = compare(large, renamed({name: array + 1 for name, array in large.items()}, "prefix"))
@@ -73,6 +75,7 @@ def test_the_sha256_of_shards_covers_them_all():
     assert compare("sharded", MODEL, baseline_sha256=everything).status == "identical"
 
 
+@pytest.mark.slow
 def test_the_command_imports_neither_a_service_nor_a_framework():
     path = save(MODEL, "a.safetensors")
     command = [sys.executable, "-X", "importtime", "-m", "bitwatch", "weights", path, path]
