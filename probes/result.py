@@ -93,7 +93,7 @@ class Comparison(Differences):
     candidate_dtype: str | None
     candidate_shape: list[int] | None
     tolerance_inflated: bool = False
-    """It is close only because a few huge values widen the default tolerance for all the others."""
+    """Always false, since huge values do not widen the default tolerance. Programs read it, and stored runs set it."""
 
     @property
     def label(self) -> str:

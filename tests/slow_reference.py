@@ -40,6 +40,26 @@ def square_root(value):
     return Fraction(math.isqrt((value.numerator << 4600) // value.denominator), 1 << 2300)
 
 
+def each_is_near(pairs, t):
+    """The default tolerance's limit on single elements, as docs/tensors.md words it."""
+
+    def rms(some):
+        return square_root(sum(a * a for a, _ in some) / len(some)) if some else 0
+
+    counted, scale = [(a, b) for a, b in pairs if a > -8192], rms(pairs)
+    masks = [-a for a, _ in pairs if a <= -8192]
+    if masks and counted and min(masks) >= 8 * max(abs(a) for a, _ in counted):
+        scale = min(scale, max(rms(counted), 1))
+    else:
+        counted = pairs
+    sizes = sorted(abs(a) for a, b in counted if a or b) or [0]
+    percentile = sizes[math.ceil(0.9 * len(sizes)) - 1]
+    power_above = Fraction(2) ** math.frexp(percentile)[1] if percentile else 0
+    error_of_large = max((abs(a - b) for a, b in counted if abs(a) >= scale / 2), default=0)
+    floor = min(t * scale, max(Fraction(1, 20), min(8 * error_of_large, 16 * t * power_above)))
+    return all(abs(a - b) <= t * abs(a) + floor for a, b in pairs)
+
+
 def compare(left, right, name):
     """`left` and `right` are lists of bit patterns."""
     decoded = [(*decode(a, name), *decode(b, name)) for a, b in zip(left, right, strict=True)]
@@ -69,7 +89,6 @@ def compare(left, right, name):
         "max_rel_error": max((abs(a - b) / abs(a) for a, b, _ in finite if a), default=0),
         "cosine": sum(a * b for a, b, _ in finite) / square_root(squares[0] * squares[1]) if all(squares) else None,
     }
-    rms = square_root(squares[0] / len(xs)) if xs else 0
-    within = name in DEFAULT_T and all(abs(a - b) <= Fraction(DEFAULT_T[name]) * (abs(a) + rms) for a, b, _ in finite)
+    within = name in DEFAULT_T and each_is_near([(a, b) for a, b, _ in finite], Fraction(DEFAULT_T[name]))
     exact["status"] = "identical" if not exact["differing"] else "close" if within and not nans + infs else "mismatch"
     return exact, rounded

@@ -12,10 +12,14 @@ CHUNK = 1 << 16
 _CACHE_LINE = 64
 
 
+def as_bits(array: Array, number: NumberFormat) -> Array:
+    """A view of the bit patterns, as unsigned integers in the tensor's own byte order."""
+    return array.view(number.unsigned.newbyteorder(array.dtype.byteorder))
+
+
 def bit_chunks(array: Array, number: NumberFormat) -> Iterator[Array]:
     """The bit patterns in row-major order, as native unsigned integers, whatever the byte and memory order."""
-    unsigned = number.unsigned
-    bits = array.view(unsigned.newbyteorder(array.dtype.byteorder))
+    unsigned, bits = number.unsigned, as_bits(array, number)
     # Reshaping a strided tensor would copy all of it; slicing its flat iterator copies only the slice.
     flat = bits.reshape(-1) if bits.flags.c_contiguous else bits.flat
     for start in range(0, bits.size, CHUNK):

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 from numpy.typing import ArrayLike
 
-from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
+from bitwatch.probes.numerics.formats import FORMATS, Array, NumberFormat, type_name
 from bitwatch.probes.numerics.measure import measure
-from bitwatch.probes.numerics.tolerance import Tolerance, is_inflated, judge
+from bitwatch.probes.numerics.tolerance import Tolerance, judge
 from bitwatch.probes.result import Comparison, Differences, Status
 
 DEFAULT = Tolerance()
@@ -24,8 +24,10 @@ def compare_as(
     common: np.dtype[np.generic], name: str, baseline: Array, candidate: Array, tolerance: Tolerance
 ) -> Comparison:
     """Tensors of two types, in one that holds both. The default tolerance is the coarser type's, which can be met."""
-    default = max(FORMATS[type_name(each)].default_tolerance or 0 for each in (baseline, candidate))
-    return _compare(name, baseline.astype(common), candidate.astype(common), tolerance, default=default)
+    formats = [FORMATS[type_name(each)] for each in (baseline, candidate)]
+    coarser = max(formats, key=lambda number: number.default_tolerance or 0)
+    precision = coarser if coarser.default_tolerance else None
+    return _compare(name, baseline.astype(common), candidate.astype(common), tolerance, precision=precision)
 
 
 def compare_named(
@@ -53,7 +55,7 @@ def _compare(
     candidate: Array | None,
     tolerance: Tolerance,
     tf32: bool = False,
-    default: float | None = None,
+    precision: NumberFormat | None = None,
 ) -> Comparison:
     if baseline is None or candidate is None:
         found = _unpaired(baseline, candidate)
@@ -70,8 +72,8 @@ def _compare(
         reason = f"{found.differing:,} of {found.elements:,} strings differ"
     else:
         if tf32 and type_name(_real(baseline)) == "float32":
-            default = FORMATS["float16"].default_tolerance
-        found, broken_limit = judge(_real(baseline), _real(candidate), tolerance, default)
+            precision = FORMATS["float16"]
+        found, broken_limit = judge(_real(baseline), _real(candidate), tolerance, precision)
         status, reason = _in_words(found, broken_limit)
     return Comparison(
         **found.model_dump(),
@@ -80,9 +82,6 @@ def _compare(
         reason=reason,
         dtype=None if baseline is None else type_name(baseline),
         shape=None if baseline is None else list(baseline.shape),
-        tolerance_inflated=status is Status.CLOSE
-        and not tolerance.has_limits
-        and is_inflated(_real(np.asarray(baseline)), _real(np.asarray(candidate)), found),
         candidate_dtype=None if candidate is None else type_name(candidate),
         candidate_shape=None if candidate is None else list(candidate.shape),
     )

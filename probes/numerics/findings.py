@@ -32,8 +32,3 @@ def _oddities(each: Comparison) -> Iterator[tuple[str, str]]:
             yield kind, f"{what} on the {'baseline' if left else 'candidate'} only: {{}}."
     if min(each.baseline_nonfinite, each.candidate_nonfinite) > each.elements / 2 and not each.baseline_all_nan:
         yield "nonfinite", f"Mostly NaN or infinite on both sides: {{}}.{_PROVES_LITTLE}"
-    if each.tolerance_inflated:
-        yield (
-            "tolerance",
-            "A few huge values widen the default tolerance, and gross errors passed it: {}. Set rtol and atol.",
-        )

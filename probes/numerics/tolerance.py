@@ -3,17 +3,15 @@
 import itertools
 from typing import Any, Self
 
-import ml_dtypes
 import numpy as np
 from pydantic import Field, model_validator
 
 from bitwatch.probes.keys import Strict
 from bitwatch.probes.numerics.chunks import CHUNK, Scratch, bit_chunks, distances
-from bitwatch.probes.numerics.formats import Array, format_named, type_name
+from bitwatch.probes.numerics.formats import Array, NumberFormat, format_named, type_name
 from bitwatch.probes.numerics.measure import Measurement, measure
+from bitwatch.probes.numerics.rounding import breaches
 from bitwatch.probes.result import Differences
-
-GROSS_ERROR = 0.25
 
 
 class Tolerance(Strict):
@@ -53,14 +51,15 @@ EXACT = Tolerance(exact=True)
 
 
 def judge(
-    baseline: Array, candidate: Array, tolerance: Tolerance, default: float | None = None
+    baseline: Array, candidate: Array, tolerance: Tolerance, precision: NumberFormat | None = None
 ) -> tuple[Differences, str | None]:
     """Measure two tensors of one type and shape. Also returns the limit that their finite values break, if any.
 
-    `default` replaces their type's default tolerance, for values that were computed in a coarser one.
+    `precision` gives the default tolerance of values that were computed in a coarser format than they are held in.
     """
     number = format_named(type_name(baseline))
-    default = default or number.default_tolerance
+    precision = precision or number
+    default = precision.default_tolerance
     rtol = (tolerance.rtol if tolerance.has_limits else default) or 0
     measured = measure(baseline, candidate, number, rtol)
     found = measured.differences
@@ -68,10 +67,14 @@ def judge(
         return found, None
     if tolerance.exact or number.kind == "bool" or not (tolerance.has_limits or default):
         return found, "exact bits"
-    if not tolerance.has_limits:
-        within = measured.excess <= rtol * measured.baseline_rms
-        return found, None if within else f"the default tolerance of {rtol:g}"
-    return found, _broken_limit(tolerance, measured)
+    if tolerance.has_limits:
+        return found, _broken_limit(tolerance, measured)
+    with np.errstate(all="ignore"):
+        breach = next(breaches(baseline, candidate, precision, measured), None)
+    if breach is None:
+        return found, None
+    where = f" (at [{breach.where}])" if breach.where else ""
+    return found, f"the default tolerance of {rtol:g}: {breach.what}{where}"
 
 
 def _broken_limit(tolerance: Tolerance, measured: Measurement) -> str | None:
@@ -91,8 +94,6 @@ def beyond(baseline: Array, candidate: Array, tolerance: Tolerance) -> Array:
     """For flat tensors that break the tolerance, a flag for each pair that does. A cosine blames all that differ."""
     number = format_named(type_name(baseline))
     rtol, atol = tolerance.rtol, tolerance.atol
-    if not tolerance.has_limits and not tolerance.exact and (rtol := number.default_tolerance):
-        atol = rtol * measure(baseline, candidate, number).baseline_rms
     flags, scratch = np.zeros(baseline.size, bool), Scratch()
     chunks = zip(bit_chunks(baseline, number), bit_chunks(candidate, number), strict=True)
     with np.errstate(all="ignore"):
@@ -106,34 +107,8 @@ def beyond(baseline: Array, candidate: Array, tolerance: Tolerance) -> Array:
                 scratch.resize(left.size)
                 some |= finite & (distances(left, right, left ^ right, number, scratch) > float(tolerance.max_ulp))
             flags[start : start + CHUNK] = some
+        if number.default_tolerance and not (tolerance.has_limits or tolerance.exact):
+            measured = measure(baseline, candidate, number, number.default_tolerance)
+            for breach in breaches(baseline, candidate, number, measured):
+                flags[breach.positions] = True
     return flags if flags.any() else baseline.view(number.unsigned) != candidate.view(number.unsigned)
-
-
-def is_inflated(baseline: Array, candidate: Array, found: Differences) -> bool:
-    """Whether the default rule let a gross error pass, as it does when masked logits of -1e9 swell the RMS."""
-    # A prime step does not keep landing on the same column.
-    sample = baseline.flat[:: 1 if baseline.size < 1 << 16 else 1009 if baseline.size > 1 << 22 else 17]
-    with np.errstate(all="ignore"):
-        sizes = np.abs(sample.astype(np.float64))
-        sizes = sizes[np.isfinite(sizes) & (sizes > 0)]
-        if not sizes.size or not found.max_abs_error or found.worst_index is None:
-            return False
-        at_worst = abs(float(baseline[tuple(found.worst_index)]))
-        if found.max_abs_error > GROSS_ERROR * (at_worst + np.quantile(sizes, 0.25, method="lower")):
-            return True
-        # The largest error may be a huge value's own rounding. Huge values stand apart, with none just below them.
-        ordinary = sizes[sizes < at_worst / 3]
-        if not ordinary.size or ordinary.max() > at_worst / 300:
-            return False
-        return _has_gross_error(baseline, candidate, float(np.mean(ordinary)))
-
-
-def _has_gross_error(baseline: Array, candidate: Array, typical: float) -> bool:
-    number = format_named(type_name(baseline))
-    # Subnormals are coarse, and some devices flush them.
-    floor = float(ml_dtypes.finfo(number.dtype).smallest_normal)
-    for pair in zip(bit_chunks(baseline, number), bit_chunks(candidate, number), strict=True):
-        a, b = (bits.view(number.dtype).astype(np.float64) for bits in pair)
-        if (np.abs(b - a) > floor + GROSS_ERROR * (np.abs(a) + typical)).any():
-            return True
-    return False

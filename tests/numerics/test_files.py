@@ -74,6 +74,13 @@ def test_nothing_to_compare_is_no_pass():
     assert diff_files("a.npz", "a.npz").exit_code == 3
 
 
+def test_a_diff_is_only_about_bits_so_nan_on_both_sides_is_identical():
+    path = save("a.npy", np.full(3, np.nan))
+    [result] = diff_files(path, path).results
+    assert result.status == "identical"
+    assert "both sides" in findings(result, "all_nan")
+
+
 def test_zeros_on_both_sides_get_a_finding():
     path = save("a.npy", np.zeros(3))
     assert "both sides" in findings(diff_files(path, path).results[0], "all_zero")
@@ -165,7 +172,7 @@ def test_a_masks_own_rounding_hides_no_gross_error(masks):
     rounded = np.nextafter(logits, np.float32(0))
     assert diff_files(save("a.npy", logits), save("b.npy", rounded)).results[0].findings == []
     rounded[-1] += 5
-    assert "Set rtol and atol" in findings(diff_files("a.npy", save("c.npy", rounded)).results[0], "tolerance")
+    assert diff_files("a.npy", save("c.npy", rounded)).results[0].status == "mismatch"
 
 
 def test_a_peaked_softmax_whose_tail_is_flushed_gets_no_finding():
@@ -174,11 +181,11 @@ def test_a_peaked_softmax_whose_tail_is_flushed_gets_no_finding():
     assert (result.status, result.findings) == ("close", [])
 
 
-def test_masked_logits_that_swamp_the_default_tolerance_get_a_finding():
+def test_the_lowest_float_as_a_mask_does_not_widen_the_default_tolerance():
     logits = np.random.default_rng(0).standard_normal(1000, np.float32)
     logits[:3] = np.finfo(np.float32).min
     masked = save("a.npy", logits)
     [flipped] = diff_files(masked, save("b.npy", np.concatenate([logits[:3], -logits[3:]]))).results
     [rounded] = diff_files(masked, save("c.npy", np.concatenate([logits[:3], logits[3:] + np.float32(1e-6)]))).results
-    assert "Set rtol and atol" in findings(flipped, "tolerance")
+    assert flipped.status == "mismatch"
     assert (rounded.status, rounded.findings) == ("close", [])

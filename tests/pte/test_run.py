@@ -219,7 +219,7 @@ def test_masked_logits_in_another_precision_still_flag_a_gross_error():
     old = np.float32([-1e9, 1, 2, 3])
     new = np.float32([-1e9, 1, 2, -3]).astype(ml_dtypes.bfloat16)
     [found], _ = compare_outputs("forward", {"0": old}, {"0": new}, ToleranceKeys(), ["precision"])
-    assert (found.status, found.tolerance_inflated) == ("close", True)
+    assert found.status == "mismatch"
 
 
 def test_inputs_from_safetensors_go_by_number_with_capitals_first():

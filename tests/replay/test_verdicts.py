@@ -212,6 +212,5 @@ def test_one_huge_value_does_not_excuse_gross_errors_in_the_others():
     wrong = np.where(x < 30, 0, np.exp2(x)).astype("f4")
     body = "ld.global.f32 %f1, [x_i]; ex2.approx.f32 %f2, %f1; st.global.f32 [out_i], %f2;"
     folder = capture(body, constant(x), output(wrong), parameters="x out")
-    result = replayed(folder)
-    assert (result.status, "Set rtol and atol" in result.reason) == ("unverified", True)
+    assert replayed(folder).status == "mismatch"
     assert replayed(folder, tolerance={"rtol": 1e-4}).status == "mismatch"

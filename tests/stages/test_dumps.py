@@ -124,7 +124,7 @@ def test_a_long_table_shows_the_stages_around_the_cause():
 def test_masked_logits_in_another_type_still_flag_a_gross_error():
     dump("old", logits=np.float32([-1e9, 1, 2, 3]))
     dump("new", logits=np.float32([-1e9, 1, 2, -3]).astype(ml_dtypes.bfloat16))
-    assert "tolerance" in kinds(compare("old", "new", convert=True, tolerance="default"))
+    assert compare("old", "new", convert=True, tolerance="default").status == "mismatch"
 
 
 def test_a_dumps_fingerprint_is_of_its_values_and_not_of_their_order_in_memory():

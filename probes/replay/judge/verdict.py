@@ -8,7 +8,7 @@ import numpy as np
 from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.numerics.tolerance import EXACT, Tolerance, beyond, is_inflated
+from bitwatch.probes.numerics.tolerance import EXACT, Tolerance, beyond
 from bitwatch.probes.numerics.verdict import Verdict, judge
 from bitwatch.probes.replay.executor.simulation import Run
 from bitwatch.probes.replay.judge.elements import Elements, Output, changed_without_a_store, stored_elements
@@ -51,7 +51,7 @@ def judge_elements(elements: Elements, name: str, tolerance: Tolerance | None) -
             return Compared(elements, comparison, exact)
         expected, actual = expected[tolerated].view(dtype), actual[tolerated].view(dtype)
         some = _compared(expected, actual, DEFAULT, name)
-        comparison.status, comparison.tolerance_inflated = some.status, some.tolerance_inflated
+        comparison.status = some.status
         comparison.reason = some.reason.replace(" elements ", " inexact elements ")
         if some.status is Status.MISMATCH:
             blamed[tolerated] = beyond(expected, actual, DEFAULT)
@@ -61,10 +61,9 @@ def judge_elements(elements: Elements, name: str, tolerance: Tolerance | None) -
 
 
 def _compared(expected: Array, actual: Array, tolerance: Tolerance, name: str) -> Comparison:
-    """The capture may be the side that is wrong, so the replay's values too say how large an error is gross."""
+    """These are only some of an allocation's elements, so an index among them would mislead."""
     comparison = compare_tensors(expected, actual, tolerance, name=name)
-    if comparison.status is Status.CLOSE and not tolerance.has_limits:
-        comparison.tolerance_inflated |= is_inflated(actual, expected, comparison)
+    comparison.reason = comparison.reason.partition(" (at [")[0]
     return comparison
 
 
@@ -104,9 +103,6 @@ def judge_outputs(outputs: Sequence[Output], is_whole_grid: bool, tolerance: Tol
         else:
             parts += judged
     comparisons = [part.comparison for part in parts]
-    if inflated := [each.name for each in comparisons if each.tolerance_inflated]:
-        why = f"A few huge values in {listing(inflated)} widen the default tolerance, so that gross errors pass it."
-        obstacles.append(f"{why} Set rtol and atol.")
     if not (comparisons or obstacles):
         who = "The launch stores" if is_whole_grid else "These blocks store"
         obstacles.append(f"{who} nothing in the capture's memory, so nothing was compared.")
