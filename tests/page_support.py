@@ -1,6 +1,5 @@
 """Two real nights of every family that has a page, in the second of which much goes wrong."""
 
-import json
 import shutil
 from pathlib import Path
 
@@ -15,15 +14,10 @@ from bitwatch.tracking.store.records import Night
 
 from grid_support import SHAPE, pretend_card
 from replay_support import after_image, flip
-from support import BAD, GOOD, PTE, ROOT, probe_table, write_suite
+from support import BAD, GOOD, PTE, ROOT, probe_table, table, write_suite
 
 HOSTILE = '<b>x</b><a href="//a">y</a></script><img src=x onerror=alert(1)>'
 NIGHTS = ["2026-01-01", "2026-01-02"]
-
-
-def table(name, family, **keys):
-    pairs = {"name": name, "family": family, **keys}.items()
-    return "[[probe]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in pairs)
 
 
 def two_nights():

@@ -96,13 +96,15 @@ def write_program(path, text):
     return Path(path).absolute()
 
 
+def table(name, family, **keys):
+    pairs = {"name": name, "family": family, **keys}.items()
+    return "[[probe]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in pairs if value is not None)
+
+
 def probe_table(name="pad", candidates=(f"{GOOD},name=next",), **keys):
     case = CASES / "pad_maxpool"
-    table = {"name": name, "family": "ort", "model": str(case / "model.onnx"), "inputs": str(case / "inputs.npz")}
-    table |= {"baseline": GOOD, "candidates": list(candidates), "timing": False} | keys
-    return "[[probe]]\n" + "".join(
-        f"{key} = {json.dumps(value)}\n" for key, value in table.items() if value is not None
-    )
+    usual = {"family": "ort", "model": str(case / "model.onnx"), "inputs": str(case / "inputs.npz")}
+    return table(name, **usual | {"baseline": GOOD, "candidates": list(candidates), "timing": False} | keys)
 
 
 def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="seconds = 0", top="", alerts=""):
