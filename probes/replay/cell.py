@@ -15,13 +15,12 @@ from bitwatch.probes.files.local import sha256_of
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.measure import LAST_BIN
 from bitwatch.probes.numerics.verdict import Verdict, judge_failure
-from bitwatch.probes.replay.capture.files import bytes_of
+from bitwatch.probes.replay.capture.files import bytes_of, same_bytes
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.manifest import capability_written
 from bitwatch.probes.replay.executor.simulation import Run, Settings, load_module, simulate_launch
-from bitwatch.probes.replay.instructions.images import channel_type
 from bitwatch.probes.replay.judge.cause import cause_of_difference, cause_of_stop
-from bitwatch.probes.replay.judge.elements import BYTES, Output, outputs_of, same_bytes
+from bitwatch.probes.replay.judge.elements import BYTES, Output, outputs_of
 from bitwatch.probes.replay.judge.verdict import Judgement, judge_outputs, simulation_findings, tolerance_findings
 from bitwatch.probes.replay.machine.memory import type_mark
 from bitwatch.probes.replay.matrix.units import model_for
@@ -169,18 +168,18 @@ def _simulated(launch: Launch, ptx: Path, done: "Rerun", max_steps: int, finding
 
 def _outputs(launch: Launch, done: "Rerun", simulated: dict[str, Array]) -> Iterator[Output]:
     """Each allocation that either launch changed counts as stored in full."""
-    for each in sorted(launch.allocations, key=lambda each: each.index):
+    for each in launch.allocations:
         file = done.allocations[each.index]
         changed = not all(same_bytes(each.before, image) for image in (file, each.after) if image)
         marks = _marks(each.size, simulated.get(each.label)) if changed else None
-        yield Output(each.label, bytes_of(file), marks, each.after, each.before, each.dtype, each.base)
+        yield Output.of(each, bytes_of(file), marks)
     for image in {each.handle: each for each in reversed(launch.images) if each.kind == "surface"}.values():
         actual, stored = bytes_of(done.surfaces[image.offset]), simulated.get(image.label)
         # What neither launch stored is zero here, and in the capture whatever it held before.
         marks = _marks(len(actual), stored)
         if simulated:
             marks = marks * ((actual != 0) if stored is None else (actual != 0) | (stored != 0))
-        yield Output(image.label, actual, marks, image.file, dtype=channel_type(image).name)
+        yield Output.of(image, actual, marks)
 
 
 def _marks(size: int, simulated: Array | None) -> Array:

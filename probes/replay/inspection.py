@@ -15,7 +15,6 @@ from bitwatch.probes.replay.capture.corpus import find_ptx
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.reader import read_launch, select_launches
 from bitwatch.probes.replay.executor.simulation import Run, load_module, simulate_launch
-from bitwatch.probes.replay.instructions.images import channel_type
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.memory import Stores
 from bitwatch.probes.replay.records import WatchRecord
@@ -120,7 +119,7 @@ def _memory(run: Run, launch: Launch) -> dict[int, Array]:
 
 def _surfaces(run: Run, launch: Launch) -> dict[int, Array]:
     return {
-        each.offset: run.state.surfaces[each.handle].data.view(channel_type(each)).reshape(each.height, each.width, -1)
+        each.offset: run.state.surfaces[each.handle].data.view(each.dtype).reshape(each.height, each.width, -1)
         for each in launch.images
         if each.kind == "surface"
     }

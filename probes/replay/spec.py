@@ -37,7 +37,7 @@ def parse_blocks(written: str | Coordinates) -> list[Dimensions]:
     raise ValueError(f'"{one_line(written, 80)}" names no blocks. Write X,Y pairs, such as 0,0,3,1, or X,Y,Z.')
 
 
-def block_places(launch: Launch, blocks: Sequence[str | Coordinates]) -> tuple[int, ...] | None:
+def _block_places(launch: Launch, blocks: Sequence[str | Coordinates]) -> tuple[int, ...] | None:
     """Their places in the grid, or None for the whole of it."""
     places, (width, height, _) = set(), launch.grid
     for x, y, z in (block for each in blocks for block in parse_blocks(each)):
@@ -101,14 +101,14 @@ class ReplaySpec(ProbeSpec):
     @model_validator(mode="after")
     def _keys_apply(self) -> Self:
         for place, keys in _ONLY_ON.items():
-            for key in keys * (place != self.on):
-                if getattr(self, key) != type(self).model_fields[key].default:
+            for key in keys:
+                if place != self.on and getattr(self, key) != type(self).model_fields[key].default:
                     raise ValueError(f'{key} applies only with on = "{place}". Remove it.')
         return self
 
     def settings(self, launch: Launch, mma: str | None) -> Settings:
         return Settings(
-            block_places(launch, self.blocks),
+            _block_places(launch, self.blocks),
             mma,
             self.fmad,
             self.max_steps,

@@ -4,7 +4,8 @@ from functools import partial
 
 import numpy as np
 
-from bitwatch.probes.replay.arithmetic.formula import Array, Compute, Formula, FormulaMaker, select, signed, unsigned
+from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.replay.arithmetic.formula import Compute, Formula, FormulaMaker, select, signed, unsigned
 from bitwatch.probes.replay.arithmetic.integers import INTEGER_TYPES
 from bitwatch.probes.replay.ptx.types import B32, PRED, S32, U32, Modifiers, PtxType
 

@@ -2,10 +2,11 @@
 
 import numpy as np
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.bits import BIT_TYPES, BOOLEAN
 from bitwatch.probes.replay.arithmetic.floats import HALF_TYPES, format_of
 from bitwatch.probes.replay.arithmetic.formats import SINGLE, claim_ftz, flush, flushing_operands, widen
-from bitwatch.probes.replay.arithmetic.formula import Array, Compute, Formula, FormulaMaker, select, split, then
+from bitwatch.probes.replay.arithmetic.formula import Compute, Formula, FormulaMaker, select, split, then
 from bitwatch.probes.replay.arithmetic.integers import INTEGER_TYPES
 from bitwatch.probes.replay.ptx.types import F32, PRED, Modifiers, PtxType, Unsupported
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.doubles import QUIET
 from bitwatch.probes.replay.arithmetic.floats import format_of
 from bitwatch.probes.replay.arithmetic.formats import (
@@ -25,16 +26,7 @@ from bitwatch.probes.replay.arithmetic.formats import (
     two_sum,
     widen,
 )
-from bitwatch.probes.replay.arithmetic.formula import (
-    Array,
-    Compute,
-    Formula,
-    FormulaMaker,
-    clamp,
-    has_nan,
-    then,
-    unsigned,
-)
+from bitwatch.probes.replay.arithmetic.formula import Compute, Formula, FormulaMaker, clamp, has_nan, then, unsigned
 from bitwatch.probes.replay.arithmetic.integers import INTEGER_TYPES
 from bitwatch.probes.replay.ptx.types import B32, F32, S32, U32, Modifiers, PtxType
 
@@ -165,12 +157,12 @@ def _cvt(modifiers: Modifiers, _: int) -> Formula:
         modifiers.required("f32")
         if target.name == "tf32" and modifiers.flag("rna"):
             return Formula(partial(_ties_away_tf32, finite=modifiers.flag("satfinite")), (target,), (F32,))
-        return Formula(narrowing(modifiers, format_of(target)), (target,), (F32,))
+        return Formula(_narrowing(modifiers, format_of(target)), (target,), (F32,))
     source = modifiers.type(*_SCALARS)
     return Formula(_scalar(modifiers, target, source), (target,), (source,))
 
 
-def narrowing(modifiers: Modifiers, layout: FloatFormat) -> Compute:
+def _narrowing(modifiers: Modifiers, layout: FloatFormat) -> Compute:
     """From float32 to a format's bits, with .satfinite and .relu."""
     if layout.storage.itemsize == 1:
         mode, finite = modifiers.required("rn"), bool(modifiers.required("satfinite"))
@@ -209,7 +201,7 @@ def _element(modifiers: Modifiers, target: PtxType, source: PtxType) -> Compute:
         if modifiers.flag("relu"):
             convert = then(convert, partial(rectify, layout=layout))
     else:
-        convert = narrowing(modifiers, format_of(target))
+        convert = _narrowing(modifiers, format_of(target))
     return then(partial(widen, layout=format_of(source), to=np.float32), convert)
 
 

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.formats import redirect, sign_zero_sums, sum_to_odd, two_sum
-from bitwatch.probes.replay.arithmetic.formula import Array, Compute, at, has_nan, signed, unsigned
+from bitwatch.probes.replay.arithmetic.formula import Compute, at, has_nan, signed, unsigned
 
 QUIET = 1 << 51
 INVALID = 0xFFF8 << 48

@@ -9,6 +9,7 @@ from functools import partial
 
 import numpy as np
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic import doubles
 from bitwatch.probes.replay.arithmetic.doubles import QUIET, with_payloads
 from bitwatch.probes.replay.arithmetic.formats import (
@@ -34,7 +35,6 @@ from bitwatch.probes.replay.arithmetic.formats import (
     widen,
 )
 from bitwatch.probes.replay.arithmetic.formula import (
-    Array,
     Compute,
     Formula,
     FormulaMaker,
@@ -71,7 +71,7 @@ def _wide_fma(a: Array, b: Array, c: Array, mode: str) -> Array:
     return _wide_add(a * b, c, mode)
 
 
-def nearest_fma(a: Array, b: Array, c: Array) -> Array:
+def _nearest_fma(a: Array, b: Array, c: Array) -> Array:
     """fma.rn.f32. Rounding first to float64 does harm only where it lands midway between two float32 values."""
     product = a.astype(np.float64) * b.astype(np.float64)
     addend = c.astype(np.float64)
@@ -94,7 +94,7 @@ def format_of(kind: PtxType) -> FloatFormat:
     return FORMATS[kind.name.removesuffix("x2")]
 
 
-def on_elements(compute: Compute, kind: PtxType) -> Compute:
+def _on_elements(compute: Compute, kind: PtxType) -> Compute:
     return on_parts(compute, TYPES[kind.name.removesuffix("x2")].dtype) if kind.kind == "packed" else compute
 
 
@@ -132,7 +132,7 @@ class _Operation:
             compute = then(compute, partial(saturate, layout=layout))
         elif self.operands == 3 and kind.name in HALF_TYPES and modifiers.flag("relu"):
             compute = then(compute, partial(rectify, layout=layout))
-        return Formula(on_elements(compute, kind), (kind,), arguments)
+        return Formula(_on_elements(compute, kind), (kind,), arguments)
 
     def _direct(self, layout: FloatFormat, mode: str) -> Compute | None:
         """A way that needs no detour through `wide`."""
@@ -140,7 +140,7 @@ class _Operation:
         if layout is DOUBLE:
             return doubles.with_payloads(nearest or partial(self.double, mode=mode))
         if layout is SINGLE and mode == "rn":
-            return then(nearest, canonical) if nearest else nearest_fma
+            return then(nearest, canonical) if nearest else _nearest_fma
         if nearest:
             # With more than twice the precision, rounding a second time changes nothing.
             return lambda *operands: narrow(nearest(*(widen(each, layout, np.float32) for each in operands)), layout)
@@ -170,7 +170,7 @@ def _change_sign(modifiers: Modifiers, _: int, *, clear: bool) -> Formula:
         return result
 
     compute = flushing_operands(change, layout) if claim_ftz(modifiers, layout) else change
-    return Formula(on_elements(compute, kind), (kind,), (kind,))
+    return Formula(_on_elements(compute, kind), (kind,), (kind,))
 
 
 def _copysign(modifiers: Modifiers, _: int) -> Formula:
@@ -224,7 +224,7 @@ def _extreme(pick: Compute, modifiers: Modifiers, sources: int) -> Formula:
         compute = _with_xor_of_signs(_on_magnitudes(compute, layout), layout)
     if claim_ftz(modifiers, layout):
         compute = flushing_operands(compute, layout)
-    return Formula(on_elements(compute, kind), (kind,), (kind,) * count)
+    return Formula(_on_elements(compute, kind), (kind,), (kind,) * count)
 
 
 def _rsqrt(values: Array) -> Array:
@@ -259,7 +259,9 @@ def _function(function: Compute, types: tuple[str, ...], modifiers: Modifiers, _
     compute: Compute = rounded
     if layout is DOUBLE:
         compute = _in_upper_word(function) if ftz else with_payloads(function)
-    return Formula(on_elements(flushing(compute, layout) if ftz else compute, kind), (kind,), (kind,), approximate=True)
+    return Formula(
+        _on_elements(flushing(compute, layout) if ftz else compute, kind), (kind,), (kind,), approximate=True
+    )
 
 
 def _fast_quotient(a: Array, b: Array) -> Array:

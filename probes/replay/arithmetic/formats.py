@@ -6,7 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from bitwatch.probes.replay.arithmetic.formula import UNSIGNED, Array, Compute, at, has_nan, signed, then, unsigned
+from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.replay.arithmetic.formula import UNSIGNED, Compute, at, has_nan, signed, then, unsigned
 from bitwatch.probes.replay.ptx.types import Modifiers
 
 MODES = ("rn", "rz", "rm", "rp")

@@ -5,11 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.ptx.types import Modifiers, PtxType
 
-Array = NDArray[Any]
 Compute = Callable[..., Any]
 
 UNSIGNED: dict[int, np.dtype[Any]] = {size: np.dtype(f"u{size}") for size in (1, 2, 4, 8)}

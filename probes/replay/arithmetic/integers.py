@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.formula import (
-    Array,
     Compute,
     Formula,
     FormulaMaker,

@@ -2,14 +2,7 @@
 
 from functools import partial
 
-from bitwatch.probes.replay.arithmetic import (
-    bits,
-    compare,
-    convert,
-    floats,
-    integers,
-    video,
-)
+from bitwatch.probes.replay.arithmetic import bits, compare, convert, floats, integers, video
 from bitwatch.probes.replay.arithmetic.formula import Formula, FormulaMaker
 from bitwatch.probes.replay.ptx.types import Modifiers
 

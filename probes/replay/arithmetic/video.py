@@ -4,8 +4,9 @@ from functools import partial
 
 import numpy as np
 
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.compare import ORDER
-from bitwatch.probes.replay.arithmetic.formula import Array, Compute, Formula, FormulaMaker, clamp, split
+from bitwatch.probes.replay.arithmetic.formula import Compute, Formula, FormulaMaker, clamp, split
 from bitwatch.probes.replay.ptx.types import TYPES, U32, Modifiers
 
 _OPERATIONS: dict[str, Compute | None] = {
@@ -60,7 +61,7 @@ def _scalar(name: str, modifiers: Modifiers, _: int) -> Formula:
         result: Array = (clamp(value, limits.min, limits.max) if limits else value).astype(np.uint32)
         return result + addend[0] if addend else result
 
-    return Formula(compute, (U32,), (*kinds[-2:], *[U32] * modifiers.flag("add")))
+    return Formula(compute, (U32,), (*kinds[-2:], U32) if modifiers.flag("add") else tuple(kinds[-2:]))
 
 
 MAKERS: dict[str, FormulaMaker] = {

@@ -55,10 +55,8 @@ def find_ptx(launch: Launch, corpus: Path | None) -> Path:
         )
     if not declaring:
         seen = (f"{file} has {one_line(listing(sorted(names), 4), 200)}" for file, names in entries.items())
-        found = (
-            f"no file declares that .entry ({listing(seen, 4)})" if entries else f"{place} has no readable .ptx file"
-        )
-        raise UserError(f"{missing}: {found}.{''.join(unreadable[:2])} {remedy}")
+        why = f"no file declares that .entry ({listing(seen, 4)})" if entries else f"{place} has no readable .ptx file"
+        raise UserError(f"{missing}: {why}.{''.join(unreadable[:2])} {remedy}")
     return declaring[0]
 
 

@@ -133,11 +133,14 @@ def bytes_of(file: Path) -> Array:
     return np.asarray(np.memmap(file, np.uint8, "c"))
 
 
-def check_same(first: Path, second: Path, what: str) -> None:
-    if first.samefile(second):
-        return
+def same_bytes(first: Path, second: Path) -> bool:
     with first.open("rb") as one, second.open("rb") as other:
         while (chunk := one.read(_CHUNK_BYTES)) == other.read(_CHUNK_BYTES):
             if not chunk:
-                return
-    raise UserError(f"{first} and {second} differ, though both are {what} after the launch. {REMEDY}")
+                return True
+    return False
+
+
+def check_same(first: Path, second: Path, what: str) -> None:
+    if not (first.samefile(second) or same_bytes(first, second)):
+        raise UserError(f"{first} and {second} differ, though both are {what} after the launch. {REMEDY}")

@@ -5,7 +5,9 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
 
 from bitwatch.probes.numerics.formats import FORMATS
 
@@ -25,7 +27,7 @@ MAX_BLOCK_THREADS = 1024
 MAX_SHARED_BYTES = 1 << 20
 MAX_ARGUMENT_BYTES = 1 << 15
 
-CHANNEL_BYTES = {16: 2, 32: 4, 1: 1, 194: 1, 200: 1}
+CHANNEL_TYPES = {16: "float16", 32: "float32", 1: "uint8", 194: "uint8", 200: "int8"}
 """By image format."""
 
 TYPE_WORDS = {
@@ -57,6 +59,7 @@ _TYPES = {
 }
 
 Dimensions = tuple[int, int, int]
+Capability = tuple[int, int]
 
 
 def type_named(word: str) -> str | None:
@@ -127,6 +130,11 @@ class Image:
     def label(self) -> str:
         return f"{self.kind} {self.offset}"
 
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Of a channel."""
+        return np.dtype(CHANNEL_TYPES[self.format])
+
 
 @dataclass(frozen=True)
 class Launch:
@@ -138,10 +146,11 @@ class Launch:
     shared_bytes: int
     arguments: bytes
     allocations: tuple[Allocation, ...] = ()
+    """In the order of their indexes."""
     pointers: tuple[Pointer, ...] = ()
     images: tuple[Image, ...] = ()
     gpu: str | None = None
-    capability: tuple[int, int] | None = None
+    capability: Capability | None = None
     driver: str | None = None
     fmad: bool | None = None
     """Whether the assembler was free to fuse a multiply with an add."""

@@ -8,7 +8,7 @@ from typing import Literal
 
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.files.local import read_text
-from bitwatch.probes.replay.capture.launch import Launch
+from bitwatch.probes.replay.capture.launch import Capability, Launch
 
 MAX_MANIFEST_BYTES = 4 << 20
 REMEDY = "Copy or record the capture again."
@@ -38,7 +38,6 @@ _REFERENCES: dict[str, Literal["hardware", "computed"]] = {
     "numpy": "computed",
 }
 
-Capability = tuple[int, int]
 
 _WRITTEN = re.compile(r"(?:sm|compute|cc)?[_ -]?([1-9][0-9]?)[., ]?([0-9])[af]?")
 _SM_WORD = re.compile(r"(?<![a-z0-9])(?:sm|compute)_?[0-9]{2,3}[af]?(?![a-z0-9])")
@@ -137,7 +136,7 @@ def with_conditions(launch: Launch, manifest: Manifest) -> Launch:
     return dataclasses.replace(
         launch,
         gpu=gpu,
-        capability=_capability(manifest) or capability_of(gpu or ""),
+        capability=_capability(manifest) or _capability_of(gpu or ""),
         driver=driver,
         fmad=_fmad(manifest),
         reference=_reference(manifest),
@@ -148,7 +147,7 @@ def with_conditions(launch: Launch, manifest: Manifest) -> Launch:
 def _capability(manifest: Manifest) -> Capability | None:
     found = None
     for line in manifest.every("capability", "sm", "arch", "cc"):
-        written = capability_written(line.text) or capability_of(line.text)
+        written = capability_written(line.text) or _capability_of(line.text)
         # The other keys may be another tool's, as in "arch gfx1100".
         if written is None and line.key == "capability":
             raise line.error(f'"{one_line(line.text, 40)}" is not a compute capability', "Write one such as 9.0.")
@@ -180,7 +179,7 @@ def capability_written(text: str) -> Capability | None:
     return (int(found[1]), int(found[2])) if found else None
 
 
-def capability_of(gpu: str) -> Capability | None:
+def _capability_of(gpu: str) -> Capability | None:
     name = gpu.lower()
     # ZLUDA reports an NVIDIA capability for a card that has none of NVIDIA's arithmetic.
     if re.search(r"zluda|radeon|\bamd\b|\bintel\b", name):

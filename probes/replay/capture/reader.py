@@ -10,10 +10,12 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+import numpy as np
+
 from bitwatch.probes.errors import UserError, listing, one_line
 from bitwatch.probes.replay.capture.files import CaptureFiles, Dump, check_same, check_size, names_in
 from bitwatch.probes.replay.capture.launch import (
-    CHANNEL_BYTES,
+    CHANNEL_TYPES,
     LAUNCH_FOLDER,
     LONGEST_NAME,
     MAX_ARGUMENT_BYTES,
@@ -85,7 +87,8 @@ def read_launch(folder: LaunchFolder) -> Launch:
     if not names_kernel(folder.kernel, named.text):
         raise named.error(f'the kernel is "{one_line(named.text, 120)}", but the folder is that of "{folder.kernel}"')
     gx, gy, gz, bx, by, bz, shared_bytes = shape.numbers
-    if problem := shape_problem((gx, gy, gz), (bx, by, bz), shared_bytes):
+    grid, block = (gx, gy, gz), (bx, by, bz)
+    if problem := shape_problem(grid, block, shared_bytes):
         raise shape.error(problem)
     if packed.numbers[0] > MAX_ARGUMENT_BYTES:
         raise packed.error(f"{packed.text} bytes of arguments are over the limit of {MAX_ARGUMENT_BYTES}")
@@ -97,13 +100,10 @@ def read_launch(folder: LaunchFolder) -> Launch:
         if sequence == folder.sequence:
             raise named.error(f'launch {sequence} is of this kernel, but {image} says "{kernel}"')
     dumps = folder.files.dumps(folder.sequence, named.text)
-    allocations = read_allocations(manifest, dumps)
-    pointers = read_pointers(manifest, arguments, allocations, dumps)
-    grid, block = (gx, gy, gz), (bx, by, bz)
-    launch = Launch(
-        manifest.file, folder.sequence, named.text, grid, block, shared_bytes, arguments, allocations, pointers
-    )
-    launch = dataclasses.replace(launch, images=read_images(manifest, launch, dumps, folder.files))
+    allocations = _read_allocations(manifest, dumps)
+    launch = Launch(manifest.file, folder.sequence, named.text, grid, block, shared_bytes, arguments, allocations)
+    launch = dataclasses.replace(launch, pointers=_read_pointers(manifest, arguments, allocations, dumps))
+    launch = dataclasses.replace(launch, images=_read_images(manifest, launch, dumps, folder.files))
     return with_conditions(launch, manifest)
 
 
@@ -128,7 +128,7 @@ def _whole_name(kernel: str, folder: Path) -> str:
     return written if names_kernel(kernel, written) else kernel
 
 
-def read_allocations(manifest: Manifest, dumps: Sequence[Dump]) -> tuple[Allocation, ...]:
+def _read_allocations(manifest: Manifest, dumps: Sequence[Dump]) -> tuple[Allocation, ...]:
     lines: dict[int, Line] = {}
     for line in manifest.every("alloc"):
         if (earlier := lines.setdefault(int(line.words[0]), line)) is not line:
@@ -158,20 +158,18 @@ def read_allocations(manifest: Manifest, dumps: Sequence[Dump]) -> tuple[Allocat
     return tuple(allocations)
 
 
-def read_pointers(
+def _read_pointers(
     manifest: Manifest, arguments: bytes, allocations: Sequence[Allocation], dumps: Sequence[Dump]
 ) -> tuple[Pointer, ...]:
     by_index = {allocation.index: allocation for allocation in allocations}
     pointers = {}
     for line in manifest.every("pointer"):
         offset, index, delta = line.numbers
-        if index not in by_index:
-            raise line.error(f"there is no allocation {index}")
-        allocation = by_index[index]
+        allocation = by_index[_known(index, by_index, line)]
         # C lets a pointer stand just past the end.
         if delta > allocation.size:
             raise line.error(f"the pointer is {delta} bytes into allocation {index}, which has {allocation.size}")
-        if (stored := word_at(line, arguments)) != allocation.base + delta:
+        if (stored := _word_at(line, arguments)) != allocation.base + delta:
             raise line.error(f"the pointer is {allocation.base + delta:#x}, but args.bin has {stored:#x} there")
         pointers[offset] = Pointer(offset, index, delta)
     for dump in dumps:
@@ -182,12 +180,18 @@ def read_pointers(
     return tuple(pointers[offset] for offset in sorted(pointers))
 
 
-def word_at(line: Line, arguments: bytes) -> int:
+def _word_at(line: Line, arguments: bytes) -> int:
     """The 8 bytes at the offset with which the line starts."""
     offset = int(line.words[0])
     if offset + 8 > len(arguments):
         raise line.error(f"8 bytes at offset {offset} are outside args.bin, which has {len(arguments)}")
     return int.from_bytes(arguments[offset : offset + 8], "little")
+
+
+def _known(index: int, allocations: Mapping[int, object], line: Line) -> int:
+    if index not in allocations:
+        raise line.error(f"there is no allocation {index}")
+    return index
 
 
 def _span(line: Line) -> tuple[int, int]:
@@ -209,13 +213,10 @@ def _check_places(lines: Sequence[Line]) -> None:
 def _types(manifest: Manifest, allocations: Mapping[int, Line]) -> dict[int, str]:
     types: dict[int, str] = {}
     for line in manifest.every("dtype"):
-        index, word = int(line.words[0]), line.words[1]
-        if index not in allocations:
-            raise line.error(f"there is no allocation {index}")
+        index, word = _known(int(line.words[0]), allocations, line), line.words[1]
         if not (name := type_named(word)):
-            raise line.error(
-                f'"{one_line(word, 40)}" is not a type', f"Write one of {listing(TYPE_WORDS.values(), 24)}."
-            )
+            remedy = f"Write one of {listing(TYPE_WORDS.values(), 24)}."
+            raise line.error(f'"{one_line(word, 40)}" is not a type', remedy)
         if types.setdefault(index, name) != name:
             raise line.error(f"allocation {index} already has the type {types[index]}", "Keep one of the lines.")
     return types
@@ -225,17 +226,15 @@ def _symbols(manifest: Manifest, allocations: Mapping[int, Line]) -> dict[int, s
     symbols: dict[int, str] = {}
     places: dict[str, int] = {}
     for line in manifest.every("symbol"):
-        name, index = line.words[0], int(line.words[1])
-        if index not in allocations:
-            raise line.error(f"there is no allocation {index}")
+        name, index = line.words[0], _known(int(line.words[1]), allocations, line)
         if symbols.setdefault(index, name) != name or places.setdefault(name, index) != index:
             raise line.error(f"an earlier line already names this variable or allocation {index}")
     return symbols
 
 
-def read_images(manifest: Manifest, launch: Launch, dumps: Sequence[Dump], files: CaptureFiles) -> tuple[Image, ...]:
+def _read_images(manifest: Manifest, launch: Launch, dumps: Sequence[Dump], files: CaptureFiles) -> tuple[Image, ...]:
     lines = {(line.key, line.numbers[0]): line for line in manifest.every("texture", "surface")}
-    handles = {place: word_at(line, launch.arguments) for place, line in lines.items()}
+    handles = {place: _word_at(line, launch.arguments) for place, line in lines.items()}
     # Two arguments may hold one handle, and then one file serves both.
     saved: dict[tuple[str, int], list[Dump]] = {}
     for dump in dumps:
@@ -266,9 +265,9 @@ def read_images(manifest: Manifest, launch: Launch, dumps: Sequence[Dump], files
 
 def _shape(dump: Dump, line: Line) -> tuple[int, int, int, int]:
     width, height, channels, code = (int(dump.parts[part]) for part in ("width", "height", "channels", "format"))
-    if code not in CHANNEL_BYTES:
-        raise UserError(f"{dump.file}: the image format {code} is unknown. The formats are {listing(CHANNEL_BYTES)}.")
+    if code not in CHANNEL_TYPES:
+        raise UserError(f"{dump.file}: the image format {code} is unknown. The formats are {listing(CHANNEL_TYPES)}.")
     if not (width and height and 1 <= channels <= 4):
         raise UserError(f"{dump.file}: an image has at least one texel, of 1 to 4 channels. {REMEDY}")
-    check_size(dump.file, width * height * channels * CHANNEL_BYTES[code], line)
+    check_size(dump.file, width * height * channels * np.dtype(CHANNEL_TYPES[code]).itemsize, line)
     return width, height, channels, code

@@ -81,21 +81,6 @@ def raw_bytes(data: Array | bytes | bytearray) -> Array:
     return np.ascontiguousarray(little).reshape(-1).view(np.uint8)
 
 
-def offsets_of(arguments: Sequence[Argument]) -> list[tuple[int, int]]:
-    """Each argument's offset and size."""
-    places, end = [], 0
-    for argument in arguments:
-        if not isinstance(argument, Argument):
-            raise UserError(f"a {type(argument).__name__} is no argument. Use a Buffer, or a scalar such as np.int32.")
-        size = (
-            len(argument) if isinstance(argument, bytes) else argument.nbytes if isinstance(argument, np.generic) else 8
-        )
-        start = end if isinstance(argument, bytes) else end + -end % size
-        places.append((start, size))
-        end = start + size
-    return places
-
-
 def write_launch(
     capture: Path,
     kernel: str,
@@ -163,8 +148,14 @@ class _Draft:
         packed, lines, log = b"", [], ""
         indexes = {buffer: index for index, buffer in enumerate(bases)}
         handles: dict[Picture, int] = {}
-        for argument, (offset, _) in zip(arguments, offsets_of(arguments), strict=True):
-            packed = packed.ljust(offset, b"\0")
+        for argument in arguments:
+            if not isinstance(argument, Argument):
+                raise UserError(
+                    f"a {type(argument).__name__} is no argument. Use a Buffer, or a scalar such as np.int32."
+                )
+            alignment = 1 if isinstance(argument, bytes) else argument.nbytes if isinstance(argument, np.generic) else 8
+            packed += bytes(-len(packed) % alignment)
+            offset = len(packed)
             if isinstance(argument, BufferPointer):
                 packed += (bases[argument.buffer] + argument.delta).to_bytes(8, "little")
                 lines.append(f"pointer {offset} {indexes[argument.buffer]} {argument.delta}")

@@ -67,7 +67,7 @@ def device_array(gpu: Gpu, value: Any, what: str, dtype: str | None = None) -> D
     return DeviceArray(address, region if region.end > region.start else None, int(device))
 
 
-def merged(regions: Iterable[Region]) -> list[Region]:
+def _merged(regions: Iterable[Region]) -> list[Region]:
     """Those that overlap become one, which has a type only if they all agree."""
     joined: list[Region] = []
     for region in sorted(regions, key=lambda each: (each.start, each.end)):
@@ -79,7 +79,7 @@ def merged(regions: Iterable[Region]) -> list[Region]:
     return joined
 
 
-def pointed_to(gpu: Gpu, words: Array, known: Sequence[Region]) -> list[Region]:
+def _pointed_to(gpu: Gpu, words: Array, known: Sequence[Region]) -> list[Region]:
     """Further memory that these numbers point into: of its driver allocation, the stretch between known regions."""
     words = words[(words >= LOWEST_ADDRESS) & (words < HIGHEST_ADDRESS)]
     for region in known:
@@ -130,7 +130,7 @@ def on_device(gpu: Gpu, kernel: str, arguments: Sequence[Any]) -> Iterator[Mappi
     spans = {number: _host_region(array, f"argument {number + 1} of {kernel}") for number, array in arrays.items()}
     placed = {number: DeviceArray(0, None) for number, array in arrays.items() if not array.size}
     with contextlib.ExitStack() as allocated:
-        for host in merged(span for number, span in spans.items() if number not in placed):
+        for host in _merged(span for number, span in spans.items() if number not in placed):
             members = {number: span for number, span in spans.items() if host.start <= span.start < host.end}
             # A lone array starts as cudaMalloc would start it; views keep the alignment that they have to each other.
             lead = host.start % _ALIGNMENT if len({span.start for span in members.values()}) > 1 else 0
@@ -139,9 +139,8 @@ def on_device(gpu: Gpu, kernel: str, arguments: Sequence[Any]) -> Iterator[Mappi
             gpu.call("cuMemcpyHtoD", base + lead, host.start, host.end - host.start)
             for number, span in members.items():
                 address = base + lead + span.start - host.start
-                placed.setdefault(
-                    number, DeviceArray(address, Region(address, address + span.end - span.start, span.dtype))
-                )
+                region = Region(address, address + span.end - span.start, span.dtype)
+                placed.setdefault(number, DeviceArray(address, region))
         yield placed
         for number, array in arrays.items():
             if array.size and array.flags.writeable:
@@ -211,7 +210,7 @@ def capture_call(gpu: Gpu, capture: Path, call: Call, start: Callable[[], object
 def _reachable(gpu: Gpu, call: Call) -> dict[Region, Buffer]:
     variables = ((name, gpu.variable(call.module, name)) for name in variable_names(call.ptx))
     symbols = [Region(found[0], sum(found), symbol=name) for name, found in variables if found and found[1]]
-    regions = merged([*call.regions, *symbols])
+    regions = _merged([*call.regions, *symbols])
     images = {region: _read(gpu, region) for region in regions}
     tables = [
         _words(memoryview(image)[-region.start % 8 :])
@@ -219,7 +218,7 @@ def _reachable(gpu: Gpu, call: Call) -> dict[Region, Buffer]:
         if region.dtype in (None, "int64", "uint64")
     ]
     for words in (_words(call.arguments), *tables):
-        images |= {region: _read(gpu, region) for region in pointed_to(gpu, words, list(images))}
+        images |= {region: _read(gpu, region) for region in _pointed_to(gpu, words, list(images))}
     return {region: Buffer(image, None, region.dtype, region.start, region.symbol) for region, image in images.items()}
 
 

@@ -110,12 +110,10 @@ def capture_triton(gpu: Gpu, capture: Path, kernel: Any, given: Sequence[Any], s
 def _obstacle(kernel: Any) -> str | None:
     import triton
 
-    metadata = kernel.metadata
-    if Version(triton.__version__).release < OLDEST_RELEASE:
+    metadata, release = kernel.metadata, Version(triton.__version__).release
+    if release < OLDEST_RELEASE:
         return f"Triton {triton.__version__} is older than 3.3"
-    if Version(triton.__version__).release < (3, 5) and re.search(
-        r"'(bf|fp)16'", str(list(kernel.src.signature.values()))
-    ):
+    if release < (3, 5) and re.search(r"'(bf|fp)16'", str(list(kernel.src.signature.values()))):
         return "Triton before 3.5 may pass its 16-bit float argument as a 32-bit one"
     if "ptx" not in kernel.asm:
         return "Triton kept no PTX for it"

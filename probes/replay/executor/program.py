@@ -37,10 +37,6 @@ _TIMER = (Name("%globaltimer"),)
 _HARMLESS = frozenset("add sub mul div shl shr and or not min max cvt mov setp selp bra nanosleep".split())
 
 
-def steps_of(statement: Statement) -> int:
-    return _STEPS.get(statement.opcode, 1)
-
-
 @dataclass(eq=False)
 class Segment:
     """Steps that follow one another, and then at most one instruction for the scheduler."""
@@ -96,7 +92,7 @@ class Program:
         self.layout.place_frame(function, {each.scope for each in statements})
         end = Statement(statements[-1].line if statements else function.line, "ret", (), (), None, function.scope, None)
         instructions = [decode(self.linker, function, each, INSTRUCTIONS.get(each.opcode)) for each in statements]
-        instructions = with_timer_stopped(self.linker, function, instructions)
+        instructions = _with_timer_stopped(self.linker, function, instructions)
         instructions.append(Instruction(end, Leave(function.is_entry), None, [], [], [], counted=False))
         formals = Decoder(self.linker, function, end)
         try:
@@ -166,7 +162,8 @@ class Program:
 
     def _add(self, segment: Segment, instruction: Instruction) -> None:
         segment.instructions.append(instruction)
-        segment.cost += steps_of(instruction.statement) * instruction.counted
+        if instruction.counted:
+            segment.cost += _STEPS.get(instruction.statement.opcode, 1)
         action = instruction.action
         if isinstance(action, WholeWarp) and self.tracks_inexact:
             segment.control = WholeWarp(instruction.tracked(action.step))
@@ -196,7 +193,7 @@ def _is_heeded(instruction: Instruction) -> bool:
     return not writes or any(slot is not None and slot not in instruction.dead for slot in writes)
 
 
-def with_timer_stopped(linker: Linker, function: Function, instructions: list[Instruction]) -> list[Instruction]:
+def _with_timer_stopped(linker: Linker, function: Function, instructions: list[Instruction]) -> list[Instruction]:
     """%globaltimer stands at zero where it only tells a waiting loop how long to sleep, as in cuda::barrier.
 
     If the time could go anywhere else, reading it stays refused.

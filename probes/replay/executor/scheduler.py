@@ -158,20 +158,18 @@ class Scheduler:
     def _obey(self, position: int, segment: Segment, lanes: Lanes) -> tuple[Lanes, int] | None:
         control = segment.control
         if isinstance(control, Jump):
-            return (
-                self._branch(control.choice(lanes), segment, lanes) if control.choice else (lanes, segment.targets[0])
-            )
+            if control.choice:
+                return self._branch(control.choice(lanes), segment, lanes)
+            return lanes, segment.targets[0]
         if isinstance(control, Leave) and control.whole_thread:
             if self.program.keeps_registers:
                 lanes.hand_back()
             self.batch.alive[lanes.threads] = False
             return None
         if isinstance(control, Call | Leave):
-            is_call = isinstance(control, Call)
             lanes.hand_back()
-            for part, to in (
-                self._stack.enter(position, lanes) if is_call else self._stack.leave(segment.function, lanes)
-            ):
+            move = self._stack.enter if isinstance(control, Call) else self._stack.leave
+            for part, to in move(position, lanes):
                 part.hand_back()
                 self._push(part.depth, to, part.threads)
             return None
@@ -207,34 +205,28 @@ class Scheduler:
     def _stop(self, error: Fault | Unsupported, instruction: Instruction, lanes: Lanes) -> Stop:
         if isinstance(error, Unsupported):
             return unsupported(lanes, instruction.statement, error)
-        site = self.batch.site(instruction.statement, error.thread)
-        return Stop(error.kind, f"{site.place}, {site.who}: {instruction.statement.instruction} {error}.", site)
+        statement = instruction.statement
+        return self.batch.site(statement, error.thread).stop(error.kind, f"{statement.instruction} {error}.")
 
     def _check_limits(self, segment: Segment, lanes: Lanes) -> None:
         check_time()
         self._next_check = min(self._steps + _STEPS_BETWEEN_CHECKS, self.max_steps)
         if self._steps > self.max_steps:
+            remedy = "If the loop does end, raise --max-steps (max_steps in a suite)."
             site = self.batch.site(segment.last.statement, lanes.threads[0])
-            message = (
-                f"{site.place}, {site.who}: still running at the step limit of {self.max_steps:,}. "
-                "If the loop does end, raise --max-steps (max_steps in a suite)."
-            )
-            raise Stop("step_limit", message, site)
+            raise site.stop("step_limit", f"still running at the step limit of {self.max_steps:,}. {remedy}")
 
     def _refuse_deadlock(self) -> None:
         if not (stuck := [*self._warps.waiting, *self._barriers.waiting]):
             return
         first = min(stuck, key=lambda group: group.threads[0])
-        statement, block = first.segment.last.statement, first.threads[0] // self.batch.padded_threads
-        lines = {
-            group.segment.last.statement.line for group in stuck if block in group.threads // self.batch.padded_threads
-        }
+        statement, padded = first.segment.last.statement, self.batch.padded_threads
+        block, site = first.threads[0] // padded, self.batch.site(statement, first.threads[0])
+        lines = {group.segment.last.statement.line for group in stuck if block in group.threads // padded}
         others = ", ".join(map(str, sorted(lines - {statement.line})))
-        site = self.batch.site(statement, first.threads[0])
-        unit = "warp" if any(first is group for group in self._warps.waiting) else "block"
+        unit = "warp" if first in self._warps.waiting else "block"
         where = f"others of its block wait at line {others}" if others else f"its {unit} never sends enough threads"
-        message = f"{site.place}, {site.who}: deadlock, as {statement.instruction} waits for ever: {where}."
-        raise Stop("deadlock", message, site)
+        raise site.stop("deadlock", f"deadlock, as {statement.instruction} waits for ever: {where}.")
 
 
 class Stack:
@@ -275,10 +267,10 @@ class Stack:
                 raise Unsupported(f"it calls {address:#x}, which is no device function that this PTX defines")
             yield function, lanes.part(np.flatnonzero(addresses == address))
 
-    def leave(self, function: Function, lanes: Lanes) -> Iterator[tuple[Lanes, int]]:
-        sites = self._callers[lanes.depth][lanes.threads]
-        for position in np.unique(sites).tolist():
-            segment, callee = self.program.segments[position], lanes.part(np.flatnonzero(sites == position))
+    def leave(self, position: int, lanes: Lanes) -> Iterator[tuple[Lanes, int]]:
+        function, sites = self.program.segments[position].function, self._callers[lanes.depth][lanes.threads]
+        for site in np.unique(sites).tolist():
+            segment, callee = self.program.segments[site], lanes.part(np.flatnonzero(sites == site))
             caller = self.batch.lanes(lanes.depth - 1, callee.threads)
             _pass(self.program.signatures[function].results, callee, cast(Call, segment.control).results, caller)
             yield caller, segment.following

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -18,9 +18,9 @@ from bitwatch.probes.replay.executor.watch import Watcher
 from bitwatch.probes.replay.instructions.images import blank_surfaces
 from bitwatch.probes.replay.machine.decoder import Linker
 from bitwatch.probes.replay.machine.faults import Stop
-from bitwatch.probes.replay.machine.lanes import Batch, LaunchState, Observer
-from bitwatch.probes.replay.machine.layout import Layout, aligned
-from bitwatch.probes.replay.machine.memory import MAX_LOCAL_BYTES, GlobalMemory
+from bitwatch.probes.replay.machine.lanes import Batch, Observer
+from bitwatch.probes.replay.machine.layout import Layout
+from bitwatch.probes.replay.machine.memory import MAX_LOCAL_BYTES, GlobalMemory, LaunchState, aligned
 from bitwatch.probes.replay.matrix.units import model_for
 from bitwatch.probes.replay.ptx.parser import parse_module
 from bitwatch.probes.replay.ptx.syntax import Function, Module
@@ -113,10 +113,10 @@ def simulate_launch(launch: Launch, module: Module, settings: Settings, observer
     if idle := sorted(watchpoints.keys() - program.watched_lines):
         raise UserError(f"{module.path}, line {idle[0]}: no instruction of {launch.kernel} starts there to be watched.")
     blocks = range(launch.block_count) if settings.blocks is None else settings.blocks
-    run = Run(program, _new_state(program), settings, blocks, fmad, watcher)
+    state = LaunchState(GlobalMemory(program.layout.regions()), blank_surfaces(launch))
+    run = Run(program, state, settings, blocks, fmad, watcher)
     try:
-        when_done = run.keep_registers if settings.keep_registers else None
-        run_grid(program, run.state, blocks, settings.max_steps, observer, when_done)
+        _run_grid(run, observer)
     except Stop as stop:
         run.stop = stop.with_traceback(None)
     run.seconds = time.perf_counter() - started
@@ -137,25 +137,14 @@ def _entry(launch: Launch, module: Module) -> Function:
     return entry
 
 
-def _new_state(program: Program) -> LaunchState:
-    return LaunchState(GlobalMemory(program.layout.regions()), blank_surfaces(program.layout.launch))
-
-
-def run_grid(
-    program: Program,
-    state: LaunchState,
-    blocks: Sequence[int],
-    max_steps: int,
-    observer: Observer | None = None,
-    when_done: Callable[[Batch], None] | None = None,
-) -> None:
+def _run_grid(run: Run, observer: Observer | None) -> None:
     """A batch that only waits stands aside for later ones, since it may be waiting for them."""
-    paused: list[Scheduler] = []
+    program, state, paused = run.program, run.state, list[Scheduler]()
 
     def advance(scheduler: Scheduler, patience: float) -> bool:
         if done := scheduler.run(patience):
-            if when_done:
-                when_done(scheduler.batch)
+            if run.settings.keep_registers:
+                run.keep_registers(scheduler.batch)
             scheduler.batch.close()
         return done
 
@@ -166,8 +155,9 @@ def run_grid(
             advance(paused.pop(0), math.inf)
 
     with np.errstate(all="ignore"):
-        for some in _batches(program, blocks):
-            scheduler = Scheduler(program, Batch(program.layout, program.slot_types, some, state, observer), max_steps)
+        for some in _batches(program, run.blocks):
+            batch = Batch(program.layout, program.slot_types, some, state, observer)
+            scheduler = Scheduler(program, batch, run.settings.max_steps)
             if not advance(scheduler, PATIENCE):
                 paused.append(scheduler)
             while sum(len(each.batch.threads) for each in paused) > RESIDENT_THREADS:

@@ -35,7 +35,7 @@ def _copy(decoder: Decoder) -> Step:
     modifiers = decoder.modifiers
     modifiers.required("async")
     if modifiers.flag("mbarrier"):
-        return arrival_of_copies(decoder)
+        return _arrival_of_copies(decoder)
     is_bulk = modifiers.flag("bulk")
     if word := modifiers.optional("commit_group", "wait_group", "wait_all"):
         if is_bulk and word == "wait_group":
@@ -82,9 +82,8 @@ def _padded_with_zeros(lanes: Lanes, addresses: Array, wanted: Array, size: int)
         )
     for byte in range(int(wanted[~whole].max())):
         rows = ~whole & (wanted > byte)
-        data[rows, byte : byte + 1], more = memory.load(
-            "global", threads[rows], addresses[rows] + np.uint64(byte), _BYTE
-        )
+        values, more = memory.load("global", threads[rows], addresses[rows] + np.uint64(byte), _BYTE)
+        data[rows, byte] = values[:, 0]
         flags[rows, byte // 4] |= more.ravel()
     return data.view(_WORD), flags if flags.any() else EXACT
 
@@ -92,14 +91,13 @@ def _padded_with_zeros(lanes: Lanes, addresses: Array, wanted: Array, size: int)
 def _bulk_copy(decoder: Decoder) -> Step:
     modifiers, statement = decoder.modifiers, decoder.statement
     is_inward = modifiers.required("mbarrier::complete_tx::bytes", "bulk_group") != "bulk_group"
-    to_space, from_space = spaces = decoder.space("shared", "global"), decoder.space("shared", "global")
-    if spaces != (("shared", "global") if is_inward else ("global", "shared")) or {*modifiers.left} - {
-        "L2::cache_hint"
-    }:
+    to_space, from_space = ("shared", "global") if is_inward else ("global", "shared")
+    spaces = decoder.space("shared", "global"), decoder.space("shared", "global")
+    if spaces != (to_space, from_space) or {*modifiers.left} - {"L2::cache_hint"}:
         raise Unsupported("of bulk copies, only plain ones between global and shared memory are supported")
     to, origin, size_operand, *barrier = operands_less_hints(decoder, 3 + is_inward)
     target, source = decoder.address(to, to_space), decoder.address(origin, from_space)
-    size, complete = decoder.reader(size_operand, U32), [completion(decoder, each) for each in barrier]
+    size, complete = decoder.reader(size_operand, U32), [_completion(decoder, each) for each in barrier]
 
     def run(lanes: Lanes) -> None:
         memory, sizes = lanes.memory, lanes.each(size(lanes)).astype(int)
@@ -229,7 +227,7 @@ def _pending_count(decoder: Decoder) -> Step:
     return lambda lanes: write(lanes, _fields(read(lanes))[0].astype(np.uint32))
 
 
-def arrival_of_copies(decoder: Decoder) -> Step:
+def _arrival_of_copies(decoder: Decoder) -> Step:
     """Without .noinc it adds the arrival that it then makes, and so changes nothing."""
     decoder.modifiers.required("arrive")
     decoder.modifiers.required("b64")
@@ -242,7 +240,7 @@ def arrival_of_copies(decoder: Decoder) -> Step:
     return run
 
 
-def completion(decoder: Decoder, operand: Operand) -> Callable[[Lanes, Array], object]:
+def _completion(decoder: Decoder, operand: Operand) -> Callable[[Lanes, Array], object]:
     """Tells a barrier how many bytes a bulk copy has brought."""
     barrier = _Mbarrier(decoder, operand, "shared")
     return lambda lanes, sizes: barrier.update(lanes, _NONE, -sizes)

@@ -61,7 +61,7 @@ Turns = Callable[..., tuple[Array, Array]]
 Combine = Callable[[Array, Array], Array]
 
 
-def scanned(combine: Combine) -> Turns:
+def _scanned(combine: Combine) -> Turns:
     """For an associative update, in a number of passes that grows with the logarithm of the longest queue."""
 
     def turns(before: Array, queues: Queues, operands: Array) -> tuple[Array, Array]:
@@ -78,7 +78,7 @@ def scanned(combine: Combine) -> Turns:
     return turns
 
 
-def in_turn(combine: Combine) -> Turns:
+def _in_turn(combine: Combine) -> Turns:
     def turns(before: Array, queues: Queues, operands: Array) -> tuple[Array, Array]:
         words, found, lengths = before.copy(), np.empty_like(operands), queues.lengths
         busy = np.arange(len(words))
@@ -92,27 +92,23 @@ def in_turn(combine: Combine) -> Turns:
     return turns
 
 
-def summed_floats(add: Combine) -> Turns:
+def _summed_floats(add: Combine) -> Turns:
     """A few long queues are summed by numpy, in the same order. That is right unless `add` then says otherwise."""
 
     def turns(before: Array, queues: Queues, operands: Array) -> tuple[Array, Array]:
         if len(before) < queues.lengths.max():
-            after = np.concatenate(
-                [
-                    np.add.accumulate(np.append(word, some))[1:]
-                    for word, some in zip(before, np.split(operands, queues.starts[1:]), strict=True)
-                ]
-            )
+            by_word = zip(before, np.split(operands, queues.starts[1:]), strict=True)
+            after = np.concatenate([np.add.accumulate(np.append(word, some))[1:] for word, some in by_word])
             found = np.roll(after, 1)
             found[queues.starts] = before
             if add(found, operands).tobytes() == after.tobytes():
                 return found, after[queues.ends]
-        return in_turn(add)(before, queues, operands)
+        return _in_turn(add)(before, queues, operands)
 
     return turns
 
 
-def swapped(before: Array, queues: Queues, expected: Array, new: Array) -> tuple[Array, Array]:
+def _swapped(before: Array, queues: Queues, expected: Array, new: Array) -> tuple[Array, Array]:
     """Compare and swap. A pass serves each queue up to its next thread that changes the word."""
     words, found, pending = before.copy(), np.empty_like(expected), np.arange(len(expected))
     while len(pending):
@@ -128,16 +124,16 @@ def swapped(before: Array, queues: Queues, expected: Array, new: Array) -> tuple
 
 
 _ON_INTEGERS: dict[str, tuple[Turns, tuple[str, ...]]] = {
-    "add": (scanned(np.add), _INTEGERS),
-    "min": (scanned(np.minimum), _INTEGERS),
-    "max": (scanned(np.maximum), _INTEGERS),
-    "and": (scanned(np.bitwise_and), ("b32", "b64")),
-    "or": (scanned(np.bitwise_or), ("b32", "b64")),
-    "xor": (scanned(np.bitwise_xor), ("b32", "b64")),
-    "exch": (scanned(lambda _, new: new), ("b32", "b64")),
-    "cas": (swapped, ("b16", "b32", "b64")),
-    "inc": (in_turn(lambda old, top: np.where(old >= top, np.uint32(0), old + np.uint32(1))), ("u32",)),
-    "dec": (in_turn(lambda old, top: np.where((old == 0) | (old > top), top, old - np.uint32(1))), ("u32",)),
+    "add": (_scanned(np.add), _INTEGERS),
+    "min": (_scanned(np.minimum), _INTEGERS),
+    "max": (_scanned(np.maximum), _INTEGERS),
+    "and": (_scanned(np.bitwise_and), ("b32", "b64")),
+    "or": (_scanned(np.bitwise_or), ("b32", "b64")),
+    "xor": (_scanned(np.bitwise_xor), ("b32", "b64")),
+    "exch": (_scanned(lambda _, new: new), ("b32", "b64")),
+    "cas": (_swapped, ("b16", "b32", "b64")),
+    "inc": (_in_turn(lambda old, top: np.where(old >= top, np.uint32(0), old + np.uint32(1))), ("u32",)),
+    "dec": (_in_turn(lambda old, top: np.where((old == 0) | (old > top), top, old - np.uint32(1))), ("u32",)),
 }
 _ON_FLOATS = {"add": (*_HALVES, "f32", "f64"), "min": _HALVES, "max": _HALVES}
 
@@ -154,22 +150,22 @@ class _Update:
         rows, kind = slice(None) if part.rows is None else part.rows, self.kind
         threads = lanes.threads[rows]
         queues = Queues.at(np.broadcast_to(part.offsets, len(threads)))
-        words, flags = lanes.memory.read(Part(part.region, None, queues.offsets), kind.storage, 1)
+        words_at = Part(part.region, None, queues.offsets)
+        words, flags = lanes.memory.read(words_at, kind.storage, 1)
         turns = self.in_global if part.region.is_output else self.in_shared
         before = words[:, 0].view(kind.dtype)
         found, left = turns(before, queues, *(each[rows][queues.order] for each in operands))
         flags = flags.ravel() | np.bitwise_or.reduceat(inexact[rows][queues.order], queues.starts)
         after = left.view(kind.storage)[:, None]
         lanes.memory.common.changes += part.region.is_output and bool((after != words).any())
-        written = Part(part.region, None, queues.offsets)
         last = threads[queues.order[queues.ends]]
-        lanes.memory.write(written, last, after, flags[:, None], stored_type(kind), self.statement)
+        lanes.memory.write(words_at, last, after, flags[:, None], stored_type(kind), self.statement)
         return queues.unsorted(found), queues.unsorted(flags[queues.numbers])
 
 
 def _on_floats(operation: str, kind: PtxType, flushes: bool) -> Turns:
-    combine: Callable[..., Array] = FORMULAS[operation](Modifiers([kind.name, *["ftz"] * flushes]), 2).compute
-    return summed_floats(combine) if kind.name in ("f32", "f64") else in_turn(combine)
+    combine = FORMULAS[operation](Modifiers([kind.name, "ftz"] if flushes else [kind.name]), 2).compute
+    return _summed_floats(combine) if kind.name in ("f32", "f64") else _in_turn(combine)
 
 
 def _atomic(decoder: Decoder) -> Step:
@@ -178,9 +174,9 @@ def _atomic(decoder: Decoder) -> Step:
     modifiers.optional(*SCOPES)
     space, operation = decoder.space("global", "shared"), modifiers.required(*_ON_INTEGERS)
     turns, integers = _ON_INTEGERS[operation]
-    kind, vector = modifiers.type(*integers, *_ON_FLOATS.get(operation, ())), modifiers.optional("v2", "v4", "v8")
-    is_float, count = kind.name not in integers, int(vector[1]) if vector else 1
-    if (kind.name in _HALVES and not modifiers.flag("noftz")) or (vector and not is_float):
+    kind, count = modifiers.type(*integers, *_ON_FLOATS.get(operation, ())), modifiers.vector("v2", "v4", "v8")
+    is_float = kind.name not in integers
+    if (kind.name in _HALVES and not modifiers.flag("noftz")) or (count > 1 and not is_float):
         raise Unsupported("halves need .noftz, and vectors a floating-point type")
     # Only in global memory does add.f32 flush subnormals.
     choices = [_on_floats(operation, kind, flush) if is_float else turns for flush in (kind.name == "f32", False)]
@@ -191,9 +187,8 @@ def _atomic(decoder: Decoder) -> Step:
     target, place, *sources = operands if returns else (SINK, *operands)
     address = decoder.address(place, space)
     readers = [[decoder.reader(each, kind) for each in decoder.elements(source, count)] for source in sources]
-    writers = [
-        decoder.writer(each, kind) for each in ([SINK] * count if target == SINK else decoder.elements(target, count))
-    ]
+    targets = [SINK] * count if target == SINK else decoder.elements(target, count)
+    writers = [decoder.writer(each, kind) for each in targets]
     rounds = is_float and operation == "add"
     flag, decoder.polls = decoder.inexact_source(Inexact.FLOAT_ATOMIC if rounds else Inexact.ORDER), Poll.of(space)
     # The other updates leave the same total in any order, though each thread finds another value.
@@ -210,9 +205,8 @@ def _atomic(decoder: Decoder) -> Step:
             rows = slice(None) if part.rows is None else part.rows
             for index in range(count):
                 element = part._replace(offsets=part.offsets + index * kind.size)
-                found[index, rows], flags[index, rows] = update.apply(
-                    lanes, element, [row[index] for row in given], inexact
-                )
+                values = [row[index] for row in given]
+                found[index, rows], flags[index, rows] = update.apply(lanes, element, values, inexact)
         for write, values in zip(writers, found, strict=True):
             write(lanes, values)
         lanes.inexact = flags | flag(lanes)

@@ -1,7 +1,5 @@
 """Branches, ends of threads, barriers, and calls with the places that their arguments and results pass through."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
@@ -44,7 +42,7 @@ def _leave(decoder: Decoder) -> Leave:
     return Leave(whole_thread=decoder.function.is_entry or decoder.statement.opcode == "exit")
 
 
-def aborting(what: str) -> Step:
+def _aborting(what: str) -> Step:
     def run(lanes: Lanes) -> None:
         raise Fault(lanes.threads[0], "trap", what)
 
@@ -53,14 +51,15 @@ def aborting(what: str) -> Step:
 
 def _trap(decoder: Decoder) -> Step:
     decoder.operands(0)
-    return aborting("aborts the launch")
+    return _aborting("aborts the launch")
 
 
 def _barrier(decoder: Decoder) -> Barrier | Exchange:
     modifiers = decoder.modifiers
     if modifiers.flag("warp"):
         modifiers.required("sync")
-        return Exchange("bar.warp", decoder.reader(decoder.operands(1)[0], B32), (), _meet, ())
+        members = decoder.reader(decoder.operands(1)[0], B32)
+        return Exchange("bar.warp", members, (), lambda _threads, _members, inexact: (inexact,), ())
     modifiers.flag("cta")
     modifiers.flag("aligned")
     mode = modifiers.required("sync", "arrive", "red")
@@ -73,10 +72,6 @@ def _barrier(decoder: Decoder) -> Barrier | Exchange:
     target, number, *count, vote = decoder.operands(3, 4)
     readers = decoder.reader(number, U32), decoder.reader(count[0], U32) if count else None
     return Barrier(*readers, True, reduction, decoder.reader(vote, PRED), decoder.writer(target, kind))
-
-
-def _meet(_threads: Array, _members: Array, inexact: Array) -> Sequence[Array]:
-    return (inexact,)
 
 
 def place_of(decoder: Decoder, operand: Operand, formal_type: PtxType | None = None) -> Place:
@@ -144,7 +139,7 @@ def _places(decoder: Decoder, operands: tuple[Operand, ...], formals: list[Varia
 
 def _external(function: Function) -> Step:
     if function.name == "__assertfail":
-        return aborting("fails an assertion")
+        return _aborting("fails an assertion")
     if function.name != "vprintf":
         raise Unsupported(f"{function.name} is not defined in this PTX")
 

@@ -30,7 +30,7 @@ def builder_for(make: FormulaMaker) -> Builder:
         targets = [target.first, target.second] if isinstance(target, Pair) else [target]
         if len(targets) > len(formula.results):
             raise Unsupported("a second result is not supported here")
-        step = bind(decoder, formula, [*targets, SINK][: len(formula.results)], sources)
+        step = _bind(decoder, formula, [*targets, SINK][: len(formula.results)], sources)
         return _selecting(decoder, formula, step, sources) if decoder.statement.opcode in ("selp", "slct") else step
 
     return build
@@ -51,7 +51,7 @@ def _selecting(decoder: Decoder, formula: Formula, step: Step, sources: Sequence
     return run
 
 
-def bind(decoder: Decoder, formula: Formula, targets: Sequence[Operand], sources: Sequence[Operand]) -> Step:
+def _bind(decoder: Decoder, formula: Formula, targets: Sequence[Operand], sources: Sequence[Operand]) -> Step:
     readers = [decoder.reader(*pair) for pair in zip(sources, formula.arguments, strict=True)]
     readers += [decoder.reader(CARRY, PRED)] if formula.reads_carry else []
     writers = [decoder.writer(*pair) for pair in zip(targets, formula.results, strict=True)]
@@ -144,7 +144,7 @@ def _additions(linker: Linker, function: Function, block: Block) -> dict[int, di
         elif opcode == "mul" and flavour and not each.guard and not is_constant:
             result = _Use(_Product(index, flavour), False)
         overwritten = [held.pop(slot) for slot in each.writes if slot in held]
-        for use in uses + overwritten * bool(each.guard):
+        for use in uses + overwritten if each.guard else uses:
             use.product.is_needed = True
         if result:
             held[each.writes[0]] = result
@@ -165,7 +165,7 @@ def _keeping(linker: Linker, function: Function, original: Instruction, factors:
     def build(decoder: Decoder) -> Step:
         plain, (target, *sources) = FORMULAS["mul"](decoder.modifiers, 2), decoder.operands(3)
         formula = replace(plain, compute=lambda a, b: (plain.compute(a, b), a, b), results=plain.results * 3)
-        return bind(decoder, formula, [target, *_with_factors(decoder, factors)], sources)
+        return _bind(decoder, formula, [target, *_with_factors(decoder, factors)], sources)
 
     return decode(linker, function, original.statement, build)
 
@@ -186,7 +186,7 @@ def _fused(
         formula = replace(
             fma, compute=lambda a, b, c: fma.compute(signed(a, minus_product), b, signed(c, minus_addend))
         )
-        return bind(decoder, formula, [target], [*_with_factors(decoder, factors), sources[1 - side]])
+        return _bind(decoder, formula, [target], [*_with_factors(decoder, factors), sources[1 - side]])
 
     fused = decode(linker, function, original.statement, build)
     return original if fused.refusal else fused

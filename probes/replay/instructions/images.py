@@ -5,7 +5,6 @@ bytes, and `.p` in texels, which it converts.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 
 import numpy as np
 
@@ -21,15 +20,9 @@ from bitwatch.probes.replay.machine.memory import Part, Region
 from bitwatch.probes.replay.ptx.syntax import Brackets, Malformed, Operand, Pair
 from bitwatch.probes.replay.ptx.types import B32, F32, S32, U64, Modifiers, PtxType, Unsupported
 
-_CHANNEL_TYPES = {16: np.float16, 32: np.float32, 1: np.uint8, 194: np.uint8, 200: np.int8}
-
 _WEIGHT_STEPS = 256  # a texture unit holds a weight in 8 fraction bits
 Fetch = Callable[[Array, Array], Array]
 """Four channels for each x and y."""
-
-
-def channel_type(image: Image) -> np.dtype[np.generic]:
-    return np.dtype(_CHANNEL_TYPES[image.format])
 
 
 def blank_surfaces(launch: Launch) -> dict[int, Region]:
@@ -40,7 +33,7 @@ def blank_surfaces(launch: Launch) -> dict[int, Region]:
     }
 
 
-def handle_and_coordinates(decoder: Decoder, operand: Operand, kind: PtxType) -> tuple[Reader, Reader, Reader]:
+def _handle_and_coordinates(decoder: Decoder, operand: Operand, kind: PtxType) -> tuple[Reader, Reader, Reader]:
     if not isinstance(operand, Brackets) or len(operand.items) < 2:
         raise Malformed(f"{decoder.statement.instruction} needs [image, {{x, y}}]")
     if len(operand.items) > 2:
@@ -51,7 +44,7 @@ def handle_and_coordinates(decoder: Decoder, operand: Operand, kind: PtxType) ->
     return decoder.reader(operand.items[0], U64), x, y
 
 
-def by_image(lanes: Lanes, kind: str, handles: Array) -> Iterator[tuple[Image, Array]]:
+def _by_image(lanes: Lanes, kind: str, handles: Array) -> Iterator[tuple[Image, Array]]:
     """Each image, and the rows of the threads that name it."""
     for handle in np.unique(handles).tolist():
         image = next((each for each in lanes.batch.launch.images if (each.kind, each.handle) == (kind, handle)), None)
@@ -60,19 +53,17 @@ def by_image(lanes: Lanes, kind: str, handles: Array) -> Iterator[tuple[Image, A
         yield image, np.flatnonzero(lanes.each(handles) == handle)
 
 
-def query(decoder: Decoder) -> Step:
+def _query(decoder: Decoder) -> Step:
     """txq and suq."""
-    what, kind = (
-        decoder.modifiers.required("width", "height"),
-        "texture" if decoder.statement.opcode == "txq" else "surface",
-    )
+    what = decoder.modifiers.required("width", "height")
+    kind = "texture" if decoder.statement.opcode == "txq" else "surface"
     decoder.modifiers.required("b32")
     target, place = decoder.operands(2)
     handle, write = decoder.address(place, "global"), decoder.writer(target, B32)
 
     def run(lanes: Lanes) -> None:
         sizes = np.empty(lanes.count, np.uint32)
-        for image, rows in by_image(lanes, kind, handle(lanes)):
+        for image, rows in _by_image(lanes, kind, handle(lanes)):
             sizes[rows] = getattr(image, what)
         write(lanes, sizes)
 
@@ -80,7 +71,7 @@ def query(decoder: Decoder) -> Step:
 
 
 def _fetcher(image: Image, kind: PtxType, shift: list[Array]) -> Fetch:
-    texels = np.asarray(np.memmap(image.file, channel_type(image), "r")).reshape(-1, image.channels)
+    texels = np.asarray(np.memmap(image.file, image.dtype, "r")).reshape(-1, image.channels)
     as_integers = kind.kind in ("signed", "unsigned")
     if as_integers and image.format == 16:
         raise Unsupported("reading a texture of halves as integers is not supported")
@@ -133,21 +124,18 @@ def _texture(decoder: Decoder) -> Step:
     kind = modifiers.type(*(("f16x2",) if packed else ("f32", "f16", "s32", "u32")))
     coordinate = modifiers.type(*(("f32",) if gathers else ("f32", "s32")))
     target, place, *rest = decoder.operands(*range(2 + skipped, 5 + skipped))
-    if (
-        isinstance(target, Pair)
-        or len(rest) > skipped + 1
-        or len(decoder.elements((rest[skipped:] or [target])[0])) < 2
-    ):
+    extra = rest[skipped:]
+    if isinstance(target, Pair) or len(extra) > 1 or len(decoder.elements(extra[0] if extra else target)) < 2:
         raise Unsupported("depth comparison and residency are not supported")
-    handle, *coordinates = handle_and_coordinates(decoder, place, coordinate)
-    shifts = [decoder.reader(each, S32) for offset in rest[skipped:] for each in decoder.elements(offset, 2)]
+    handle, *coordinates = _handle_and_coordinates(decoder, place, coordinate)
+    shifts = [decoder.reader(each, S32) for offset in extra for each in decoder.elements(offset, 2)]
     writers = [decoder.writer(each, kind) for each in decoder.elements(target, 2 if packed else 4)]
     flag, is_float = decoder.inexact_source(Inexact.APPROXIMATE), kind.kind in ("float", "packed")
 
     def run(lanes: Lanes) -> None:
         values = np.empty((lanes.count, 4), np.float32 if is_float else np.int32)
         rough = np.zeros((lanes.count, 4), bool)
-        for image, rows in by_image(lanes, "texture", handle(lanes)):
+        for image, rows in _by_image(lanes, "texture", handle(lanes)):
             x, y, *shift = (lanes.each(read(lanes))[rows] for read in (*coordinates, *shifts))
             fetch = _fetcher(image, kind, shift or [np.zeros(1, int)] * 2)
             if coordinate is not F32:
@@ -174,27 +162,28 @@ def _texture(decoder: Decoder) -> Step:
     return run
 
 
-@dataclass(frozen=True)
 class _SurfaceAccess:
-    kind: PtxType
-    count: int
-    formatted: bool
-    beyond_edge: str
-    readers: tuple[Reader, Reader, Reader]
-    stores: bool
+    def __init__(self, decoder: Decoder, place: Operand, *modes: str) -> None:
+        modifiers, self.stores = decoder.modifiers, decoder.statement.opcode == "sust"
+        self.formatted = modifiers.required(*modes) == "p"
+        modifiers.required("2d")
+        modifiers.optional("ca", "cg", "cs", "cv", "wb", "wt")
+        self.count = modifiers.vector("v2", "v4")
+        self.kind = modifiers.type("b32") if self.formatted else modifiers.type("b8", "b16", "b32", "b64")
+        self.beyond_edge = modifiers.required("trap", "clamp", "zero")
+        self.handle, *self.coordinates = _handle_and_coordinates(decoder, place, S32)
 
     def parts(self, lanes: Lanes) -> Iterator[tuple[Image, Array, Part]]:
         """Each surface, the rows of the threads whose access counts, and where in it those fall."""
-        for image, rows in by_image(lanes, "surface", self.readers[0](lanes)):
-            texel = image.channels * channel_type(image).itemsize
+        for image, rows in _by_image(lanes, "surface", self.handle(lanes)):
+            texel = image.channels * image.dtype.itemsize
             width, pitch = texel if self.formatted else self.kind.size * self.count, texel * image.width
-            x, y = (lanes.each(read(lanes))[rows].astype(int) for read in self.readers[1:])
+            x, y = (lanes.each(read(lanes))[rows].astype(int) for read in self.coordinates)
             x *= texel if self.formatted else 1
             if (astray := x % width != 0).any():
-                problem = (
-                    f"accesses {width} bytes at the misaligned byte {x[astray.argmax()]} of a row of {image.label}"
-                )
-                raise Fault(lanes.threads[rows[astray.argmax()]], "misaligned", problem)
+                at = astray.argmax()
+                problem = f"accesses {width} bytes at the misaligned byte {x[at]} of a row of {image.label}"
+                raise Fault(lanes.threads[rows[at]], "misaligned", problem)
             inside = (x >= 0) & (x + width <= pitch) & (y >= 0) & (y < image.height)
             if self.beyond_edge == "trap" and not inside.all():
                 at = inside.argmin()
@@ -209,27 +198,8 @@ class _SurfaceAccess:
             if not self.formatted and pitch % self.kind.size:
                 raise Unsupported(f"the rows of {image.label} are no whole number of .{self.kind.name} words")
             if inside.any():
-                yield (
-                    image,
-                    rows[inside],
-                    Part(lanes.batch.state.surfaces[image.handle], None, (y * pitch + x)[inside]),
-                )
-
-
-def _surface_access(decoder: Decoder, place: Operand, *modes: str) -> _SurfaceAccess:
-    modifiers = decoder.modifiers
-    formatted = modifiers.required(*modes) == "p"
-    modifiers.required("2d")
-    modifiers.optional("ca", "cg", "cs", "cv", "wb", "wt")
-    vector, kind = (
-        modifiers.optional("v2", "v4"),
-        modifiers.type(*(("b32",) if formatted else "b8 b16 b32 b64".split())),
-    )
-    beyond_edge = modifiers.required("trap", "clamp", "zero")
-    readers = handle_and_coordinates(decoder, place, S32)
-    return _SurfaceAccess(
-        kind, int(vector[1]) if vector else 1, formatted, beyond_edge, readers, decoder.statement.opcode == "sust"
-    )
+                region = lanes.batch.state.surfaces[image.handle]
+                yield image, rows[inside], Part(region, None, (y * pitch + x)[inside])
 
 
 def _converted(values: Array, image: Image) -> Array:
@@ -238,20 +208,16 @@ def _converted(values: Array, image: Image) -> Array:
     if image.format == 16:
         halves: Array = FORMULAS["cvt"](Modifiers(["rz", "f16", "f32"]), 1).compute(values.view(np.float32))
         return halves
-    limits = np.iinfo(channel_type(image).name)
+    limits = np.iinfo(image.dtype.name)
     within = np.clip(np.nan_to_num(values.view(np.float32).astype(np.float64)), -1 if limits.min else 0, 1)
     return np.rint(within * limits.max).astype(limits.dtype).view(np.uint8)
 
 
 def _surface_store(decoder: Decoder) -> Step:
     place, source = decoder.operands(2)
-    access, statement = _surface_access(decoder, place, "b", "p"), decoder.statement
+    access, statement = _SurfaceAccess(decoder, place, "b", "p"), decoder.statement
     elements = decoder.elements(source, access.count)
-    readers, flag_readers = (
-        [decoder.reader(each, access.kind) for each in elements],
-        map(decoder.flags_reader, elements),
-    )
-    sources = list(zip(readers, flag_readers, strict=True))
+    sources = [(decoder.reader(each, access.kind), decoder.flags_reader(each)) for each in elements]
 
     def run(lanes: Lanes) -> None:
         for image, rows, part in access.parts(lanes):
@@ -261,7 +227,7 @@ def _surface_store(decoder: Decoder) -> Step:
                 words = words.view(f"u{words.itemsize}")
                 flags = EXACT if inexact is EXACT else lanes.each(inexact)[rows, None]
                 word = part._replace(offsets=part.offsets + index * words.itemsize)
-                type_name = channel_type(image).name if access.formatted else words.dtype.name
+                type_name = image.dtype.name if access.formatted else words.dtype.name
                 lanes.memory.write(word, lanes.threads[rows], words, flags, type_name, statement)
 
     return run
@@ -269,7 +235,7 @@ def _surface_store(decoder: Decoder) -> Step:
 
 def _surface_load(decoder: Decoder) -> Step:
     target, place = decoder.operands(2)
-    access = _surface_access(decoder, place, "b")
+    access = _SurfaceAccess(decoder, place, "b")
     kind = access.kind
     writers = [decoder.writer(each, kind) for each in decoder.elements(target, access.count)]
 
@@ -277,10 +243,8 @@ def _surface_load(decoder: Decoder) -> Step:
         shape = (access.count, lanes.count)
         values, flags = np.zeros(shape, kind.storage), np.zeros(shape, np.uint8)
         for image, rows, part in access.parts(lanes):
-            note = (
-                f"The kernel reads {image.label}. A capture does not hold its earlier contents, so they count as zero."
-            )
-            lanes.batch.state.notes[f"surface {image.offset}"] = note
+            note = "A capture does not hold its earlier contents, so they count as zero."
+            lanes.batch.state.notes[f"surface {image.offset}"] = f"The kernel reads {image.label}. {note}"
             for index in range(access.count):
                 words, inexact = part.region.read(part.offsets + index * kind.size, kind.storage, 1)
                 values[index, rows], flags[index, rows] = words[:, 0], inexact.ravel()
@@ -295,8 +259,8 @@ def _surface_load(decoder: Decoder) -> Step:
 IMAGES: dict[str, Builder] = {
     "tex": _texture,
     "tld4": _texture,
-    "txq": query,
+    "txq": _query,
     "suld": _surface_load,
-    "suq": query,
+    "suq": _query,
     "sust": _surface_store,
 }

@@ -51,8 +51,7 @@ def _form(decoder: Decoder, *spaces: str) -> tuple[str, PtxType, int]:
     modifiers.flag("weak")
     modifiers.flag("mmio")
     modifiers.optional(*SCOPES)
-    space, vector, kind = decoder.space(*spaces), modifiers.optional("v2", "v4", "v8"), modifiers.type(*_STORABLE)
-    count = int(vector[1]) if vector else 1
+    space, count, kind = decoder.space(*spaces), modifiers.vector("v2", "v4", "v8"), modifiers.type(*_STORABLE)
     if is_fresh and decoder.statement.opcode != "st":
         decoder.polls = Poll.of(space)
     if count * kind.size > 32:

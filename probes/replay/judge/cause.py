@@ -27,8 +27,6 @@ from bitwatch.probes.result import Status
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 
-_MATRIX_PRODUCTS = ("mma", "wmma", "wgmma")
-
 
 @dataclass(frozen=True)
 class WrongStore:
@@ -51,9 +49,8 @@ class _Search:
         for part in parts:
             output = part.elements.output
             if part.blamed is not None:
-                part.elements.paint(
-                    part.blamed, self._wrong.setdefault(output.label, np.zeros(len(output.actual), bool))
-                )
+                canvas = self._wrong.setdefault(output.label, np.zeros(len(output.actual), bool))
+                part.elements.paint(part.blamed, canvas)
         self.first: WrongStore | None = None
         self._batch: Batch | None = None
 
@@ -91,14 +88,9 @@ def _first_wrong_store(run: Run, parts: Sequence[Compared]) -> WrongStore | None
     return search.first
 
 
-def multiplies_floats(run: Run) -> bool:
-    statements = (each.statement for each in run.program.instructions)
-    return any(
-        each.opcode in _MATRIX_PRODUCTS
-        and (each.opcode == "mma" or {"mma", "mma_async"} & set(each.modifiers))
-        and {"f16", "f32"} & set(each.modifiers)
-        for each in statements
-    )
+def _multiplies_floats(run: Run) -> bool:
+    spellings = ({each.statement.opcode, *each.statement.modifiers} for each in run.program.instructions)
+    return any(words & {"mma", "mma_async"} and words & {"f16", "f32"} for words in spellings)
 
 
 def better_variants(
@@ -108,7 +100,7 @@ def better_variants(
 
     Two changes are tried unless one gives the same bits. Each is first tried on `block` alone, which has a difference.
     """
-    models = [each for each in MMA_MODELS if each != run.program.linker.mma] if multiplies_floats(run) else []
+    models = [each for each in MMA_MODELS if each != run.program.linker.mma] if _multiplies_floats(run) else []
     fusions = [not run.fmad] if run.program.fusable else []
     singles = [*(Variant(fmad=fmad) for fmad in fusions), *(Variant(mma=mma) for mma in models)]
     pairs = [Variant(mma=mma, fmad=fmad) for mma in models for fmad in fusions]
@@ -229,7 +221,7 @@ def _about_settings(run: Run, better: list[Variant], reached: Status) -> str:
         why = ", and ".join(reason for reason, applies in reasons.items() if applies)
         return f"The difference {what} with {' or '.join(map(str, better))}. The likely cause is {why}."
     fusion = f"FMA contraction {'off' if run.fmad else 'on'}"
-    tried = {"another MMA model": multiplies_floats(run), fusion: bool(run.program.fusable)}
+    tried = {"another MMA model": _multiplies_floats(run), fusion: bool(run.program.fusable)}
     if not any(tried.values()):
         return "Neither an MMA model nor FMA contraction changes it: this replay found nothing that they apply to."
     return f"The difference does not vanish with {' or '.join(name for name, applies in tried.items() if applies)}."

@@ -10,8 +10,8 @@ import numpy as np
 
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.replay.capture.files import bytes_of
+from bitwatch.probes.replay.capture.launch import Allocation, Image
 from bitwatch.probes.replay.executor.simulation import Run
-from bitwatch.probes.replay.instructions.images import channel_type
 from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
 from bitwatch.probes.replay.machine.memory import INEXACT_BITS, STORED_TYPES, TYPE_SHIFT
 
@@ -36,6 +36,12 @@ class Output:
     base: int = 0
     is_contended: bool = False
 
+    @classmethod
+    def of(cls, source: Allocation | Image, actual: Array, marks: Array | None, contended: bool = False) -> "Output":
+        if isinstance(source, Image):
+            return cls(source.label, actual, marks, source.file, dtype=source.dtype.name)
+        return cls(source.label, actual, marks, source.after, source.before, source.dtype, source.base, contended)
+
     @cached_property
     def expected(self) -> Array:
         assert self.after
@@ -44,18 +50,14 @@ class Output:
 
 def outputs_of(run: Run) -> list[Output]:
     held = {region.allocation.index: region for region in run.state.memory.regions if region.allocation}
-    outputs = [
-        Output(
-            each.label, region.data, region.marks, each.after, each.before, each.dtype, each.base, region.is_contended
-        )
-        for each in sorted(run.launch.allocations, key=lambda each: each.index)
-        for region in [held[each.index]]
-    ]
+    outputs = []
+    for each in run.launch.allocations:
+        region = held[each.index]
+        outputs.append(Output.of(each, region.data, region.marks, region.is_contended))
     # Two arguments may hold one surface, which then has the name of the first.
     images = {image.label: image for image in run.launch.images}
     for region in sorted(run.state.surfaces.values(), key=lambda each: images[each.label].offset):
-        image = images[region.label]
-        outputs.append(Output(image.label, region.data, region.marks, image.file, dtype=channel_type(image).name))
+        outputs.append(Output.of(images[region.label], region.data, region.marks))
     return outputs
 
 
@@ -202,11 +204,6 @@ def changed_without_a_store(output: Output) -> Elements:
             differs = np.frombuffer(before, np.uint8) != np.frombuffer(after, np.uint8)
             changed.add(start, differs if output.marks is None else differs & (output.marks[start:end] == 0))
     return changed
-
-
-def same_bytes(first: Path, second: Path) -> bool:
-    chunks = _chunks(first.stat().st_size, 0)
-    return all(read_bytes(first, start, end) == read_bytes(second, start, end) for start, end in chunks)
 
 
 def read_bytes(file: Path, start: int, end: int) -> bytes:

@@ -30,7 +30,7 @@ class Compared:
     """A flag for each element that the status is owed to. None where all are identical."""
 
 
-def judge_elements(elements: Elements, name: str, tolerance: Tolerance | None) -> Compared:
+def _judge_elements(elements: Elements, name: str, tolerance: Tolerance | None) -> Compared:
     """A `tolerance` of the user's holds for all that was stored, inexact or not."""
     output, dtype = elements.output, elements.dtype
     expected, actual = elements.words_in(output.expected), elements.words_in(output.actual)
@@ -95,7 +95,7 @@ def judge_outputs(outputs: Sequence[Output], is_whole_grid: bool, tolerance: Tol
                 obstacles.append(f"The kernel writes {output.label}, but dump/ has no image of it after the launch.")
             continue
         groups = stored_elements(output)
-        judged = [judge_elements(each, _name(each, len(groups)), tolerance) for each in groups]
+        judged = [_judge_elements(each, _name(each, len(groups)), tolerance) for each in groups]
         if is_whole_grid and (changed := changed_without_a_store(output)).count:
             judged += _unstored(changed, findings)
         if output.is_contended and not is_whole_grid and any(each.comparison.differing for each in judged):
@@ -121,7 +121,7 @@ def _unstored(changed: Elements, findings: list[Finding]) -> list[Compared]:
         message = f"{label} holds {count} other than zero that no thread stores. They may be older: not compared."
         findings.append(Finding(kind="unwritten", message=message))
         return []
-    judged = judge_elements(changed, f"{label}, not stored", None)
+    judged = _judge_elements(changed, f"{label}, not stored", None)
     judged.comparison.reason = f"only the captured launch changed {count}, from offset {changed.offset_of(0):,} on"
     return [judged]
 

@@ -32,6 +32,9 @@ class Site:
     def who(self) -> str:
         return "block {},{},{}, thread {},{},{}".format(*self.block, *self.thread)
 
+    def stop(self, kind: str, what: str) -> "Stop":
+        return Stop(kind, f"{self.place}, {self.who}: {what}", self)
+
 
 @dataclass
 class Stop(Exception):

@@ -1,9 +1,7 @@
 """The threads of the blocks that run together, with their registers and special registers."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -11,9 +9,9 @@ from numpy.typing import DTypeLike
 
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.faults import Site
-from bitwatch.probes.replay.machine.inexact import EXACT, Inexact
-from bitwatch.probes.replay.machine.layout import Layout, aligned
-from bitwatch.probes.replay.machine.memory import GlobalMemory, Memory, Region, Stores
+from bitwatch.probes.replay.machine.inexact import EXACT
+from bitwatch.probes.replay.machine.layout import Layout
+from bitwatch.probes.replay.machine.memory import LaunchState, Memory, Stores, aligned
 from bitwatch.probes.replay.ptx.syntax import Malformed, Statement
 from bitwatch.probes.replay.ptx.types import Unsupported
 
@@ -81,23 +79,6 @@ Reader = Callable[[Lanes], Array]
 Writer = Callable[[Lanes, Array], None]
 
 
-@dataclass
-class LaunchState:
-    """What a launch has done so far."""
-
-    memory: GlobalMemory
-    surfaces: dict[int, Region]
-    """By handle."""
-    inexact_sources: dict[tuple[Inexact, str], int] = field(default_factory=dict)
-    """The first line at which each instruction gave an inexact value."""
-    notes: dict[str, str] = field(default_factory=dict)
-    """What had to be assumed or left out, by kind."""
-    passes: Counter[int] = field(default_factory=Counter)
-    """How many threads went through each segment."""
-    proven_steps: int = 0
-    """The most steps that a block has taken, alone, to come to its end."""
-
-
 class Batch:
     """The blocks that run together."""
 
@@ -117,8 +98,7 @@ class Batch:
         self.alive = self.threads % self.padded_threads < self.launch.block_threads
         self.special: dict[str, Array] = {}
         watcher = (lambda stores: observer(self, stores)) if observer else None
-        sizes = len(blocks), self.padded_threads, layout.shared_bytes
-        self.memory = Memory(state.memory, *sizes, watcher, state.notes, is_first=not state.passes)
+        self.memory = Memory(state, len(blocks), self.padded_threads, layout.shared_bytes, watcher)
         self.frames: list[Lanes] = []
         """The registers of all threads, for each depth of calls."""
 

@@ -8,7 +8,7 @@ from bitwatch.probes.errors import UserError
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.files import bytes_of
 from bitwatch.probes.replay.capture.launch import Launch
-from bitwatch.probes.replay.machine.memory import Region
+from bitwatch.probes.replay.machine.memory import Region, aligned
 from bitwatch.probes.replay.ptx.operands import float_of
 from bitwatch.probes.replay.ptx.parser import MAX_VARIABLE_BYTES
 from bitwatch.probes.replay.ptx.syntax import Function, Integer, Malformed, Module, Name, Operand, Real, Scope, Variable
@@ -19,10 +19,6 @@ _GUARD_BYTES = 1 << 12
 ALLOCA_BYTES = 16 << 10
 RESERVED_SHARED = Variable("reserved", "shared", TYPES["b8"], 0, 16, shape=(288,))
 """What the driver sets aside for cooperative groups."""
-
-
-def aligned(offset: int, alignment: int) -> int:
-    return -(-offset // alignment) * alignment
 
 
 def _start_of(variable: Variable, free: int) -> int:

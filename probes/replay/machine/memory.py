@@ -1,6 +1,7 @@
 """The state spaces, with a check of bounds and alignment on every access, and a mark for each stored byte."""
 
 import bisect
+from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.launch import Allocation
 from bitwatch.probes.replay.machine.faults import Fault
-from bitwatch.probes.replay.machine.inexact import EXACT
+from bitwatch.probes.replay.machine.inexact import EXACT, Inexact
 from bitwatch.probes.replay.ptx.syntax import Statement
 from bitwatch.probes.replay.ptx.types import PtxType
 
@@ -23,6 +24,12 @@ _HALVES = {"f16": "float16", "f16x2": "float16", "bf16": "bfloat16", "bf16x2": "
 WINDOW_SHIFT = 56
 WINDOWS = {"shared": 1 << WINDOW_SHIFT, "local": 2 << WINDOW_SHIFT}
 MAX_LOCAL_BYTES = 512 << 10
+_WIDEST_ACCESS = 32
+"""Each block's or thread's share starts on a multiple of it."""
+
+
+def aligned(offset: int, alignment: int) -> int:
+    return -(-offset // alignment) * alignment
 
 
 def stored_type(kind: PtxType) -> str:
@@ -124,6 +131,26 @@ class GlobalMemory:
         self.bases = [region.base for region in self.regions]
 
 
+@dataclass
+class LaunchState:
+    """What a launch has done so far."""
+
+    memory: GlobalMemory
+    surfaces: dict[int, Region]
+    """By handle."""
+    inexact_sources: dict[tuple[Inexact, str], int] = field(default_factory=dict)
+    """The first line at which each instruction gave an inexact value."""
+    notes: dict[str, str] = field(default_factory=dict)
+    """What had to be assumed or left out, by kind."""
+    passes: Counter[int] = field(default_factory=Counter)
+    """How many threads went through each segment."""
+    proven_steps: int = 0
+    """The most steps that a block has taken, alone, to come to its end."""
+
+
+StoreObserver = Callable[[Stores], None]
+
+
 class Part(NamedTuple):
     """Those of an access's addresses that fall in one region. `rows` says which they are, unless it is all."""
 
@@ -136,21 +163,14 @@ class Memory:
     """As one batch sees it. A space is `global`, `shared`, `local`, `const`, `param` or `generic`."""
 
     def __init__(
-        self,
-        common: GlobalMemory,
-        blocks: int,
-        padded_threads: int,
-        shared_bytes: int,
-        observer: Callable[[Stores], None] | None,
-        notes: dict[str, str],
-        is_first: bool,
+        self, state: LaunchState, blocks: int, padded_threads: int, shared_bytes: int, observer: StoreObserver | None
     ) -> None:
         """Looking for loads of unwritten shared memory takes time, so only the first batch does."""
-        self.common, self.observer, self._notes = common, observer, notes
+        self.common, self.observer, self._notes = state.memory, observer, state.notes
         self._threads = blocks * padded_threads
-        self.shared_bytes, self._shared_stride = shared_bytes, _rounded(shared_bytes)
+        self.shared_bytes, self._shared_stride = shared_bytes, aligned(shared_bytes, _WIDEST_ACCESS)
         self._shared = Region("shared memory", 0, np.zeros(blocks * self._shared_stride, np.uint8))
-        self._shared.starts_undefined = is_first
+        self._shared.starts_undefined = not state.passes
         self._shared_starts = np.arange(blocks).repeat(padded_threads) * self._shared_stride
         self._local_bytes = self._local_stride = 0
         self._local = Region("local memory", 0, np.zeros(0, np.uint8))
@@ -159,7 +179,8 @@ class Memory:
         self._local_bytes = max(size, self._local_bytes)
         if size <= self._local_stride:
             return
-        old, self._local_stride = self._local_stride, _rounded(max(size, min(2 * self._local_stride, MAX_LOCAL_BYTES)))
+        old = self._local_stride
+        self._local_stride = aligned(max(size, min(2 * old, MAX_LOCAL_BYTES)), _WIDEST_ACCESS)
 
         def widened(data: Array) -> Array:
             wider = np.zeros((self._threads, self._local_stride), np.uint8)
@@ -211,23 +232,16 @@ class Memory:
         return values, flags
 
     def store(
-        self,
-        space: str,
-        threads: Array,
-        addresses: Array,
-        words: Array,
-        flags: Array,
-        type_name: str,
-        statement: Statement,
+        self, space: str, threads: Array, addresses: Array, words: Array, flags: Array, type_name: str, by: Statement
     ) -> None:
         """`words` has a row for each of `threads`, and `flags` broadcasts to it."""
         for part in self.locate(space, threads, addresses, words.itemsize * words.shape[1], "writes"):
             self.common.changes += part.region.is_output
             if part.rows is None:
-                self.write(part, threads, words, flags, type_name, statement)
+                self.write(part, threads, words, flags, type_name, by)
             else:
                 some = flags if flags is EXACT else np.broadcast_to(flags, words.shape)[part.rows]
-                self.write(part, threads[part.rows], words[part.rows], some, type_name, statement)
+                self.write(part, threads[part.rows], words[part.rows], some, type_name, by)
 
     def write(
         self, part: Part, threads: Array, words: Array, flags: Array, type_name: str, statement: Statement
@@ -293,8 +307,3 @@ class Memory:
             for region, inner, offsets in self._parts(space, threads[rows], addresses[rows], width, verb):
                 parts.append(Part(region, rows if inner is None else rows[inner], offsets))
         return parts
-
-
-def _rounded(size: int) -> int:
-    """Each block's or thread's share starts on a multiple of the widest access."""
-    return -(-size // 32) * 32

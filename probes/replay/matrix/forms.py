@@ -11,21 +11,8 @@ from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.arithmetic.formats import MODES
 from bitwatch.probes.replay.ptx.types import Modifiers, Unsupported
 
-BITS = {
-    "f64": 64,
-    "f32": 32,
-    "tf32": 32,
-    "s32": 32,
-    "f16": 16,
-    "bf16": 16,
-    "e4m3": 8,
-    "e5m2": 8,
-    "s8": 8,
-    "u8": 8,
-    "s4": 4,
-    "u4": 4,
-    "b1": 1,
-}
+_BY_WIDTH = {64: "f64", 32: "f32 tf32 s32", 16: "f16 bf16", 8: "e4m3 e5m2 s8 u8", 4: "s4 u4", 1: "b1"}
+BITS = {name: bits for bits, names in _BY_WIDTH.items() for name in names.split()}
 # Types of one family may be mixed between A and B. Each family is named for its first type.
 _FAMILIES = {"e5m2": "e4m3", "u8": "s8", "u4": "s4"}
 _ACCUMULATORS = {

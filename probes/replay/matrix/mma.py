@@ -76,10 +76,10 @@ def mma(decoder: Decoder) -> WholeWarp:
         raise form.refusal()
     d, *operands = decoder.operands(4)
     a, b, c = (FragmentReader(decoder, *each) for each in zip(operands, (*factors, of_c), strict=True))
-    return in_registers(decoder, form, FragmentWriter(decoder, d, of_d), a, b, c)
+    return _in_registers(decoder, form, FragmentWriter(decoder, d, of_d), a, b, c)
 
 
-def in_registers(
+def _in_registers(
     decoder: Decoder, form: Form, write: FragmentWriter, a: FragmentReader, b: FragmentReader, c: FragmentReader
 ) -> WholeWarp:
     product = Product(decoder, form)
@@ -119,7 +119,7 @@ def _multiply(decoder: Decoder) -> WholeWarp:
         FragmentReader(decoder, operand, *_fragment(matrix, form.shape, name))
         for operand, matrix, name in zip(operands, "abc", (form.a, form.b, form.c), strict=True)
     )
-    return in_registers(decoder, form, FragmentWriter(decoder, d, _fragment("d", form.shape, form.d)[0]), a, b, c)
+    return _in_registers(decoder, form, FragmentWriter(decoder, d, _fragment("d", form.shape, form.d)[0]), a, b, c)
 
 
 class _Access:

@@ -29,7 +29,7 @@ def _claim_stack(modifiers: Modifiers, shape_of_bytes: str) -> Fragment:
     claim_convergence(modifiers)
     shape, transposed = modifiers.required("m8n8", shape_of_bytes), modifiers.flag("trans")
     modifiers.required("b16" if shape == "m8n8" else "b8")
-    count = modifiers.required("x1", "x2", *("x4",) * (shape != "m16n16"))
+    count = modifiers.required("x1", "x2") if shape == "m16n16" else modifiers.required("x1", "x2", "x4")
     if shape != "m8n8" and not transposed:
         raise Unsupported(f"the shape .{shape} needs .trans")
     return _stack(shape, transposed, int(count[1]))

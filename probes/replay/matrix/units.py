@@ -118,7 +118,7 @@ def nearest(values: Array, layout: FloatFormat) -> Array:
     return widen(narrow(values, layout), layout)
 
 
-def least_exponent(layout: FloatFormat) -> int:
+def _least_exponent(layout: FloatFormat) -> int:
     return 1 - layout.bias
 
 
@@ -149,7 +149,7 @@ def _aligned(how: Summation, a: Array, b: Array, c: Array, formats: tuple[FloatF
 
 def _exponents(values: Array, layout: FloatFormat) -> Array:
     biased = (values.view(np.int64) >> DOUBLE.fraction_bits).astype(np.int16) & 0x7FF
-    exponents: Array = np.maximum(biased - DOUBLE.bias, least_exponent(layout))
+    exponents: Array = np.maximum(biased - DOUBLE.bias, _least_exponent(layout))
     exponents += (biased == 0) * np.int16(_EXPONENT_OF_ZERO)
     return exponents
 
@@ -157,7 +157,7 @@ def _exponents(values: Array, layout: FloatFormat) -> Array:
 def _cut(values: Array, fraction_bits: int) -> Array:
     """Toward zero, in the range of f32. Unlike IEEE 754's rounding toward zero, overflow gives infinity."""
     cut: Array = (values.view(np.int64) & -1 << DOUBLE.fraction_bits - fraction_bits).view(np.float64)
-    magnitudes, least_normal = np.abs(cut), 2.0 ** least_exponent(SINGLE)
+    magnitudes, least_normal = np.abs(cut), 2.0 ** _least_exponent(SINGLE)
     if (tiny := (magnitudes < least_normal) & (magnitudes > 0)).any():
         quantum = least_normal / 2**fraction_bits
         cut[tiny] = np.trunc(cut[tiny] / quantum) * quantum
@@ -177,7 +177,7 @@ def units_agree(a: Array, b: Array, c: Array, total: Array, formats: tuple[Float
     (a_size, a_fineness), (b_size, b_fineness) = _measures(a, formats[0]), _measures(b, formats[1])
     # Half of this is the larger of the positive terms' sum and the negative ones'.
     bound = (dot(a_size, b_size) + np.abs(c) + np.abs(total)) / 2
-    np.maximum(bound, 2.0 ** least_exponent(accumulator), out=bound)
+    np.maximum(bound, 2.0 ** _least_exponent(accumulator), out=bound)
     exponents = bound.view(np.int64) >> DOUBLE.fraction_bits
     per_quantum = (2 * DOUBLE.bias + kept - exponents << DOUBLE.fraction_bits).view(np.float64)
     quanta_in_c = c * per_quantum
@@ -203,5 +203,5 @@ def _tables(layout: FloatFormat) -> tuple[Array, Array]:
     finenesses = np.maximum(np.ldexp(1 / (whole & -whole), 24 - exponents), 1 / _LIMIT)
     finenesses = np.where(finenesses > _LIMIT, np.inf, finenesses**_POWER) * (sizes != 0)
     # A subnormal is aligned as if it were the least normal number. It counts twice, since the bound is halved.
-    least_normal = 2.0 ** least_exponent(layout)
+    least_normal = 2.0 ** _least_exponent(layout)
     return np.where(ordinary & (sizes < least_normal), 2 * least_normal, sizes), finenesses

@@ -38,17 +38,31 @@ def wgmma(decoder: Decoder) -> WholeWarp | Step:
 
 
 class _Described:
+    """The matrices in shared memory that a descriptor points to."""
+
     def __init__(self, decoder: Decoder, operand: Operand, bits: int, transposed: int) -> None:
         self.descriptor, self._inexact = decoder.reader(operand, U64), decoder.flags_reader(operand)
         self._bits, self._k_major = bits, not transposed
 
     def read(self, lanes: Lanes, warps: int, rows: Array) -> Matrices:
-        """One matrix for every so many warps."""
+        """One matrix for every so many warps. `rows` has those wanted, for each matrix or for all."""
         firsts, flags = slice(None, None, 32 * warps), self._inexact(lanes)
         if flags is not EXACT:
             flags = np.bitwise_or.reduce(lanes.each(flags).reshape(-1, 32 * warps), axis=1)
         descriptors = lanes.each(self.descriptor(lanes))[firsts]
-        return read_described(lanes, lanes.threads[firsts], descriptors, flags, rows, self._bits, self._k_major)
+        addresses = _chunk_addresses(descriptors, rows, self._k_major)
+        askers = lanes.threads[firsts].repeat(addresses[0].size)
+        word = np.dtype(f"u{max(1, self._bits // 8)}")
+        words, found = lanes.memory.load("shared", askers, addresses.ravel(), word, _CHUNK // word.itemsize)
+
+        def arranged(values: Array) -> Array:
+            lines = values.reshape(*addresses.shape[:2], -1)
+            return lines if self._k_major else lines.swapaxes(1, 2)
+
+        elements = arranged(elements_of(words, self._bits))
+        found = found if found is EXACT else arranged(found.repeat(max(1, 8 // self._bits), axis=1))
+        flags = condensed(either(found, flags if flags is EXACT else flags[:, None, None]))
+        return Matrices(elements, flags if flags.ndim == 1 else np.broadcast_to(flags, elements.shape))
 
 
 class _Multiplication:
@@ -58,7 +72,7 @@ class _Multiplication:
             raise form.refusal()
         given = decoder.statement.operands
         in_registers = len(given) > 1 and len(decoder.elements(given[1])) > 1
-        scales, transposes = 2 * (form.d != "s32"), (2 - in_registers) * (bits == 16)
+        scales, transposes = 0 if form.d == "s32" else 2, 2 - in_registers if bits == 16 else 0
         d, a, b, keeps, *numbers = decoder.operands(4 + scales + transposes)
         signs = [_one_of(decoder, each, -1, 1) for each in numbers[:scales]]
         *_, transpose_a, transpose_b = 0, 0, *(_one_of(decoder, each, 0, 1) for each in numbers[scales:])
@@ -103,25 +117,6 @@ def _one_of(decoder: Decoder, operand: Operand, *choices: int) -> int:
     if (value := decoder.whole_number(operand)) not in choices:
         raise Malformed(f"wgmma takes {' or '.join(map(str, choices))} for a scale or a transposition, not {value}")
     return value
-
-
-def read_described(
-    lanes: Lanes, threads: Array, descriptors: Array, flags: Array, rows: Array, bits: int, k_major: bool
-) -> Matrices:
-    """A matrix for each of the threads, descriptors and their flags. `rows` has those wanted, for each or for all."""
-    addresses = _chunk_addresses(descriptors, rows, k_major)
-    askers = threads.repeat(addresses[0].size)
-    word = np.dtype(f"u{max(1, bits // 8)}")
-    words, found = lanes.memory.load("shared", askers, addresses.ravel(), word, _CHUNK // word.itemsize)
-
-    def arranged(values: Array) -> Array:
-        lines = values.reshape(*addresses.shape[:2], -1)
-        return lines if k_major else lines.swapaxes(1, 2)
-
-    elements = arranged(elements_of(words, bits))
-    found = found if found is EXACT else arranged(found.repeat(max(1, 8 // bits), axis=1))
-    flags = condensed(either(found, flags if flags is EXACT else flags[:, None, None]))
-    return Matrices(elements, flags if flags.ndim == 1 else np.broadcast_to(flags, elements.shape))
 
 
 def _chunk_addresses(descriptors: Array, rows: Array, k_major: bool) -> Array:

@@ -57,7 +57,7 @@ class _Parser:
             self.module.is_debug = "debug" in self._names()
         elif tokens.accept(".section"):
             tokens.take()
-            skip_brackets(tokens, "{", "}")
+            _skip_brackets(tokens, "{", "}")
         elif tokens.accept(".alias"):
             alias = tokens.name()
             tokens.expect(",")
@@ -70,7 +70,7 @@ class _Parser:
             if tokens.next in (".entry", ".func"):
                 self._function()
             elif tokens.next in SPACES:
-                declare(tokens, self.module.scope, external)
+                _declare(tokens, self.module.scope, external)
             else:
                 raise tokens.unexpected("a directive such as .entry or .global")
 
@@ -133,9 +133,9 @@ class _Parser:
         tokens, scope = self.tokens, Scope(self.module.scope)
         is_entry = tokens.take() == ".entry"
         if tokens.accept(".attribute"):
-            skip_brackets(tokens, "(", ")")
-        results = [] if is_entry else parameter_list(tokens, scope)
-        function = Function(tokens.name(), tokens.line, is_entry, scope, parameter_list(tokens, scope), results)
+            _skip_brackets(tokens, "(", ")")
+        results = [] if is_entry else _parameter_list(tokens, scope)
+        function = Function(tokens.name(), tokens.line, is_entry, scope, _parameter_list(tokens, scope), results)
         while tokens.at_directive:
             if not self._annotation():
                 word, counts = tokens.take()[1:], []
@@ -162,7 +162,7 @@ class _Parser:
                 elif tokens.next == "{":
                     self._block(statements, Scope(scope))
                 elif tokens.next in SPACES or tokens.next == ".extern":
-                    declare(tokens, scope, tokens.accept(".extern"))
+                    _declare(tokens, scope, tokens.accept(".extern"))
                 elif not (self._annotation() or tokens.accept(";")):
                     raise tokens.unexpected('an instruction, a declaration or "}"')
 
@@ -197,7 +197,7 @@ class _Parser:
             scope.labels[name] = index
 
 
-def declare(tokens: Tokens, scope: Scope, external: bool = False) -> None:
+def _declare(tokens: Tokens, scope: Scope, external: bool = False) -> None:
     """One statement, which may name several variables."""
     kind = replace(_kind(tokens), external=external)
     while True:
@@ -207,7 +207,7 @@ def declare(tokens: Tokens, scope: Scope, external: bool = False) -> None:
     tokens.expect(";")
 
 
-def parameter_list(tokens: Tokens, scope: Scope) -> list[Variable]:
+def _parameter_list(tokens: Tokens, scope: Scope) -> list[Variable]:
     found: list[Variable] = []
     if tokens.accept("("):
         while not tokens.accept(")"):
@@ -219,7 +219,7 @@ def parameter_list(tokens: Tokens, scope: Scope) -> list[Variable]:
     return found
 
 
-def skip_brackets(tokens: Tokens, opening: str, closing: str) -> None:
+def _skip_brackets(tokens: Tokens, opening: str, closing: str) -> None:
     tokens.expect(opening)
     depth = 1
     while depth:
@@ -241,7 +241,7 @@ def _kind(tokens: Tokens) -> Variable:
         elif word in (".v2", ".v4", ".v8"):
             width = int(word[2])
         elif word == ".attribute":
-            skip_brackets(tokens, "(", ")")
+            _skip_brackets(tokens, "(", ")")
         elif word == ".ptr" or (is_pointer and word in SPACES):
             is_pointer = True
         elif type_word is None and (word[1:] in TYPES or word in _OPAQUE):
@@ -271,9 +271,9 @@ def _variable(tokens: Tokens, scope: Scope, kind: Variable) -> Variable:
         if kind.space not in ("global", "const"):
             raise Malformed(f"a .{kind.space} variable takes no initial value")
         if kind.type is None:
-            skip_brackets(tokens, "{", "}")
+            _skip_brackets(tokens, "{", "}")
         else:
-            extents = [*shape, *[kind.width] * (kind.width > 1)]
+            extents = [*shape, kind.width] if kind.width > 1 else list(shape)
             initial = tuple(_initialiser(tokens, extents, 0))
             if shape and not shape[0] and initial:
                 shape[0] = initial[-1][0] // max(1, math.prod(extents[1:])) + 1

@@ -71,6 +71,10 @@ class Modifiers:
     def type(self, *choices: str) -> PtxType:
         return TYPES[self.required(*choices)]
 
+    def vector(self, *choices: str) -> int:
+        """The number of elements, which is 1 without any of these words."""
+        return int((self.optional(*choices) or "v1")[1:])
+
     def finish(self) -> None:
         if self.left:
             raise Unsupported(f"the modifier .{self.left[0]} is not supported here")

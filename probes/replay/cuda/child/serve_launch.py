@@ -34,7 +34,7 @@ class Server(BaseServer):
         try:
             # Memory comes first, while most addresses are still free.
             plain = [each for each in allocations if not each["symbol"]]
-            granted = iter(allocate(self.gpu, [(each["base"], each["size"]) for each in plain]))
+            granted = iter(_allocate(self.gpu, [(each["base"], each["size"]) for each in plain]))
             module = self.gpu.load(Path(ptx).read_bytes())
             self.function = self.gpu.function(module, kernel)
             for each in allocations:
@@ -105,7 +105,7 @@ class Server(BaseServer):
                 yield each, iter([image.read()])
 
 
-def allocate(gpu: Any, spans: Sequence[tuple[int, int]]) -> list[int]:
+def _allocate(gpu: Any, spans: Sequence[tuple[int, int]]) -> list[int]:
     """An address for each (base, size): the base if the driver grants it, or else one at the same place in a page."""
     api, properties, page = gpu.api, None, PAGE_BYTES
     if gpu.attribute("VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED"):
