@@ -14,13 +14,13 @@ from bitwatch.probes.family import Job
 from bitwatch.probes.files.local import sha256_of
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.measure import LAST_BIN
-from bitwatch.probes.numerics.verdict import Verdict, judge_failure
+from bitwatch.probes.numerics.verdict import Verdict, judge_failure, proves_nothing
 from bitwatch.probes.replay.capture.files import bytes_of, same_bytes
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.manifest import capability_written
 from bitwatch.probes.replay.executor.simulation import Run, Settings, load_module, simulate_launch
 from bitwatch.probes.replay.judge.cause import cause_of_difference, cause_of_stop
-from bitwatch.probes.replay.judge.elements import BYTES, Output, outputs_of
+from bitwatch.probes.replay.judge.elements import BYTES, Output, changed_to_no_number, outputs_of
 from bitwatch.probes.replay.judge.verdict import Judgement, judge_outputs, simulation_findings, tolerance_findings
 from bitwatch.probes.replay.machine.memory import type_mark
 from bitwatch.probes.replay.matrix.units import model_for
@@ -137,16 +137,23 @@ def gpu_result(job: ReplayJob, cell: str, launch: Launch, ptx: Path, scratch: Pa
 
 def _judge_rerun(launch: Launch, ptx: Path, done: "Rerun", spec: ReplaySpec) -> tuple[Verdict, ReplayCause]:
     """A GPU does not tell what it stored. Where bytes differ, the simulator says who stores them, and how exactly."""
-    findings, run = list(done.findings), None
-    judgement = judge_outputs(list(_outputs(launch, done, {})), True, spec.tolerance)
-    if any(part.comparison.differing for part in judgement.parts):
-        run = _simulated(launch, ptx, done, spec.max_steps, findings)
-    if run:
+    findings, outputs = list(done.findings), list(_outputs(launch, done, {}))
+    judgement = judge_outputs(outputs, True, spec.tolerance)
+    differs = any(part.comparison.differing for part in judgement.parts)
+    # Here the bytes around a store count too, and would hide that it stored only NaN.
+    changed = [each for each in outputs if each.marks is not None and (each.before or each.actual.any())]
+    may_be_blank = bool(changed) and all(map(changed_to_no_number, changed))
+    run = _simulated(launch, ptx, done, spec.max_steps, findings) if differs or may_be_blank else None
+    if run and differs:
         marks = {each.label: each.marks for each in outputs_of(run) if each.marks is not None}
         verdict, cause = _explained(run, judge_outputs(list(_outputs(launch, done, marks)), True, spec.tolerance), spec)
     else:  # the types are then no store's, but plain bytes
         verdict, cause = judgement.verdict, ReplayCause()
         verdict.findings = [each for each in verdict.findings if each.kind != "dtype"]
+    if may_be_blank and run:
+        verdict.withhold_pass(proves_nothing(judge_outputs(outputs_of(run), True, None).verdict.comparisons, "output"))
+    elif may_be_blank:
+        verdict.withhold_pass("All that the launch changed reads as NaN or infinite, which proves nothing.")
     verdict.findings[:0] = findings
     return verdict, cause
 

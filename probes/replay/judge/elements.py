@@ -206,6 +206,24 @@ def changed_without_a_store(output: Output) -> Elements:
     return changed
 
 
+def changed_to_no_number(output: Output) -> bool:
+    """Whether all that changed is NaN or infinite, in the output's type or, if it has none, in some float type."""
+
+    def has_number(name: str) -> bool:
+        dtype, word = FORMATS[name].dtype, FORMATS[name].unsigned
+        for start, end in _chunks(len(output.actual) - len(output.actual) % word.itemsize, 0):
+            before = np.frombuffer(read_bytes(output.before, start, end), word) if output.before else 0
+            after = output.actual[start:end].view(word)
+            if np.isfinite(after[after != before].view(dtype)).any():
+                return True
+        return False
+
+    with np.errstate(invalid="ignore"):
+        return not all(
+            map(has_number, [output.dtype] if output.dtype else ["float16", "bfloat16", "float32", "float64"])
+        )
+
+
 def read_bytes(file: Path, start: int, end: int) -> bytes:
     with file.open("rb") as opened:
         opened.seek(start)
