@@ -12,6 +12,7 @@ from replay_support import CAPTURES
 from support import cli, findings
 
 COUNTS = np.arange(32, dtype="u4")
+pytestmark = pytest.mark.slow  # each launch starts a process
 
 
 @pytest.fixture(params=["pretend", "hardware"])
@@ -81,28 +82,6 @@ def test_a_fault_is_a_crash(monkeypatch):
 def test_without_a_gpu_it_is_unverified():
     done = cli("replay", counting(), "--on", "cuda")
     assert done.returncode == 3 and "k#1: unverified" in done.stdout
-
-
-@pytest.mark.parametrize("on", ["cpu", "cuda"])
-@pytest.mark.parametrize(
-    ("first", "others", "typed", "status"),
-    [
-        (np.nan, np.nan, True, "unverified"),
-        (np.nan, np.nan, False, "unverified"),
-        (np.nan, 7, True, "identical"),
-        (np.nan, 0, False, "identical"),
-        (0, 0, True, "identical"),
-    ],
-)
-def test_storing_only_nan_is_no_pass_but_storing_zeros_is(monkeypatch, on, first, others, typed, status):
-    pretend_gpu.install(monkeypatch)
-    stored = np.array([first] + [others] * 31, "f4")
-    before = np.full(64, 7, "f4")
-    out = Buffer(before if typed else before.tobytes(), np.concatenate([stored, before[32:]]))
-    body = "ld.global.f32 %f1, [x_i]; st.global.f32 [out_i], %f1;"
-    result = replayed(capture(body, constant(stored), out, parameters="x out"), on=on, timing=False)
-    assert (result.status, result.exit_code) == (status, 3 if status == "unverified" else 0)
-    assert ("NaN" in result.reason) == (status == "unverified")
 
 
 def test_nan_that_the_simulator_cannot_trace_is_no_pass(monkeypatch):

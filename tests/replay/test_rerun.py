@@ -25,6 +25,7 @@ from pretend_kernels import MODULE
 CAPTURES = Path(__file__).parents[1] / "data" / "captures"
 X = np.random.default_rng(0).standard_normal(64).astype("f4")
 FACTOR = np.float32(0.7)
+pytestmark = pytest.mark.slow  # each launch starts a process
 
 
 @pytest.fixture(params=["pretend", "hardware"])

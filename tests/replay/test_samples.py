@@ -36,7 +36,9 @@ def test_an_approximate_sample_is_close_and_says_why(name):
     assert replayed(CAPTURES / name, tolerance="exact").status == "mismatch"
 
 
-@pytest.mark.parametrize("name", EXACT)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=pytest.mark.slow) if "matmul" in name else name for name in EXACT]
+)
 def test_one_flipped_bit_is_caught_anywhere_in_any_image(name):
     capture, random = sample(name), np.random.default_rng(0)
     for file in results_of(capture):
@@ -54,6 +56,7 @@ def test_one_flipped_bit_is_caught_anywhere_in_any_image(name):
                 flip(each, byte, bit)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", APPROXIMATE)
 def test_a_gross_error_among_approximations_is_traced_to_its_own_store(name):
     capture = sample(name)

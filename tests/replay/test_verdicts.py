@@ -9,6 +9,7 @@ from bitwatch import UserError
 from bitwatch.probes.replay.capture.writer import Buffer, Picture
 from bitwatch.probes.replay.judge import elements
 
+import pretend_gpu
 from replay_results import COUNT, capture, constant, counting, nudged, output, replayed
 from support import findings
 
@@ -214,3 +215,26 @@ def test_one_huge_value_does_not_excuse_gross_errors_in_the_others():
     folder = capture(body, constant(x), output(wrong), parameters="x out")
     assert replayed(folder).status == "mismatch"
     assert replayed(folder, tolerance={"rtol": 1e-4}).status == "mismatch"
+
+
+@pytest.mark.parametrize("on", ["cpu", pytest.param("cuda", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    ("first", "others", "typed", "status"),
+    [
+        (np.nan, np.nan, True, "unverified"),
+        (np.nan, np.nan, False, "unverified"),
+        (np.nan, 7, True, "identical"),
+        (np.nan, 0, False, "identical"),
+        (0, 0, True, "identical"),
+    ],
+)
+def test_storing_only_nan_is_no_pass_but_storing_zeros_is(monkeypatch, on, first, others, typed, status):
+    if on == "cuda":
+        pretend_gpu.install(monkeypatch)
+    stored = np.array([first] + [others] * 31, "f4")
+    before = np.full(64, 7, "f4")
+    out = Buffer(before if typed else before.tobytes(), np.concatenate([stored, before[32:]]))
+    body = "ld.global.f32 %f1, [x_i]; st.global.f32 [out_i], %f1;"
+    result = replayed(capture(body, constant(stored), out, parameters="x out"), on=on, timing=False)
+    assert (result.status, result.exit_code) == (status, 3 if status == "unverified" else 0)
+    assert ("NaN" in result.reason) == (status == "unverified")
