@@ -14,9 +14,7 @@ from google.protobuf.message import Message
 
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
-from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.ort.cause.faults import Judge
 from bitwatch.probes.ort.cause.model_graph import append_data, element_type
 from bitwatch.probes.ort.cause.reduction import Place
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
@@ -77,17 +75,20 @@ def run_reproducer(folder: Path, runner: Runner) -> tuple[bool | None, str]:
 
 
 def _tolerance(place: Place) -> float:
-    """The default for the tensor that differs, or none if the probe's own limit is what it breaks."""
-    baseline, fault = place.trial.baseline, place.fault
-    types = [] if isinstance(baseline, Failure) else [stored.dtype for stored in baseline.files.values()]
-    default = max((FORMATS[name].default_tolerance or 0.0 for name in types if name in FORMATS), default=0.0)
-    if fault.symptom != "values":
-        return default
-    within = Judge(lambda _: DEFAULT).agree(baseline, place.trial.candidate)
-    own = (
-        FORMATS.get(baseline.files[fault.tensor].dtype) if not isinstance(baseline, Failure) and fault.tensor else None
-    )
-    return 0.0 if within else (own and own.default_tolerance) or default
+    """The default for the tensor that differs. It is 0 where the script's plainer rule would then miss the fault."""
+    baseline, candidate, name = place.trial.baseline, place.trial.candidate, place.fault.tensor
+    if isinstance(baseline, Failure):
+        return 0.0
+    defaults = {
+        key: FORMATS[each.dtype].default_tolerance or 0.0
+        for key, each in baseline.files.items()
+        if each.dtype in FORMATS
+    }
+    if place.fault.symptom != "values" or isinstance(candidate, Failure) or not name or not defaults.get(name):
+        return max(defaults.values(), default=0.0)
+    left, right = baseline[name].astype(np.float64), candidate[name].astype(np.float64)
+    rms = np.sqrt(np.mean(left[np.isfinite(left)] ** 2))
+    return 0.0 if np.allclose(right, left, defaults[name], defaults[name] * rms, equal_nan=True) else defaults[name]
 
 
 def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelProto, dict[str, Array]]:

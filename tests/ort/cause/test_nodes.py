@@ -281,3 +281,12 @@ def test_in_a_real_quantised_model_a_fault_is_told_from_rounding():
     assert cause_of("planted.onnx", f"{GOOD},opt=off", dims=dims)["nodes"] == ["pad", "pool"]
     healthy = cause_of("healthy.onnx", f"{GOOD},opt=off", dims=dims)
     assert (healthy["builds_up"], healthy["nodes"]) == (True, [])
+
+
+def test_a_fault_beside_masked_logits_gets_a_reproducer_that_shows_it():
+    def export(path, bias):
+        biases = np.where(np.arange(64) < 60, bias, -1e9).astype(np.float32)
+        return save_model("g (float[4, 64] x) => (float[4, 64] y) { y = Add(x, b) }", path, initializers={"b": biases})
+
+    cause = cause_of(export("old.onnx", 0), RECENT, f"{RECENT},model={export('new.onnx', 50)}")
+    assert (cause["ops"], cause["reproducer_confirmed"]) == (["Add"], True)
