@@ -4,8 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from bitwatch.probes.files.tensors import TensorFile
-from bitwatch.probes.numerics.compare import compare_named, overall
-from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.compare import compare_named, overall, tensor_findings
 from bitwatch.probes.numerics.formats import Array, format_named
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result

@@ -11,8 +11,7 @@ from bitwatch.probes.grid.config import config_source
 from bitwatch.probes.grid.details import Chain, GridCause, GridDetails, ReferenceCheck
 from bitwatch.probes.grid.session import Trial
 from bitwatch.probes.grid.spec import GridSpec
-from bitwatch.probes.numerics.compare import compare_tensors
-from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.compare import compare_tensors, tensor_findings
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
 from bitwatch.probes.numerics.verdict import Verdict, proves_nothing
 from bitwatch.probes.result import Finding, Result, Status, as_json

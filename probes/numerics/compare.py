@@ -1,16 +1,19 @@
 """Comparing named tensors: measure, judge, and say the outcome in a sentence."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.formats import FORMATS, Array, NumberFormat, type_name
 from bitwatch.probes.numerics.measure import measure
 from bitwatch.probes.numerics.tolerance import Tolerance, judge
-from bitwatch.probes.result import Comparison, Differences, Status
+from bitwatch.probes.result import Comparison, Differences, Finding, Status
 
 DEFAULT = Tolerance()
+_PROVES_LITTLE = " Their agreement proves little; try realistic inputs."
 
 
 def compare_tensors(
@@ -138,3 +141,29 @@ def overall(comparisons: Sequence[Comparison], noun: str) -> tuple[Status, str]:
         state += ", and the rest identical"
     share = f" ({alike} of {len(comparisons)} {noun}s {state})" if len(comparisons) > 1 else ""
     return worst.status, f"{worst.label}: {worst.reason}{share}."
+
+
+def tensor_findings(comparisons: Sequence[Comparison]) -> list[Finding]:
+    """What makes the tensors' agreement worth less than it seems, or explains their disagreement."""
+    labels: dict[tuple[str, str], list[str]] = defaultdict(list)
+    for comparison in comparisons:
+        for oddity in _oddities(comparison):
+            labels[oddity].append(comparison.label)
+    findings = [Finding(kind=kind, message=text.format(listing(names))) for (kind, text), names in labels.items()]
+    if comparisons and all(comparison.status.agrees and not comparison.elements for comparison in comparisons):
+        findings.append(Finding(kind="empty", message="Every tensor is empty: only types and shapes were compared."))
+    return findings
+
+
+def _oddities(each: Comparison) -> Iterator[tuple[str, str]]:
+    """Each a kind of finding, and its message with a place for the tensors' names."""
+    for kind, what, left, right in (
+        ("all_zero", "All zeros", each.baseline_all_zero, each.candidate_all_zero),
+        ("all_nan", "All NaN", each.baseline_all_nan, each.candidate_all_nan),
+    ):
+        if left and right:
+            yield kind, f"{what} on both sides: {{}}.{_PROVES_LITTLE}"
+        elif left or right:
+            yield kind, f"{what} on the {'baseline' if left else 'candidate'} only: {{}}."
+    if min(each.baseline_nonfinite, each.candidate_nonfinite) > each.elements / 2 and not each.baseline_all_nan:
+        yield "nonfinite", f"Mostly NaN or infinite on both sides: {{}}.{_PROVES_LITTLE}"

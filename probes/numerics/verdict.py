@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 
 from bitwatch.probes.errors import Failure, listing
 from bitwatch.probes.keys import Strict
-from bitwatch.probes.numerics.compare import compare_named, overall
-from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.compare import compare_named, overall, tensor_findings
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Comparison, Finding, Status

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from bitwatch.probes.errors import listing
-from bitwatch.probes.numerics.findings import tensor_findings
+from bitwatch.probes.numerics.compare import tensor_findings
 from bitwatch.probes.numerics.verdict import Verdict, judge_failure, proves_nothing, worst
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.stages.pairing import comparisons_of
