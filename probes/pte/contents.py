@@ -153,19 +153,19 @@ def _calls(method: Method) -> list[Call]:
 def _ids(method: Method) -> dict[Value, int]:
     written = [*method.inputs, *(value.root for op in method.ops for value in op.outputs)]
     read = [value for op in method.ops for value in op.values() if value.kind == "tensor"]
-    variables = [value.root for value in read if DATA not in value.constants | value.root.constants]
+    variables = [value.root for value in read if DATA not in value.held]
     return {value: number for number, value in enumerate(dict.fromkeys([*written, *variables]))}
 
 
 def _argument(name: str, value: Value, ids: dict[Value, int]) -> Argument:
     traits = value.root.traits | value.traits
-    is_constant = DATA in (value.root.constants | value.constants) and not traits.get("mutable")
+    is_constant = DATA in value.held and not traits.get("mutable")
     argument = Argument(
         name=name, kind="constant" if is_constant else value.kind, text=str(value), id=ids.get(value.root)
     )
     if value.kind == "tensor":
         argument.dtype, argument.shape = traits.pop("dtype"), list(traits.pop("shape"))
-        if is_constant and (small := few_elements((value.root.constants | value.constants)[DATA])) is not None:
+        if is_constant and (small := few_elements(value.held[DATA])) is not None:
             argument.value = _plain(small)
         argument.traits = {trait: _plain(each) for trait, each in traits.items()}
     elif value.kind == "list" and any(each.kind == "tensor" or each.root in ids for each in value.items):

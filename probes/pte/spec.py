@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from bitwatch.probes.errors import one_line, suggestion
 from bitwatch.probes.family import Name
-from bitwatch.probes.keys import Texts, as_list, readable_by
+from bitwatch.probes.keys import NonEmpty, Texts, as_list, readable_by
 from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.pte.diff.changes import Kind
 from bitwatch.probes.runtimes.environments import Environment
@@ -52,14 +52,15 @@ def _known_kind(kind: str) -> str:
     return kind
 
 
+Paths = Annotated[list[NonEmpty], BeforeValidator(as_list)]
 Runtime = Annotated[str, readable_by(EXECUTORCH.side)]
 
 
 class PteSpec(ToleranceKeys, TimingKeys, CodeSpec):
-    baseline: Annotated[str, Field(min_length=1)]
-    candidate: Annotated[str, Field(min_length=1)]
-    baseline_data: Texts = []
-    candidate_data: Texts = []
+    baseline: NonEmpty
+    candidate: NonEmpty
+    baseline_data: Paths = []
+    candidate_data: Paths = []
     allow: Annotated[list[Annotated[str, AfterValidator(_known_kind)]], BeforeValidator(as_list)] = []
     pool: Name = "cpu"
 
@@ -68,10 +69,10 @@ class PteSpec(ToleranceKeys, TimingKeys, CodeSpec):
     baseline_runtime: Runtime | None = None
     candidate_runtime: Runtime | None = None
     methods: Texts = []
-    inputs: str | None = None
+    inputs: NonEmpty | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
     channels_last: bool = False
-    etrecord: str | None = None
+    etrecord: NonEmpty | None = None
 
     @model_validator(mode="after")
     def _keys_go_together(self) -> Self:

@@ -13,6 +13,7 @@ from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import Job, ProbeSpec
 from bitwatch.probes.files.local import locate
 from bitwatch.probes.files.location import local_path
+from bitwatch.probes.keys import NonEmpty
 from bitwatch.probes.runtimes.environments import CachedEnvironment
 from bitwatch.probes.runtimes.interpreters import named_interpreter
 
@@ -20,9 +21,9 @@ MOST_FILES = 2000
 
 
 class CodeSpec(ProbeSpec):
-    python: str | None = None
+    python: NonEmpty | None = None
     requirements: list[str] = []
-    send: str | None = None
+    send: NonEmpty | None = None
     """The folder that holds the code."""
 
     @field_validator("requirements")

@@ -19,6 +19,7 @@ from bitwatch.probes.pte.reader.program import Blob, Constant, Method, Op, Progr
 from support import PTE, cli, findings, strict_json
 
 PAIRS = json.loads((PTE / "expected.json").read_text())
+RUNTIME_KEYS = ("runtime", "baseline_runtime", "candidate_runtime")
 DESCRIBED = {
     "weight_1ulp": ("constant", r"op \d .*conv.*: 1 of 576 elements, by up to 1 ULP"),
     "weight_big": ("constant", r"op \d .*onv.*: 1 of 576 elements, by up to [\d,]+ ULP \(0.5\)"),
@@ -173,6 +174,16 @@ def test_allowing_new_weights_allows_neither_a_new_scalar_nor_a_nan():
         assert (result.status, "1 in being NaN or infinite" in findings(result, "constant")) == (status, True)
 
 
+def test_an_input_of_another_type_is_named_even_if_nothing_reads_it():
+    for unread in (False, True):
+        old, new = (read_program(PTE / "more/port_two_outputs.pte") for _ in range(2))
+        for method in (old.methods["forward"], new.methods["forward"]) if unread else ():
+            method.inputs.append(Value("tensor", traits={"dtype": "float32", "shape": (1,)}))
+        new.methods["forward"].inputs[-1].traits["dtype"] = "int32"
+        [change] = compare_programs(old, new)
+        assert (change.kind, f"float32 -> int32: input {int(unread)}" in change.text) == ("precision", True)
+
+
 def test_two_changes_that_read_alike_have_different_marks():
     first, second = (diff("more/port_slope", f"more/port_slope_minus{each}") for each in ("", "_swapped"))
     assert first.reason == second.reason
@@ -191,6 +202,11 @@ def test_two_changes_that_read_alike_have_different_marks():
         ({"run": True, "runtime": "installed,torch=2.13.0"}, "goes with a release"),
         ({"output_tolerance": {"forward": "exact"}}, "no effect unless both sides are run"),
         ({"run": True, "output_tolerance": {"forward[1]": "exact"}}, r'no output "forward\[1\]".*"forward\[0\]"'),
+        *(({"run": True, key: "python="}, "one value for python") for key in RUNTIME_KEYS),
+        *(({"run": True, key: ""}, f"{key}.*needs") for key in RUNTIME_KEYS),
+        ({"run": True, "runtime": "python= "}, "one value for python"),
+        *(({"run": True, key: ""}, f"{key}.*it is empty") for key in ("python", "send", "inputs", "etrecord")),
+        *(({key: ""}, f"{key}.*it is empty") for key in ("baseline_data", "candidate_data")),
         ({"run": True, "python": "python3"}, "is for an eager baseline"),
         ({"run": True, "methods": ["forwrd"]}, 'Did you mean "forward"'),
         ({"run": True, "inputs": PTE / "port/dyn.npz"}, r"needs float32 \[1, 3, 16, 16\]"),

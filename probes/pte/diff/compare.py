@@ -11,8 +11,10 @@ from bitwatch.probes.pte.diff.canonical import method_sha256
 from bitwatch.probes.pte.diff.changes import Change, Kind
 from bitwatch.probes.pte.diff.constant_changes import constant_changes
 from bitwatch.probes.pte.diff.dataflow import Dataflow
+from bitwatch.probes.pte.diff.memory import memory_changes
 from bitwatch.probes.pte.diff.op_changes import op_changes
-from bitwatch.probes.pte.diff.operand_changes import OperandComparison, TensorPair, placed_differently, tensor_changes
+from bitwatch.probes.pte.diff.operand_changes import OperandComparison, TensorPair, tensor_changes
+from bitwatch.probes.pte.diff.unnamed import unnamed_differences
 from bitwatch.probes.pte.reader.program import Method, Opaque, Program
 
 _SETTING_KINDS: dict[str, Kind] = {"fp16": "precision", "storage": "storage", "layout": "storage"}
@@ -67,7 +69,8 @@ def _content_differs(pair: TensorPair) -> bool:
 
 def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[TensorPair]]:
     name = new.name
-    changes, tensors = _graph_changes(Dataflow(old), Dataflow(new))
+    flows = Dataflow(old), Dataflow(new)
+    changes, tensors, pairs = _graph_changes(*flows)
     # Words cannot tell all that a new op computes, and accepting one graph must not accept the next.
     graph = method_sha256(new, with_constants=False)
     changes = [each if each.kind == "argument" else replace(each, content=each.content + graph) for each in changes]
@@ -84,23 +87,26 @@ def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[Tenso
             ends += [TensorPair(name, f"{which} {at}", *pair) for at, pair in enumerate(zip(before, now, strict=True))]
     tensors = ends + tensors
     changes += tensor_changes(name, tensors)
-    changes += _setting_changes(old, new, bool(changes))
+    changes += _setting_changes(old, new, pairs, bool(changes))
     changes += _opaque_changes(name, *([each for part in m.partitions for each in part.opaque] for m in (old, new)))
     unused = old.unused_constants, new.unused_constants
     odd = [each for key, each in (unused[0] | unused[1]).items() if (key in unused[0]) != (key in unused[1])]
     if odd and all(each.blob.data is not None for each in odd):
         text = f"constants that no known op uses differ: {listing(odd, 4)}."
         changes.append(Change("constant", name, text, repr(sorted(unused[1]))))
-    changes += _memory_changes(old, new, tensors, bool(changes))
+    named = {kind for change in changes for kind in (change.kind, *change.also)}
+    changes += memory_changes(*flows, tensors, named)
+    if graph != method_sha256(old, with_constants=False):
+        changes += [Change("other", name, text, graph) for text in unnamed_differences(*flows, named)]
     return changes, tensors
 
 
-def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[TensorPair]]:
+def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[TensorPair], Pairs]:
     """Ops that merely changed places look rewired to an alignment in order, so then one by dataflow is tried too."""
 
-    def with_pairs(pairs: Pairs) -> tuple[list[Change], list[TensorPair]]:
+    def with_pairs(pairs: Pairs) -> tuple[list[Change], list[TensorPair], Pairs]:
         operands = OperandComparison(old, new, pairs)
-        return op_changes(old, new, pairs) + operands.changes, operands.tensors
+        return op_changes(old, new, pairs) + operands.changes, operands.tensors, pairs
 
     def rewired(changes: list[Change]) -> int:
         return sum(change.kind in ("wiring", "operand_order") for change in changes)
@@ -116,7 +122,7 @@ def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[Ten
     )
 
 
-def _setting_changes(old: Method, new: Method, explained: bool) -> Iterator[Change]:
+def _setting_changes(old: Method, new: Method, pairs: Pairs, explained: bool) -> Iterator[Change]:
     counts_differ = (len(old.inputs), len(old.outputs)) != (len(new.inputs), len(new.outputs))
     for key, before in old.settings.items():
         now = new.settings[key]
@@ -124,11 +130,16 @@ def _setting_changes(old: Method, new: Method, explained: bool) -> Iterator[Chan
             yield Change("setting", new.name, f"the {key} changed: {before} -> {now}.", repr(now))
         elif before != now and not counts_differ:
             yield Change("method", new.name, f"the {key} changed.", repr(now))
+    options = {op: each.settings for each in (*old.partitions, *new.partitions) for op in each.ops}
     for backend in dict.fromkeys(each.backend for each in new.partitions):
+        stayed = [
+            (options[left], options[right]) for left, right in pairs.items() if left.backend == right.backend == backend
+        ]
         sides = [[each.settings for each in m.partitions if each.backend == backend] for m in (old, new)]
         for key in dict.fromkeys(key for side in sides for settings in side for key in settings) if sides[0] else ():
             values = [[settings.get(key, "unset") for settings in side] for side in sides]
-            if set(values[0]) != set(values[1]) or (values[0] != values[1] and not explained):
+            for_an_op = any(left.get(key) != right.get(key) for left, right in stayed)
+            if for_an_op or set(values[0]) != set(values[1]) or (values[0] != values[1] and not explained):
                 kind: Kind = next((kind for word, kind in _SETTING_KINDS.items() if word in key), "setting")
                 before, now = (listing(one_line(value, 80) for value in dict.fromkeys(side)) for side in values)
                 text = f"{one_line(backend, 80)}'s option {one_line(key, 80)} changed: {before} -> {now}."
@@ -144,15 +155,3 @@ def _opaque_changes(method: str | None, old: Sequence[Opaque], new: Sequence[Opa
             share = f" ({same} of {len(now)} are unchanged)" if before and len(now) > 1 else ""
             text = f"{how} {what}{share}. It is opaque, so bitwatch cannot say what changed inside."
             yield Change("opaque", method, text if method is not None else text[0].upper() + text[1:], repr(now))
-
-
-def _memory_changes(old: Method, new: Method, tensors: Sequence[TensorPair], explained: bool) -> Iterator[Change]:
-    """Any change of the graph moves tensors about, so that is news only where nothing else is."""
-    scratch = [[each for partition in method.partitions for each in partition.scratch] for method in (old, new)]
-    if old.arenas != new.arenas:
-        before, now = (" + ".join(f"{size:,}" for size in method.arenas) or "0" for method in (old, new))
-        yield Change("memory", new.name, f"planned memory changed: {before} -> {now} bytes.")
-    elif not explained and ((count := placed_differently(tensors)) or scratch[0] != scratch[1]):
-        what = f"{count:,} tensors lie elsewhere in it" if count else "a delegate's scratch buffers differ"
-        places = repr([pair.new.root.place for pair in tensors] + [*scratch[1]])
-        yield Change("memory", new.name, f"planned memory has the same size, but {what}.", places)

@@ -28,6 +28,7 @@ class _Changed:
     old: Constant
     new: Constant
     role: str
+    kind: Kind
     uses: list[TensorPair]
 
     @property
@@ -52,11 +53,19 @@ def constant_changes(pairs: Sequence[TensorPair], constant_methods: set[str]) ->
         if (DATA in old) != (DATA in new):
             text = f"{pair.place} {'no longer has' if DATA in old else 'now has'} stored data."
             yield Change("constant", pair.method, text, repr([each.identity for each in new.values()]))
+        schemes = pair.old.traits.get("quantization"), pair.new.traits.get("quantization")
+        if ("scales" in old) != ("scales" in new) and schemes[0] == schemes[1]:
+            text = f"{pair.place} {'no longer has' if 'scales' in old else 'now has'} scales."
+            yield Change("quantization", pair.method, text, repr([each.identity for each in new.values()]))
         for role in old.keys() & new.keys():
-            blobs = old[role].blob, new[role].blob
-            if all(blob.data is not None for blob in blobs) and blobs[0].digest != blobs[1].digest:
-                key = old[role].identity, new[role].identity
-                changed.setdefault(key, _Changed(old[role], new[role], role, [])).uses.append(pair)
+            before, now = old[role], new[role]
+            # The shape of its data is compared as the tensor's. That of its scales is nowhere else.
+            differs = before.blob.digest != now.blob.digest if role == DATA else before.identity != now.identity
+            if differs and before.blob.data is not None and now.blob.data is not None:
+                # Each kind of use is a change of its own, or allowing one would allow the others.
+                kind = _kind_of(pair, role, constant_methods)
+                key = before.identity, now.identity, kind
+                changed.setdefault(key, _Changed(before, now, role, kind, [])).uses.append(pair)
     cycles = _cycles([each for each in changed.values() if each.role == DATA])
     yield from map(_swapped, cycles)
     in_cycles = {id(each) for cycle in cycles for each in cycle}
@@ -67,7 +76,7 @@ def constant_changes(pairs: Sequence[TensorPair], constant_methods: set[str]) ->
         if precision := _cast_to(each):
             casts[each.method, precision].append(each)
         elif not _only_laid_out_otherwise(each):
-            yield _altered(each, had.get(each.new.blob.digest), each.method in constant_methods, scratch)
+            yield _altered(each, had.get(each.new.blob.digest), scratch)
     for (method, precision), cast in casts.items():
         text = f"{len(cast)} constants are the baseline's, cast to {precision}: {listing((c.place for c in cast), 3)}."
         yield Change("precision", method, text, repr([each.digests for each in cast]))
@@ -96,11 +105,8 @@ def _swapped(cycle: list[_Changed]) -> Change:
     return Change("swapped", cycle[0].method if one_method else None, text, repr([each.digests for each in cycle]))
 
 
-def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool, scratch: Scratch) -> Change:
-    kind: Kind = "constant_method" if in_constant_method else "constant" if each.role == DATA else "quantization"
-    if kind == "constant" and _is_scalar(each):
-        kind = "argument"
-    noun = "scalar" if kind == "argument" else "constant" if each.role == DATA else "scales"
+def _altered(each: _Changed, former: _Changed | None, scratch: Scratch) -> Change:
+    noun = "scalar" if each.kind == "argument" else "constant" if each.role == DATA else "scales"
     subject = f"the {noun} {each.new} at {each.place}"
     old, new, measured = elements(each.old), elements(each.new), None
     if not each.uses[0].same_backend and (each.old.dtype, each.old.shape) != (each.new.dtype, each.new.shape):
@@ -124,14 +130,17 @@ def _altered(each: _Changed, former: _Changed | None, in_constant_method: bool, 
         text += " More of them are NaN or infinite."
     if former and former is not each:
         text += f" It now has the bytes that {former.place} had."
-    return Change(kind, each.method, text, repr(each.digests), also, measured)
+    return Change(each.kind, each.method, text, repr(each.digests), also, measured)
 
 
-def _is_scalar(each: _Changed) -> bool:
-    """The exporter makes a tensor of the 0.25 in `x * 0.25`. A layer with one output has a weight of that size too."""
-    op = each.uses[0].op
-    in_layer = op and (family(op) in ("linear", "convolution", "prelu") or "norm" in family(op))
-    return math.prod(each.new.shape) == 1 and not in_layer
+def _kind_of(use: TensorPair, role: str, constant_methods: set[str]) -> Kind:
+    if use.method in constant_methods:
+        return "constant_method"
+    if role != DATA:
+        return "quantization"
+    # The exporter makes a tensor of the 0.25 in `x * 0.25`. A layer with one output has a weight of that size too.
+    in_layer = use.op and (family(use.op) in ("linear", "convolution", "prelu") or "norm" in family(use.op))
+    return "argument" if math.prod(use.new.held[DATA].shape) == 1 and not in_layer else "constant"
 
 
 def _count_nonfinite(array: Array, measured: Gap | None) -> int:

@@ -77,6 +77,13 @@ class Dataflow:
                 operands |= {f"{name}[{number}]": leaf for number, leaf in enumerate(leaves)}
         return operands
 
+    def written_at(self, source: Source) -> Value:
+        """An operand from there is this value, or a view of it."""
+        return (source.op.outputs if source.op else self.method.inputs)[source.number]
+
+    def is_written(self, value: Value) -> bool:
+        return value.root in self._writers
+
     def state(self) -> list[Value]:
         """What is read before it is written, other than the inputs."""
         read = [each.value.root for side in self.operands.values() for each in side.values() if not each.source]

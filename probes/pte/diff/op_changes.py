@@ -23,8 +23,13 @@ def op_changes(old: Dataflow, new: Dataflow, pairs: Pairs) -> list[Change]:
     changes += _renamed(name, pairs | _crossed_over(removed, added))
     in_order = [pairs[op] for op in old.method.ops if op in pairs]
     early = [later for earlier, later in itertools.pairwise(in_order) if later.index < earlier.index]
-    if not changes:
-        changes += _regrouped(old.method, new.method, {} if early else pairs)
+    says_delegation = any("delegation" in (change.kind, *change.also) for change in changes)
+    regrouped = not changes and _regrouped(old.method, new.method, {} if early else pairs)
+    if regrouped or (not says_delegation and _neighbours_regrouped(old.method, pairs)):
+        calls = f"{len(old.method.partitions)} -> {len(new.method.partitions)}"
+        changes.append(
+            Change("delegation", name, f"the same ops are split differently among delegate calls ({calls}).")
+        )
     if early:
         changes.append(Change("order", name, f"ops run in another order: {listing(early, 4)} moved earlier."))
     return changes
@@ -106,11 +111,17 @@ def _renamed(name: str, pairs: Pairs) -> Iterator[Change]:
             yield Change("delegation", name, f"{subject} moved from {source} ({were}) to the delegate {now}.")
 
 
-def _regrouped(old: Method, new: Method, pairs: Pairs) -> Iterator[Change]:
-    """Said only where no op explains it."""
+def _regrouped(old: Method, new: Method, pairs: Pairs) -> bool:
     links = {(left.instruction, right.instruction) for left, right in pairs.items()}
     one_to_one = len(links) == len({left for left, _ in links}) == len({right for _, right in links})
     counts = [Counter(each.backend for each in method.partitions) for method in (old, new)]
-    if not one_to_one or counts[0] != counts[1]:
-        calls = f"{len(old.partitions)} -> {len(new.partitions)}"
-        yield Change("delegation", new.name, f"the same ops are split differently among delegate calls ({calls}).")
+    return not one_to_one or counts[0] != counts[1]
+
+
+def _neighbours_regrouped(old: Method, pairs: Pairs) -> bool:
+    """An op that comes or goes accounts only for a delegate call that is split or joined at its own place."""
+    return any(
+        (first.instruction == second.instruction) != (pairs[first].instruction == pairs[second].instruction)
+        for first, second in itertools.pairwise(old.ops)
+        if first in pairs and second in pairs and pairs[second].index == pairs[first].index + 1
+    )

@@ -55,19 +55,28 @@ class OperandComparison:
         self._readers = {
             each.source.op: op for op, side in new.operands.items() for each in side.values() if each.source
         }
+        if len(old.method.inputs) == len(new.method.inputs):
+            self._partners.update(zip(old.method.inputs, new.method.inputs, strict=True))
+            self._partners_back.update(zip(new.method.inputs, old.method.inputs, strict=True))
         for left in old.method.ops:
             if right := pairs.get(left):
                 self._compare_op(left, right, old.operands[left], new.operands[right])
         if old.results.keys() == new.results.keys():
             self._compare_operands(None, old.results, new.results, True)
+        else:
+            self._compare_kept_results(old.results, new.results)
 
     def _note(self, kind: Kind, text: str, content: object = "") -> None:
         self.changes.append(Change(kind, self._name, text, repr(content)))
 
     def _compare_op(self, left: Op, right: Op, old: Operands, new: Operands) -> None:
         same = (left.name, left.backend) == (right.name, right.backend)
-        if same and left.name == JUMP and self._lands_alike(left, right):
-            old, new = ({"condition": side["condition"]} for side in (old, new))
+        if same and left.name == JUMP:
+            lands_alike = self._lands_alike(left, right)
+            if lands_alike and self._origins:  # an op that is added to a branch or a loop lengthens the jump over it
+                old, new = ({"condition": side["condition"]} for side in (old, new))
+            elif not lands_alike and old["distance"].content == new["distance"].content:
+                self._note("wiring", f"{right} jumps over other ops than it did.")
         if same and len(left.outputs) != len(right.outputs):
             self._note("op", f"{right} had {len(left.outputs)} outputs, and has {len(right.outputs)}.")
         if same or (bare_name(left.name) == bare_name(right.name) and left.inputs.keys() == right.inputs.keys()):
@@ -84,13 +93,11 @@ class OperandComparison:
                 self._check_same_variable(before, now, place)
 
     def _lands_alike(self, left: Op, right: Op) -> bool:
-        """An op that is added to a branch or a loop lengthens the jump over it."""
-        before, now = (
-            next((op for op in flow.method.ops if op in self._paired and op.instruction >= target), None)
-            for flow, jump in zip(self._flows, (left, right), strict=True)
-            for target in [jump.instruction + jump.inputs["distance"].literal]
-        )
-        return bool(self._origins) and (before and self._pairs[before]) is now
+        def passed_over(flow: Dataflow, jump: Op) -> set[Op]:
+            start, end = sorted((jump.instruction + 1, jump.instruction + jump.inputs["distance"].literal))
+            return {op for op in flow.method.ops if op in self._paired and start <= op.instruction < end}
+
+        return {self._pairs[op] for op in passed_over(self._flows[0], left)} == passed_over(self._flows[1], right)
 
     def _compare_operands(self, op: Op | None, old: Operands, new: Operands, same_backend: bool) -> None:
         if old.keys() != new.keys():
@@ -114,11 +121,13 @@ class OperandComparison:
         place = _place(op, name)
         if old.is_literal and new.is_literal:
             values = [[leaf.literal for leaf in each.value.leaves()] for each in (old, new)]
+            forms = [(each.content, [part.kind for part in (each.value, *each.value.items)]) for each in (old, new)]
             # Backends disagree on whether a 1 is 1.0, and on whether one size is a list.
-            if (old.content, old.value.kind) != (new.content, new.value.kind) and (
-                same_backend or values[0] != values[1]
-            ):
+            if forms[0] != forms[1] and (same_backend or values[0] != values[1]):
                 self._note("argument", f"the scalar {place} changed: {old} -> {new}.", new.content)
+            for before, now in zip(old.value.leaves(), new.value.leaves(), strict=False):
+                if self._flows[0].is_written(before) or self._flows[1].is_written(now):  # such as a loop's counter
+                    self._check_same_variable(before, now, place)
         elif not self._from_same_place(old, new):
             self._note("wiring", f"{place} was {self._of_baseline(old)}, and is now {new}.", new.content)
         elif old.source is None or self._is_direct(old, new):
@@ -129,6 +138,31 @@ class OperandComparison:
             self.tensors.append(TensorPair(self._name, place, old.value, new.value, same_backend, op))
             if old.source is None and not old.content and all(old.value.traits["shape"]):
                 self._check_same_variable(old.value, new.value, place)
+            elif self._must_be_same_variable(old, new):
+                self._check_same_variable(old.value, new.value, place, "other")
+
+    def _must_be_same_variable(self, old: Operand, new: Operand) -> bool:
+        """True of state, and of what an op wrote, unless another shape has brought a view or made one needless."""
+        if not (old.source and new.source):
+            return bool(old.value.root.traits.get("mutable") and new.value.root.traits.get("mutable"))
+        bases = self._flows[0].written_at(old.source), self._flows[1].written_at(new.source)
+        return all(
+            before.root.traits.get("shape") == now.root.traits.get("shape")
+            for before, now in (bases, (old.value, new.value))
+        )
+
+    def _compare_kept_results(self, old: Operands, new: Operands) -> None:
+        """That outputs came or went is reported by itself, and says nothing of the others."""
+        gained = len(new) >= len(old)
+        others = iter((new if gained else old).values())
+        for name, kept in (old if gained else new).items():
+            pairs = ((kept, other) if gained else (other, kept) for other in others)
+            if pair := next((pair for pair in pairs if self._from_same_place(*pair)), None):
+                self._compare_operand(None, name, *pair, True)
+            else:
+                ours, theirs = ("baseline", "candidate") if gained else ("candidate", "baseline")
+                self._note("wiring", f"the {ours}'s output {name}, from {kept}, has no place among the {theirs}'s.")
+                return
 
     def _compare_loosely(self, op: Op | None, old: Operands, new: Operands) -> None:
         """For ops whose arguments do not correspond: the same sources, and the same constants, in any place."""
@@ -190,11 +224,11 @@ class OperandComparison:
     def _token(self, operand: Operand) -> Hashable:
         return self._reaching(operand) or operand.content
 
-    def _check_same_variable(self, old: Value, new: Value, place: str) -> None:
+    def _check_same_variable(self, old: Value, new: Value, place: str, kind: Kind = "wiring") -> None:
         """State, and whatever a branch writes, has no one source, but must be shared among ops as it was."""
         there, back = self._partners.setdefault(old.root, new.root), self._partners_back.setdefault(new.root, old.root)
         if there is not new.root or back is not old.root:
-            self._note("wiring", f"{place} is no longer the same buffer as in the ops that shared it.")
+            self._note(kind, f"{place} is no longer the same buffer as in the ops that shared it.")
 
 
 def _origins(flow: Dataflow, partners: Pairs) -> dict[Op | None, frozenset[Source]]:

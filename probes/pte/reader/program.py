@@ -87,7 +87,7 @@ class Value:
     @property
     def held(self) -> dict[str, Constant]:
         """Its constants, which a delegate may get from the method as an argument."""
-        return self.constants or self.root.constants
+        return self.root.constants | self.constants
 
     def leaves(self) -> tuple["Value", ...]:
         return self.items if self.kind == "list" else (self,)
