@@ -79,6 +79,8 @@ def convolution():
 def save(name, module, inputs, partitioners=None, config=None, record=False, **options):
     if sys.argv[2:] and not any(word in name for word in sys.argv[2:]):
         return
+    if "quantise" in options:
+        module = quantised(module, inputs, **options.pop("quantise"))
     exported = torch.export.export(module, inputs, dynamic_shapes=options.pop("dynamic_shapes", None))
     partitioners = partitioners or BACKENDS[name.partition("_")[0]]()
     lowered = to_edge_transform_and_lower(exported, partitioner=partitioners, generate_etrecord=record, **options)
@@ -114,8 +116,8 @@ def main():
     shapes = (({0: torch.export.Dim("rows", max=6)}, None),)
     save("port_lists", lists, (*row, 3), dynamic_shapes=shapes, constant_methods=methods)
     for name, gain in (("int8", 1.0), ("int8_recalibrated", 2.0)):
-        save(f"xnn_{name}", quantised(chain([0, 1]), row, gain), row)
-    save("xnn_int8_dynamic", quantised(chain([0, 1]), row, is_dynamic=True), row)
+        save(f"xnn_{name}", chain([0, 1]), row, quantise={"gain": gain})
+    save("xnn_int8_dynamic", chain([0, 1]), row, quantise={"is_dynamic": True})
     for name, formula in (("add", lambda f, x, y: x * y + x), ("twice", lambda f, x, y: x * y + x + y)):
         save(f"other_{name}", Formula(formula), (*row, torch.randn(2, 8)), [AddMulPartitionerDemo()])
     for name, scale in (("quarter", 0.25), ("whole", 1.5)):

@@ -52,10 +52,10 @@ def arguments(op):
     return leaves([*op.inputs.values(), *([] if in_place else op.outputs)])
 
 
-@pytest.mark.full
-def test_it_agrees_with_executorchs_own_deserialisers():
+@pytest.mark.slow
+def test_it_agrees_with_executorchs_own_deserialisers(warm_python):
     names = {":".join(map(str, [path, *data])): (path, data) for path, data in SAMPLES.items()}
-    command = [python_with_executorch(), "-I", Path(__file__).with_name("oracle.py"), *names]
+    command = [warm_python, Path(__file__).with_name("oracle.py"), *names]
     theirs = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)
     for name, (path, data) in names.items():
         for method in read_program(path, data).methods.values():
