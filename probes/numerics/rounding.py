@@ -152,7 +152,9 @@ class _Lines:
         self.pair, self.axis = pair, axis
         if not counts.all():
             a, b = np.where(counts, a, 0), np.where(counts, b, 0)
-        changed = np.abs(b - a).max(axis=1) > pair.least_floor / 4
+        # Most lines change too little to break any limit: by an RMS of a quarter of the floor, and nowhere by 1.
+        errors = np.abs(b - a)
+        changed = (16 * np.square(errors / pair.least_floor).sum(axis=1) > counts.sum(axis=1)) | (errors >= 1).any(1)
         self.a, self.b, self.counts, self.positions = a[changed], b[changed], counts[changed], positions[changed]
         self.length = self.counts.sum(axis=1)
         self.whole: Array = ((self.a == np.rint(self.a)) & (self.b == np.rint(self.b))).all(axis=1)
@@ -161,6 +163,8 @@ class _Lines:
         self.stands_out = (self.odds if axis is None else 64.0 * self.odds) ** (1 / np.maximum(self.length - 1, 1))
 
     def breaches(self, floor: float) -> Iterator[Breach]:
+        if not self.a.size:
+            return
         # A dead channel holds only noise, of either sign, which the candidate need not keep.
         lowest, highest = self.a.min(axis=1), self.a.max(axis=1)
         alive = (lowest >= 0) | (highest <= 0) | (np.maximum(-lowest, highest) > floor)
