@@ -72,7 +72,7 @@ def test_every_command_in_a_console_has_the_options_that_it_is_shown_with(argume
     assert command.make_context(command.name, rest).args == []
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_the_commands_of_a_day_with_a_suite():
     suite = write_suite(probe_table(candidates=[BAD]), path="nightly.toml")
     runs = [run_suite(suite, night=night).results[0].run_id for night in ("Monday", "Tuesday")]

@@ -11,6 +11,7 @@ from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import series_records
 
 from compose_as_processes import SECRETS, Stack, compose, configuration
+from released_json import assert_as_released
 from support import (
     BAD,
     CASES,
@@ -30,7 +31,7 @@ from support import (
 )
 
 pytestmark = pytest.mark.slow
-QUICKER = {"BITWATCH_RETRY_SECONDS": "15", "BITWATCH_REPORT_SECONDS": "5", "HOOK_TOKEN": "t0ken-of-the-workers"}
+QUICKER = {"BITWATCH_RETRY_SECONDS": "15", "BITWATCH_REPORT_SECONDS": "2", "HOOK_TOKEN": "t0ken-of-the-workers"}
 
 
 def start_edge(stack):
@@ -57,17 +58,21 @@ def running(tmp_path_factory):
         yield stack
 
 
+def laptop_variables(stack):
+    """A laptop has the servers' addresses and passwords, and nothing else of the fleet's."""
+    variables = stack.variables("worker", "laptop")
+    return {name: value for name, value in variables.items() if name.startswith(("MLFLOW", "PREFECT"))}
+
+
 @pytest.fixture
 def fleet(running, monkeypatch):
-    """A laptop that has the servers' addresses and passwords, and nothing else of the fleet's."""
-    for name, value in running.variables("worker", "laptop").items():
-        if name.startswith(("MLFLOW", "PREFECT")):
-            monkeypatch.setenv(name, value)
+    for name, value in laptop_variables(running).items():
+        monkeypatch.setenv(name, value)
     return running
 
 
-def deploy(suite, *options):
-    done = cli("deploy", suite, "--json", *options)
+def deploy(suite, *options, **variables):
+    done = cli("deploy", suite, "--json", *options, **variables)
     assert done.returncode == 0, done.stderr
     return strict_json(done.stdout)
 
@@ -171,7 +176,37 @@ def test_cells_reach_two_pools_and_an_alert_outlasts_a_receiver_that_fails(fleet
     assert not [text[:80] for text in [*stored, report().encode()] if b"t0ken" in text or b"s3cret" in text]
 
 
-@pytest.mark.full
+def test_a_night_waits_out_an_mlflow_that_goes_down_and_runs_no_cell_twice(fleet, receiver):
+    gate = Path("open the gate").absolute()
+    slow = write_program("gated", f'until [ -e "{gate}" ]; do sleep 0.2; done; exec "{python_with(BAD)}" "$@"')
+    suite = write_suite(probe_table("outage", [f"python={slow},name=new"]), name="outage", notify=[receiver.url()])
+    assert_as_released("deploy", deploy(suite, "--now"))
+    wait_for(lambda: "outage / new: comparing outputs" in fleet.log("worker"), 200)
+    fleet.kill("mlflow")
+    gate.touch()
+    wait_for(lambda: "trying again" in fleet.log("worker"))
+    fleet.start("mlflow")
+    [message] = wait_for(lambda: receiver.messages, 200)
+    assert "Opened: mismatch in outage / new" in message["message"]
+    assert [record.status for record in series_records(Store()) if record.suite == "outage"] == ["mismatch"]
+    assert fleet.log("worker").count("outage / new: comparing outputs") == 1
+
+
+@pytest.fixture(scope="module")
+def orphan(running, tmp_path_factory):
+    """A night whose own worker has been killed. Another test passes the time until its deadline."""
+    folder = tmp_path_factory.mktemp("orphan")
+    save_model(ENDLESS, folder / "model.onnx")
+    probe = probe_table("loop", [RECENT], model="model.onnx", inputs=None, baseline=RECENT)
+    suite = write_suite(probe, name="orphan", top="deadline_minutes = 0.7", path=folder / "suite.toml")
+    deploy(suite, "--now", BITWATCH_HOME=str(folder), **laptop_variables(running))
+    wait_for(lambda: f"loop / {RECENT}: comparing outputs" in running.log("worker"))
+    running.kill("worker")
+    running.start("worker", **QUICKER)
+    return "orphan"
+
+
+@pytest.mark.usefixtures("orphan")
 def test_a_pool_with_no_worker_and_a_killed_worker_end_at_the_deadline(fleet, receiver):
     save_model("g (float[2] x) => (float[2] y) { y = Neg(x) }")
     save_model(ENDLESS, "endless.onnx")
@@ -199,31 +234,6 @@ def test_a_pool_with_no_worker_and_a_killed_worker_end_at_the_deadline(fleet, re
     assert "Resolved: unverified in edge / second" in receiver.messages[1]["message"]
 
 
-@pytest.mark.full
-def test_a_night_whose_own_worker_is_killed_is_ended_by_the_next_one(fleet):
-    save_model(ENDLESS)
-    probe = probe_table("loop", [RECENT], model="model.onnx", inputs=None, baseline=RECENT)
-    deploy(write_suite(probe, name="orphan", top="deadline_minutes = 0.7"), "--now")
-    wait_for(lambda: f"loop / {RECENT}: comparing outputs" in fleet.log("worker"))
-    fleet.kill("worker")
-    fleet.start("worker", **QUICKER)
-    wait_for(lambda: nights_judged(fleet, "orphan"), 200, pause=1)
-    assert [record.status for record in series_records(Store()) if record.suite == "orphan"] == ["unverified"]
-
-
-@pytest.mark.full
-def test_a_night_waits_out_an_mlflow_that_goes_down_and_runs_no_cell_twice(fleet, receiver):
-    gate = Path("open the gate").absolute()
-    slow = write_program("gated", f'until [ -e "{gate}" ]; do sleep 0.2; done; exec "{python_with(BAD)}" "$@"')
-    deploy(
-        write_suite(probe_table("outage", [f"python={slow},name=new"]), name="outage", notify=[receiver.url()]), "--now"
-    )
-    wait_for(lambda: "outage / new: comparing outputs" in fleet.log("worker"), 200)
-    fleet.kill("mlflow")
-    gate.touch()
-    wait_for(lambda: "trying again" in fleet.log("worker"))
-    fleet.start("mlflow")
-    [message] = wait_for(lambda: receiver.messages, 200)
-    assert "Opened: mismatch in outage / new" in message["message"]
-    assert [record.status for record in series_records(Store()) if record.suite == "outage"] == ["mismatch"]
-    assert fleet.log("worker").count("outage / new: comparing outputs") == 1
+def test_a_night_whose_own_worker_is_killed_is_ended_by_the_next_one(fleet, orphan):
+    wait_for(lambda: nights_judged(fleet, orphan), 200, pause=1)
+    assert [record.status for record in series_records(Store()) if record.suite == orphan] == ["unverified"]

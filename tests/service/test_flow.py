@@ -11,9 +11,14 @@ from pathlib import Path
 
 import pytest
 import uv
+from typer.testing import CliRunner
 
+import bitwatch
+from bitwatch.cli import app
+from bitwatch.flows.demo import Demo
 from bitwatch.probes.runtimes.server import free_port, serving
 
+from released_json import assert_as_released
 from support import (
     BAD,
     COMMAND,
@@ -73,7 +78,6 @@ def test_the_embedded_server_does_not_outlive_a_killed_run():
     wait_for(lambda: not processes_with(f"MARK={mark}"), 10)
 
 
-@pytest.mark.full
 def test_a_named_server_is_used_and_one_that_is_down_is_no_pass(tmp_path, home):
     port, suite = free_port(), write_suite(probe_table())
     variables = {"PREFECT_API_URL": f"http://127.0.0.1:{port}/api", "PREFECT_HOME": str(tmp_path / "theirs")}
@@ -87,10 +91,14 @@ def test_a_named_server_is_used_and_one_that_is_down_is_no_pass(tmp_path, home):
     assert not (home / "prefect").exists()
 
 
-@pytest.mark.full
-def test_the_demo_without_the_hub_says_so_and_opens_one_alert(home):
-    done = cli("demo", HF_HUB_OFFLINE="1", HF_HUB_CACHE="empty")
-    assert done.returncode == 0, done.stdout + done.stderr
+def test_the_demo_without_the_hub_says_so_and_opens_one_alert(home, monkeypatch):
+    ran = cli("demo", "--json", HF_HUB_OFFLINE="1", HF_HUB_CACHE="empty")
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    assert_as_released("demo", strict_json(ran.stdout))
+    # The words are those of the same two nights, which take too long to run twice.
+    monkeypatch.setattr(bitwatch, "run_demo", lambda: Demo.model_validate_json(ran.stdout))
+    done = CliRunner().invoke(app, ["demo"])
+    assert done.exit_code == 0, done.output
     assert "runs only the packaged model" in done.stdout
     assert done.stdout.count("Opened: mismatch") == 1
     assert "candidate_version: 1.19.2 -> 1.31.1" in done.stdout

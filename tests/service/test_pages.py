@@ -37,13 +37,19 @@ def drawn(tmp_path_factory):
     return SimpleNamespace(home=folder / "home", root=root, runs=runs)
 
 
-@pytest.fixture
-def page():
-    browser = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
-    if browser is None:
+@pytest.fixture(scope="module")
+def browser():
+    program = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
     with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=browser).new_page()
+        yield playwright.chromium.launch(executable_path=program)
+
+
+@pytest.fixture
+def page(browser):
+    with browser.new_context() as context:
+        page = context.new_page()
         page.outside, page.errors = [], []
         # Requests that would leave the machine are noted and never sent.
         page.route(
@@ -196,7 +202,6 @@ def test_a_series_shows_its_step_its_new_version_and_the_night_that_it_missed(pa
     assert page.errors == []
 
 
-@pytest.mark.full
 def test_the_ui_lists_runs_compares_two_and_shows_a_nights_summary(drawn, page, monkeypatch):
     monkeypatch.setenv("BITWATCH_HOME", str(drawn.home))
     store, port = Store(), free_port()

@@ -16,7 +16,7 @@ from bitwatch.tracking.store.runs import series_records
 from support import BAD, COMMAND, GOOD, cli, needs_proc, probe_table, processes_with, wait_for, write_suite
 
 
-@pytest.mark.full
+@pytest.mark.slow
 @needs_proc
 def test_a_cron_line_fires_into_the_store_that_run_uses_and_sigterm_stops_everything(home, receiver):
     def suite(version, cron):
