@@ -14,6 +14,9 @@ from pathlib import Path
 
 import numpy as np
 
+from bitwatch.probes.family import family_named
+from bitwatch.probes.runtimes.server import free_port, serving
+
 from grid_support import SHAPE, pretend_card
 from released_store import probes_that_break, probes_that_hold_still
 from support import BAD, COMMAND, GOOD, RECENT, ROOT, probe_table, write_program, write_suite
@@ -118,11 +121,21 @@ def assert_as_released(name, document):
     assert released
     assert sorted(released - fields(document)) == []
     assert verdicts(document) == record["verdicts"][name]
+    for result in document.get("results", []):
+        assert_types_lose_nothing(result)
+
+
+def assert_types_lose_nothing(result):
+    """What a family's types read of a result's JSON, they write back: no field is dropped, added or converted."""
+    if result["family"] == "diff":  # it is a command, and no family of probes
+        return
+    family = family_named(result["family"])
+    for kind, given in ((family.details_type, result["details"]), (family.cause_type, result["cause"])):
+        written = kind.read(given).model_dump(mode="json")
+        assert (written, fields(written)) == (given, fields(given))
 
 
 def _record():
-    from bitwatch.probes.runtimes.server import free_port, serving
-
     def run(*arguments):
         return subprocess.run([*COMMAND, *arguments], stdout=subprocess.PIPE, text=True)
 

@@ -18,6 +18,7 @@ from bitwatch.tracking.store.client import Store, StoreError
 from bitwatch.tracking.store.runs import RESULT_FILE, read_result, records_of_night, series_records
 
 from page_support import cell, stored_night
+from released_json import assert_types_lose_nothing
 from released_store import STORES, on_the_same_machine, probes_that_break, unpack, whole_suite
 from support import cli, write_suite
 
@@ -41,6 +42,7 @@ def opened_whole(name):
     for run_id in expected["runs"]:
         written = json.loads(store.read_file(run_id, RESULT_FILE))
         assert written.pop("format") == 1 and holds(read_result(store, run_id).model_dump(mode="json"), written)
+        assert_types_lose_nothing(written)
     return expected, store
 
 
