@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-# Left to itself, xdist starts files with few tests last, and those are the longest.
+# tests/conftest.py puts the longest files first. Left to itself, xdist would order them by their number of tests.
 TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 # uv does not read pip's settings, which are how a lab names its mirror.

@@ -1,6 +1,8 @@
+import collections
 import gc
 import http.server
 import json
+import math
 import os
 import threading
 
@@ -11,16 +13,33 @@ from bitwatch.probes.runtimes.settings import turn_telemetry_off
 import fork_server  # noqa: F401 - it notes the variables before any test changes them
 import store_template
 
+pytest.register_assert_rewrite("released_json")
 turn_telemetry_off()
 store_template.install()
 # Hundreds of tests start Python, which would otherwise compile bitwatch, and sometimes torch, each time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 gc.set_threshold(50_000)  # as the command does
 
+# These have few tests, which wait for servers for minutes.
+LONGEST = ("test_fleet.py", "test_flow.py", "test_pages.py", "test_serve.py", "test_released_stores.py")
+SLOW_TEST_WEIGHT = 30
+
 
 def pytest_configure(config):
     if hasattr(config, "cache"):
         os.environ[store_template.FOLDER_SETTING] = str(config.cache.mkdir("stores"))
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(items):
+    """Workers take a file at a time. With the long files first, both stay busy to the end."""
+    weights = collections.Counter()
+    for item in items:
+        is_slow = item.get_closest_marker("slow") is not None
+        weights[item.path] += SLOW_TEST_WEIGHT if is_slow else 1
+        if is_slow and item.path.name in LONGEST:
+            weights[item.path] = math.inf
+    items.sort(key=lambda item: -weights[item.path])
 
 
 @pytest.fixture

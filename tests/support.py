@@ -33,7 +33,7 @@ ENDLESS = """g (float[2] x) => (float[2] y) <int64 n = {1000000000000}, bool go 
 def daily(cases, *chosen):
     """Parameters, of which all but the chosen run only in `make test-full`."""
     assert set(chosen) <= set(cases)
-    return [pytest.param(case, marks=[pytest.mark.full] * (case not in chosen)) for case in cases]
+    return [pytest.param(case, marks=() if case in chosen else pytest.mark.full) for case in cases]
 
 
 def cli(*arguments, **variables):
@@ -78,7 +78,8 @@ def findings(result, kind):
 
 
 def python_with(release, package="onnxruntime"):
-    environment = Environment(package, Version(release), companions=("numpy<2",) * (Version(release) < Version("1.19")))
+    companions = ("numpy<2",) if Version(release) < Version("1.19") else ()
+    environment = Environment(package, Version(release), companions=companions)
     environment.ensure()
     return environment.python
 
