@@ -13,7 +13,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 from bitwatch.probes.cases.stored import StoredTensors, store
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files.tensors import TensorFile
-from bitwatch.probes.keys import Strict, as_sizes
+from bitwatch.probes.keys import NonEmpty, Strict, as_sizes
 from bitwatch.probes.numerics.formats import Array
 
 GENERATED = "generated"
@@ -101,7 +101,7 @@ class CaseKeys(Strict):
     """For a family whose sides do not declare their inputs."""
 
     shape: Annotated[list[Shape], BeforeValidator(_one_or_several)] = []
-    inputs: str | None = None
+    inputs: NonEmpty | None = None
     seed: int | None = Field(default=None, ge=0, lt=2**31)
 
     @model_validator(mode="after")

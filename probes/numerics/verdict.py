@@ -87,7 +87,7 @@ def proves_nothing(
     NaN or infinite throughout. A device that computes nothing gives zeros, so `on_device` those count as no number,
     and it is enough that most tensors have none.
     """
-    values = [each for each in comparisons if not each.name.endswith(_BOOKKEEPING)]
+    values = [each for each in comparisons if not _is_bookkeeping(each)]
     blank = [
         each.label
         for each in values
@@ -105,6 +105,11 @@ def proves_nothing(
         names = listing(blank or [each.label for each in comparisons], 6)
         return f"Every {noun} is empty, or all NaN or infinite, on both sides: {names}. {remedy}"
     return None
+
+
+def _is_bookkeeping(each: Comparison) -> bool:
+    """An attention layer's `.keys` are floats, and a map's never are."""
+    return each.name.endswith(_BOOKKEEPING) and "float" not in (each.dtype or "")
 
 
 def _holds_no_number(each: Comparison) -> bool:
@@ -131,7 +136,7 @@ def judge_cases(
             continue
         found = [each.model_copy(update={"feed": name}) for each in compare_named(left, right, tolerance_for, tf32)]
         comparisons += found
-        main += [each for each in found if not each.name.endswith(_BOOKKEEPING)][:1]
+        main += [each for each in found if not _is_bookkeeping(each)][:1]
     return judge(comparisons, "output", main, obstacles)
 
 
