@@ -18,7 +18,9 @@ def pretend_card(name="card", **faults):
     """Gives the side. Called again, it changes the faults of the same card."""
     settings = Path(f"{name}.json").absolute()
     settings.write_text(json.dumps(faults))
-    command = shlex.join(["env", f"PRETEND_TTNN={settings}", f"PYTHONPATH={PRETEND}", sys.executable])
+    # BLAS's threads would spin for far longer than such small products take.
+    variables = [f"PRETEND_TTNN={settings}", f"PYTHONPATH={PRETEND}", "OPENBLAS_NUM_THREADS=1"]
+    command = shlex.join(["env", *variables, sys.executable])
     program = write_program(name, f'exec {command} "$@"')
     return f"python={program}"
 
@@ -43,4 +45,4 @@ def statuses(outcome):
 
 
 def swept(candidates, faults=None, shape=SHAPE, **settings):
-    return sweep_grid(shape, candidates, **{"runtime": pretend_card(**faults or {})} | settings)
+    return sweep_grid(shape, candidates, **{"runtime": pretend_card(**faults or {}), "trace_calls": 2} | settings)

@@ -21,6 +21,7 @@ from bitwatch.probes.grid.summary import summaries
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.result import Finding, Result, Status, Summary
 from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.runtimes.session import Build, one_build_by_accident
 from bitwatch.probes.runtimes.tenstorrent.target import TTNN, Target, ttnn_side
 
 GridJob = Job[GridSpec]
@@ -102,6 +103,7 @@ class Sweep:
         self.job, self.spec, self.conv, self.target, self.scratch = job, job.spec, conv, target, scratch
         self._fitted = {BASE}
         """On the first ttnn."""
+        self._first_build: Build | None = None
         settings = self.spec.model_dump(include=_SETTINGS)
         geometry = {
             key: ",".join(map(str, v)) if isinstance(v, list) else v for key, v in asdict(conv.geometry).items()
@@ -117,7 +119,7 @@ class Sweep:
             except Failure as failure:
                 raise Unavailable(f"Nothing was checked, since ttnn {failure.message.rstrip('.')}.") from None
             self._facts |= {"baseline_version": session.version, "device": str(session.device)}
-            candidates = expanded(self.spec.candidates, session.cores)
+            candidates, self._first_build = expanded(self.spec.candidates, session.cores), session.build
             base, verdict = self._base(session)
             yield self._result(session, base, verdict, base)
             for candidate in candidates[1:]:
@@ -153,6 +155,9 @@ class Sweep:
             verdict.reason += f" It fits on ttnn {self._facts['baseline_version']}."
             # With no layout asked for, this ttnn cannot run the conv at all.
             verdict.status = Status.CRASH if candidate == BASE else verdict.status
+        accident = one_build_by_accident(self._first_build, session.build)
+        if accident and verdict.status.severity < Status.UNVERIFIED.severity:  # a plan proves as little
+            verdict.overrule(Status.UNVERIFIED, accident)
         return self._result(session, cell, verdict, base)
 
     def _measure(self, session: ConvSession, candidate: Candidate, side: str | None, for_fit: bool) -> Cell:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model
 
 from bitwatch.probes.family import Name, ProbeSpec, check_name
 from bitwatch.probes.grid.candidates import ALL, BASE, DEFAULT_NAMES, candidate_named
-from bitwatch.probes.keys import as_list, as_sizes, in_any_case
+from bitwatch.probes.keys import NonEmpty, as_list, as_sizes, in_any_case
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
 from bitwatch.probes.runtimes.tenstorrent.target import DeviceKeys, RuntimeText
 
@@ -73,7 +73,7 @@ class GridSpec(ProbeSpec, DeviceKeys):
     dilation: Pair | None = None
     groups: Count | None = None
     activation: Annotated[Activation, in_any_case(get_args(Activation))] = "relu"
-    weights: str | None = None
+    weights: NonEmpty | None = None
     conv: str | None = None
     seed: int = Field(default=0, ge=0)
 

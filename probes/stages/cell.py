@@ -4,6 +4,7 @@ The sides run one after the other, since a card serves one process. The baseline
 candidate's is compared as it comes and then deleted, so memory holds one stage at a time.
 """
 
+import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -16,6 +17,7 @@ from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.verdict import Verdict, matches
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.session import one_build_by_accident
 from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, Board
 from bitwatch.probes.stages.cause import Isolation, attribute, cause_of, needs_second_run, stage_rows
 from bitwatch.probes.stages.details import StagesDetails
@@ -48,7 +50,7 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
         if prefix.failure or not prefix.last_value:
             reason = prefix.failure.sentence if prefix.failure else "The prefix gave no tensor to use as the input."
             verdict = Verdict(Status.UNVERIFIED, reason, prefix.failure)
-            return job.judged(job.cells[0], verdict, facts=_facts(spec, [prefix]))
+            return job.judged(job.cells[0], verdict, findings=prefix.findings, facts=_facts(spec, [prefix]))
         outputs = {str(at): prefix.stages[name].read() for at, name in enumerate(prefix.last_value)}
         inputs.adopt(Case(outputs, f"the output of {spec.prefix}"))
         old, new = (replace(each, is_real=prefix.computes is not False) for each in (old, new))
@@ -65,6 +67,8 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
         verdict = with_isolated(verdict, baseline, isolation.fed)
     if unread := [name for each in (old, new) for name in _unread_tensors(each)]:
         verdict.withhold_pass(f"{listing(unread, 6)} cannot be compared. Save as .npy, or use --ignore.")
+    if any(each.side.python or each.side.runtime for each in (old, new)):
+        verdict.withhold_pass(_one_build_by_accident(baseline, candidate))
 
     traces = [each for each in (prefix, baseline, candidate) if each]
     verdict.findings += [*(isolation.findings if isolation else []), *inputs.findings]
@@ -78,6 +82,7 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
         details=StagesDetails(stages=list(stage_rows(baseline, candidate, verdict.comparisons, isolation))),
         measures={"stages": len(candidate.stages)},
     )
+    result.facts |= _selection_fact(spec, baseline, candidate)
     for setup, trace in ((old, baseline), (new, candidate)):
         if sha256 := setup.source.sha256 if isinstance(setup.source, Code) else trace.fingerprint:
             result.facts[f"{trace.role}_sha256"] = sha256
@@ -129,6 +134,14 @@ def _check_patterns(spec: StagesSpec, *traces: Trace) -> None:
         raise UserError(f"ignore leaves no stage to compare, of: {listing(dict.fromkeys(names))}. Ignore less.")
 
 
+def _one_build_by_accident(baseline: Trace, candidate: Trace) -> str | None:
+    """Of the library that they compute with. Interpreters that differ in torch may well share a numpy."""
+    if baseline.is_dumps or candidate.is_dumps:
+        return None
+    library = next((name for name in ("ttnn", "torch") if name in baseline.builds | candidate.builds), "numpy")
+    return one_build_by_accident(baseline.builds.get(library), candidate.builds.get(library))
+
+
 def _unread_tensors(setup: Setup) -> list[str]:
     """Files that hold a stage, to judge by their names, and that cannot be read without running a pickle."""
     files = setup.source.passed_over if isinstance(setup.source, Dumps) else []
@@ -176,3 +189,16 @@ def _facts(spec: StagesSpec, traces: list[Trace]) -> dict[str, str]:
     chosen = {"plan": spec.plan, "only": ", ".join(spec.only), "ignore": ", ".join(spec.ignore)}
     chosen |= {"isolated": "true" if spec.isolated else None, "convert": "true" if spec.convert else None}
     return facts | {key: value for key, value in chosen.items() if value}
+
+
+def _selection_fact(spec: StagesSpec, *traces: Trace) -> dict[str, str]:
+    """Tells alerts that the fingerprints are of something else now, where no other hash among the facts does.
+
+    A series starts afresh on the night when this fact appears, so it is there only when it must be.
+    """
+    chosen: list[object] = []
+    if any(each.left_out for each in traces) and not any(each.is_dumps for each in traces):
+        chosen += [sorted(set(spec.only)), sorted(set(spec.ignore))]
+    if spec.seed == 0 and any(each.replaced_seed for each in traces):  # the fact `seed` is 0 without the key too
+        chosen.append("seed")
+    return {"selection_sha256": hashlib.sha256(repr(chosen).encode()).hexdigest()} if chosen else {}

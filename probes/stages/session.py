@@ -12,7 +12,8 @@ from bitwatch.probes.cases.stored import Stored, store
 from bitwatch.probes.errors import Failure, Unavailable, UserError, listing, one_line, suggestion
 from bitwatch.probes.family import Job
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.runtimes.session import Message, Session
+from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.session import Build, Message, Session
 from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS
 from bitwatch.probes.runtimes.tenstorrent.target import MOCK, SIMULATOR, Target
@@ -57,8 +58,11 @@ class Setup:
         return [(name, str(file)) for name, file in tensors.items() if isinstance(file, Path) and self.wants(name)]
 
 
+@dataclass
 class MovedInterpreter(Exception):
     """The side needs a library that the next interpreter will have."""
+
+    module: str
 
 
 def run_side(setup: Setup, receive: Receiver = lambda *_: None) -> Trace:
@@ -66,8 +70,21 @@ def run_side(setup: Setup, receive: Receiver = lambda *_: None) -> Trace:
     first = _in_an_interpreter_that_suits(setup, receive, None)
     if not first.other_library:
         return first
+    why = f"it failed, perhaps for want of an input from {first.other_library}"
+    remedy = "annotate the parameter as np.ndarray or torch.Tensor"
+    message = _announce_restart(setup, why, remedy)
     second = _in_an_interpreter_that_suits(setup, receive, first.other_library)
-    return first if second.failure and len(second.stages) <= len(first.stages) else second
+    trace = first if second.failure and len(second.stages) <= len(first.stages) else second
+    trace.findings += [each for each in first.findings if each.kind == "restarted" and trace is second]
+    trace.note("restarted", message)
+    return trace
+
+
+def _announce_restart(setup: Setup, why: str, remedy: str) -> str:
+    """Returns what continues a sentence that starts with the side."""
+    message = f"is started again, since {why}. What its code did until then happens twice. To avoid that, {remedy}"
+    progress(f"the {setup.role} {message}")
+    return message
 
 
 def _in_an_interpreter_that_suits(setup: Setup, receive: Receiver, library: str | None) -> Trace:
@@ -75,8 +92,14 @@ def _in_an_interpreter_that_suits(setup: Setup, receive: Receiver, library: str 
     try:
         if isinstance(setup.source, Code) or setup.tensorbins:
             SideSession(setup, trace, receive).record(library)
-    except MovedInterpreter:
-        return _in_an_interpreter_that_suits(setup, receive, library)
+    except MovedInterpreter as moved:
+        if trace.is_dumps:  # no code of the user's has run
+            return _in_an_interpreter_that_suits(setup, receive, library)
+        option = "--runtime" if moved.module == "ttnn" else "--requirements"
+        why = f"it imports {moved.module}, which it gets in another interpreter"
+        message = _announce_restart(setup, why, f"set {option} or --python")
+        trace = _in_an_interpreter_that_suits(setup, receive, library)
+        trace.note("restarted", message)
     except Unavailable as error:
         trace.failure = Failure(trace.role, "unavailable", f"could not run: {error}")
     except Failure as failure:
@@ -182,6 +205,7 @@ class SideSession(Session):
         self._check_limits(name, len(names), event["dtype"])
         if not is_input:
             trace.last_value = [*(trace.last_value if event["part"] else []), name]
+            trace.ends_in_dict = not event["call"]
         if not self._setup.wants(event["call"] if is_input else name):
             trace.left_out += [] if is_input else [name]
             Path(event["file"]).unlink()
@@ -191,6 +215,8 @@ class SideSession(Session):
             stage.place, stage.can_be_fed = IN_FILE, False
         (trace.module_inputs if is_input else trace.stages)[name] = stage
         trace.arrivals.append(stage)
+        if not is_input:
+            trace.last_kept = trace.last_value
         if self._last_fed:
             self._last_fed.file.unlink(missing_ok=True)
         if (array := self._receive(stage, is_input)) is None:
@@ -214,6 +240,9 @@ class SideSession(Session):
     def _on_inputs(self, event: Message) -> Message:
         self._trace.took_inputs = True
         return {"inputs": self._setup.inputs.answer(self.role, event)}
+
+    def _on_replaced_seed(self, _: Message) -> None:
+        self._trace.replaced_seed = True
 
     def _on_reading(self, event: Message) -> None:
         self._reading = event["path"]
@@ -252,6 +281,7 @@ class SideSession(Session):
 
     def _on_version(self, event: Message) -> None:
         self._trace.facts[event["library"]] = event["version"]
+        self._trace.builds[event["library"]] = Build(self.runtime.command[0], event["version"], Path(event["location"]))
         if event["library"] == "ttnn":
             self.check_release(event["version"])
 
@@ -267,7 +297,7 @@ class SideSession(Session):
         if isinstance(source, Dumps):
             self._setup.interpreter.leave_the_probes_python()
         if self._setup.interpreter.add(module, source.imports if isinstance(source, Code) else ()):
-            raise MovedInterpreter
+            raise MovedInterpreter(module)
 
     def _on_raised(self, event: Message) -> None:
         where = f" ({event['where']})" if event["where"] else ""

@@ -13,6 +13,7 @@ from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import Array, type_name
 from bitwatch.probes.result import Comparison, Finding
+from bitwatch.probes.runtimes.session import Build
 from bitwatch.probes.runtimes.tenstorrent.placement import Placement
 
 IN_FILE = Placement(memory="file")
@@ -94,6 +95,10 @@ class Trace:
     """Both kinds, in one order."""
     last_value: list[str] = field(default_factory=list)
     """The stages of the last thing that it gave, which may have been a tuple."""
+    last_kept: list[str] = field(default_factory=list)
+    """Those of the last thing of which the probe wants any."""
+    ends_in_dict: bool = False
+    """The last thing had no name, so its items may be stages that lead up to one another."""
     left_out: list[str] = field(default_factory=list)
     failure: Failure | None = None
     other_library: str | None = None
@@ -104,6 +109,10 @@ class Trace:
     wants_device: bool = False
     is_dumps: bool = False
     is_folder: bool = False
+    replaced_seed: bool = False
+    """The probe's seed took the place of a parameter's default."""
+    builds: dict[str, Build] = field(default_factory=dict)
+    """By library."""
     facts: dict[str, str] = field(default_factory=dict)
     findings: list[Finding] = field(default_factory=list)
 

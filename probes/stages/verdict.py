@@ -1,5 +1,7 @@
 """From both sides' traces to a verdict. Nothing here passes what was not computed, or not compared."""
 
+import math
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -9,6 +11,9 @@ from bitwatch.probes.numerics.verdict import Verdict, judge_failure, proves_noth
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.stages.pairing import comparisons_of
 from bitwatch.probes.stages.trace import Trace
+
+_MASK, _INPUT = re.compile(r"masks?$", re.IGNORECASE), re.compile(r"input|x$", re.IGNORECASE)
+_OUTPUT = re.compile("out|logit|prob|pred|result|final|head|fc|classifier", re.IGNORECASE)
 
 
 def is_paired(comparison: Comparison) -> bool:
@@ -23,7 +28,7 @@ def first_departure(comparisons: Sequence[Comparison]) -> Comparison | None:
 
 def judge_stages(baseline: Trace, candidate: Trace, comparisons: list[Comparison], remedy: str) -> Verdict:
     verdicts = list(_obstacles(baseline, candidate, remedy))
-    values = _judge_values(comparisons, bool(baseline.stages))
+    values = _judge_values(baseline, candidate, comparisons)
     verdict = worst([*verdicts, values] if values.status.fails or not verdicts else verdicts)
     verdict.failure = verdict.failure or next((each.failure for each in verdicts if each.failure), None)
     verdict.comparisons = comparisons
@@ -55,8 +60,8 @@ def _obstacles(baseline: Trace, candidate: Trace, remedy: str) -> Iterator[Verdi
         )
 
 
-def _judge_values(comparisons: Sequence[Comparison], baseline_has_stages: bool) -> Verdict:
-    if not baseline_has_stages:
+def _judge_values(baseline: Trace, candidate: Trace, comparisons: Sequence[Comparison]) -> Verdict:
+    if not baseline.stages:
         who = "The baseline gave no stage" if comparisons else "Neither side gave a stage"
         return Verdict(Status.UNVERIFIED, f"{who}, so there is nothing to compare. Yield (name, tensor) for each.")
     count, first = len(comparisons), first_departure(comparisons)
@@ -70,7 +75,37 @@ def _judge_values(comparisons: Sequence[Comparison], baseline_has_stages: bool) 
         share = f"{alike} of {count} stages {'mismatch' if first.status.fails else 'differ'}."
         verdict = Verdict(first.status, f"{departure_in_words(first)} {share}")
     verdict.withhold_pass(proves_nothing(comparisons, "stage", on_device=True))
+    verdict.withhold_pass(proves_nothing(comparisons, "stage", _final(baseline, candidate, comparisons)))
     return verdict
+
+
+def _final(baseline: Trace, candidate: Trace, comparisons: Sequence[Comparison]) -> list[Comparison]:
+    """Those of the final output. A stage that only may be it counts too, unless it is all -inf, as a mask can be."""
+    sure, possible = set[str](), set[str]()
+    for side in [each for each in (baseline, candidate) if not each.is_dumps] or [baseline, candidate]:
+        last, others = _last_dumps(side) if side.is_dumps else _last_given(side)
+        sure.update(name for name in last if not _MASK.search(name))
+        possible.update(last, others)
+
+    def may_be_lost(each: Comparison) -> bool:
+        has_no_number = each.name in possible and each.baseline_nonfinite == each.elements
+        return has_no_number and is_paired(each) and not (baseline.stages[each.name].read() == -math.inf).all()
+
+    return [each for each in comparisons if each.name in sure or may_be_lost(each)]
+
+
+def _last_given(code: Trace) -> tuple[list[str], list[str]]:
+    """Its final stages, and those that may be: what it returned all at once, and the last that is compared."""
+    returned = [name for name, stage in code.stages.items() if not stage.can_be_fed]
+    return code.last_value[-1:] if code.ends_in_dict else code.last_value, [*returned, *code.last_kept]
+
+
+def _last_dumps(dumps: Trace) -> tuple[list[str], list[str]]:
+    """Files do not say which was computed last, so their names must."""
+    last = [name for name in dumps.stages if not (_MASK.search(name) or _INPUT.match(name))][-1:]
+    wholes = tuple(name.rpartition(".")[0] + "." for name in last)
+    others = [name for name in dumps.stages if name in last or name.startswith(wholes) or _OUTPUT.search(name)]
+    return [] if dumps.left_out else last, others
 
 
 def departure_in_words(first: Comparison) -> str:

@@ -94,7 +94,7 @@ def test_a_conv_is_found_by_any_of_its_names():
         conv(weights="net.safetensors")
 
 
-def test_stored_weights_reach_the_device_unless_they_can_only_give_zeros():
+def test_stored_weights_reach_the_device_unless_they_can_only_give_zeros(pretend_clock):
     for sign, status in ((1, "identical"), (-1, "unverified")):
         save_file({"weight": sign * np.abs(values(8, 64, 3, 3))}, "net.safetensors")
         outcome = swept("T3x2", weights=Path("net.safetensors"))
@@ -121,6 +121,8 @@ def test_stored_weights_reach_the_device_unless_they_can_only_give_zeros():
         ({"plan": "p100"}, "p150"),
         ({"ttnn": "new"}, "not a version"),
         ({"ttnn": "python=nowhere"}, "not a program"),
+        ({"runtime": ""}, "exactly one value"),
+        ({"weights": ""}, "it is empty"),
         ({"conv": "first"}, "Add weights"),
         ({"weights": "absent.onnx"}, "absent.onnx"),
         ({"weights": "model.onnx", "conv": "frist"}, 'Did you mean "first"'),

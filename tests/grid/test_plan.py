@@ -76,20 +76,15 @@ def test_a_base_that_does_not_fit_leaves_all_unverified_but_says_what_fits():
             "activation": "none",
         },
         {"shape": "1,28,28,128", "act_block_h": 96},
-        *(
-            pytest.param(keys, marks=pytest.mark.full)
-            for keys in [
-                {"shape": "1,224,224,3", "out_channels": 64, "kernel": 7, "stride": 2, "padding": 3},
-                {"shape": "1,224,224,3", "out_channels": 192, "kernel": 16, "stride": 16, "padding": 0},
-                {"shape": "1,28,28,96", "groups": 96, "activation": "gelu"},
-                {"shape": "1,32,32,128", "dtype": "bfloat8_b", "act_block_h": 96, "activation": "silu"},
-                {"shape": "1,8,8,64", "dtype": "float32", "fp32_accumulate": True, "activation": "sigmoid"},
-                {"shape": "1,1,500,64", "kernel": "1,5", "padding": "0,2", "activation": "relu6", "fidelity": "lofi"},
-                {"shape": "1,14,14,256", "weights_dtype": "bfloat8_b", "double_buffer": False, "activation": "tanh"},
-                {"shape": "1,14,14,256", "kernel": 1, "padding": 0, "candidates": "all"},
-                {"shape": "6,16,44,512", "candidates": "all"},
-            ]
-        ),
+        {"shape": "1,224,224,3", "out_channels": 64, "kernel": 7, "stride": 2, "padding": 3},
+        {"shape": "1,224,224,3", "out_channels": 192, "kernel": 16, "stride": 16, "padding": 0},
+        {"shape": "1,28,28,96", "groups": 96, "activation": "gelu"},
+        {"shape": "1,32,32,128", "dtype": "bfloat8_b", "act_block_h": 96, "activation": "silu"},
+        {"shape": "1,8,8,64", "dtype": "float32", "fp32_accumulate": True, "activation": "sigmoid"},
+        {"shape": "1,1,500,64", "kernel": "1,5", "padding": "0,2", "activation": "relu6", "fidelity": "lofi"},
+        {"shape": "1,14,14,256", "weights_dtype": "bfloat8_b", "double_buffer": False, "activation": "tanh"},
+        {"shape": "1,14,14,256", "kernel": 1, "padding": 0, "candidates": "all"},
+        pytest.param({"shape": "6,16,44,512", "candidates": "all"}, marks=pytest.mark.full),
     ],
     ids=lambda keys: "-".join(map(str, keys.values())),
 )

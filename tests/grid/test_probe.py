@@ -28,7 +28,7 @@ def night(**faults):
 
 
 @pytest.mark.slow
-def test_a_candidate_that_stops_fitting_alerts_once(home):
+def test_a_candidate_that_stops_fitting_alerts_once(home, pretend_clock):
     first, alerts = night()
     assert (statuses(first), alerts) == ({"base": "identical", "T3x2": "identical", "T5x2": "infeasible"}, [])
     run = mlflow.MlflowClient(sqlite_uri(home / "mlflow.db")).get_run(first.results[1].run_id)

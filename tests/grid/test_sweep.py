@@ -2,17 +2,20 @@
 
 import json
 import subprocess
+import sys
+from pathlib import Path
 
 import pytest
 
 from bitwatch import sweep_grid
+from bitwatch.probes.grid.family import FAMILY
 
 from grid_support import PRETEND, SHAPE, by_cell, events, pretend_card, real_ttnn, statuses, swept
-from support import cli, findings, strict_json
+from support import cli, findings, strict_json, write_program
 
 
 @pytest.fixture(autouse=True)
-def no_simulator(monkeypatch):
+def no_simulator(monkeypatch, pretend_clock):
     for name in ("TT_METAL_SIMULATOR", "TT_METAL_SLOW_DISPATCH_MODE"):
         monkeypatch.delenv(name, raising=False)
 
@@ -57,6 +60,7 @@ def test_a_tolerance_passes_a_candidate_but_does_not_recommend_it():
     assert outcome.summaries[0].details["cell"] == "base"
 
 
+@pytest.mark.slow
 def test_only_unsliced_block_shards_of_the_inputs_shape_are_chained():
     cells = by_cell(swept("T3x2,H,auto,h2"))
     assert [name for name, each in cells.items() if "chain" in each.details] == ["base", "T3x2"]
@@ -83,6 +87,7 @@ def test_what_an_earlier_candidate_left_in_memory_does_not_pass_for_an_answer():
 @pytest.mark.parametrize(
     ("fault", "said"), [("dies", "SIGSEGV"), ("hangs", "hung"), ("raises", "confused"), ("dies in a chain", "chain")]
 )
+@pytest.mark.slow
 def test_a_crash_costs_one_candidate(fault, said):
     outcome = swept("T3x2,T4x2", {"T3x2": fault}, timeout=4 if fault == "hangs" else 60)
     assert statuses(outcome) == {"base": "identical", "T3x2": "crash", "T4x2": "identical"}
@@ -116,6 +121,7 @@ def test_an_error_inside_a_trace_ends_the_capture_and_keeps_the_bits():
         ("wobbles", "mismatch"),
     ],
 )
+@pytest.mark.slow
 def test_no_candidate_takes_the_place_of_a_base_that_fails(fault, own):
     outcome = swept("T3x2,T4x2,T5x2", {"base": fault})
     assert list(statuses(outcome).values()) == [own, "unverified", "unverified", "unverified"]
@@ -168,9 +174,29 @@ def test_what_only_the_second_ttnn_cannot_fit_is_said():
     ]
 
 
+def test_two_interpreters_that_load_one_ttnn_by_accident_verify_nothing(monkeypatch):
+    pretend_card()
+    monkeypatch.setenv("PRETEND_TTNN", str(Path("card.json").absolute()))
+    monkeypatch.setenv("PYTHONPATH", str(PRETEND))
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")
+    programs = (write_program(name, f'exec {sys.executable} "$@"') for name in ("old", "new"))
+    outcome = sweep_grid(SHAPE, "T3x2", runtime=tuple(f"python={each}" for each in programs))
+    assert list(statuses(outcome).values()) == ["identical", "identical", "unverified", "unverified"]
+    assert "PYTHONPATH made both" in outcome.results[3].reason
+
+
+def test_a_cells_parts_are_fields_and_are_recovered_for_a_run_that_was_stored_without_them():
+    other = pretend_card("a@b")
+    results = sweep_grid(SHAPE, "T3x2", runtime=[pretend_card(), other]).results
+    grid = {"candidate": "T3x2", "orientation": "transposed", "cores_x": "3", "cores_y": "2"}
+    assert [each.cell_parts for each in results[::3]] == [{"candidate": "base"}, grid | {"runtime": other}]
+    assert all(FAMILY.parts_of_stored(each.cell, each.facts) == each.cell_parts for each in results)
+
+
 def test_the_command_ends_with_a_config_to_paste():
-    arguments = ["grid", "--shape", SHAPE, "--candidates", "base,T4x2,R4x3", "--ttnn", pretend_card()]
-    done, document = cli(*arguments), strict_json(cli(*arguments, "--json").stdout)
+    arguments = ["grid", "--shape", SHAPE, "--candidates", "base,T4x2,R4x3", "--runtime", pretend_card()]
+    done = cli(*arguments)
+    document = strict_json(cli(*arguments[:-2], "--ttnn", arguments[-1], "--json").stdout)
     assert done.returncode == document["exit_code"] == 1
     assert done.stdout.endswith(document["results"][1]["details"]["config"] + "\n")
     row = next(line.split() for line in done.stdout.splitlines() if line.split()[:2] == ["T4x2", "identical"])

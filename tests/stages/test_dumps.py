@@ -45,8 +45,14 @@ def test_the_default_is_exact_and_a_stage_can_have_its_own_tolerance():
     dump("old", a=[0.0, 1], b=[1, 2])
     dump("new", a=[-0.0, 1], b=[1, 2.5])
     assert statuses(compare("old", "new")) == {"a": "mismatch", "b": "mismatch"}
-    result = compare("old", "new", tolerance="default", stage_tolerance={"b*": {"atol": 1.0}})
-    assert (result.status, result.cause["stage"]) == ("close", "a")
+    for key in ("output_tolerance", "stage_tolerance"):
+        result = compare("old", "new", tolerance="default", **{key: {"b*": {"atol": 1.0}}})
+        assert (result.status, result.cause["stage"]) == ("close", "a")
+
+
+def test_a_folder_may_be_named_like_an_option():
+    result = compare(dump("name=v1", a=[1]), dump("run,lr=0.1", a=[1]) + ",name=next")
+    assert (result.status, result.cell) == ("identical", "next")
 
 
 def test_another_type_or_layout_is_a_mismatch_unless_conversion_is_asked_for():
@@ -106,6 +112,10 @@ def test_a_bad_side_is_refused(arguments, words):
         ({"shape": [1 << 20, 1 << 20]}, "at most"),
         ({"shape": [1], "inputs": "old/a.npy"}, "Keep one"),
         ({"plan": "p300"}, "p150"),
+        ({"inputs": ""}, "it is empty"),
+        ({"prefix": ""}, "is not a side"),
+        ({"runtime": " "}, "exactly one value"),
+        ({"runtime": "latest", "ttnn": "latest"}, "older spelling"),
         ({"ttnn": "newest"}, "is not a version"),
     ],
 )

@@ -1,5 +1,6 @@
 """Sides that are functions of numpy arrays."""
 
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +10,7 @@ from bitwatch import UserError
 from bitwatch.probes.stages import session
 
 from stages_support import compare, dump, errors, kinds, statuses, write
-from support import cli, findings, strict_json
+from support import cli, findings, strict_json, write_program
 
 CHAIN = """
 def chain(x, faults=(), copies=False):
@@ -52,6 +53,7 @@ def test_one_flipped_bit_is_found_at_its_stage_and_the_command_says_so():
     assert (done.returncode, marked[1], "close" in marked) == (0, "body", True)
 
 
+@pytest.mark.slow
 def test_every_form_of_a_side_gives_the_same_stages():
     write("""
         import collections, dataclasses
@@ -138,6 +140,7 @@ def test_each_side_imports_its_own_neighbours_and_reads_files_from_the_working_f
     assert not list(Path().rglob("__pycache__"))
 
 
+@pytest.mark.slow
 def test_a_lacking_stage_fails_and_another_order_does_not():
     write("""
         def give(names, wrong=""): return [(name, np.float32([1 + (name == wrong)])) for name in names]
@@ -186,6 +189,7 @@ def test_a_candidate_that_stops_half_way_is_a_crash_that_keeps_what_was_compared
     assert (words in result.reason, result.cause["stage"], result.cause["after"]) == (True, "c", "b")
 
 
+@pytest.mark.slow
 def test_a_hang_ends_at_the_timeout():
     write(DYING)
     result = compare(dump("old", a=[1], b=[2]), "net.py:hangs", timeout=3)
@@ -220,6 +224,7 @@ def test_a_baseline_that_stops_half_way_never_gives_a_pass_but_can_show_a_mismat
         ("def new():\n    while True: yield 'a', 1", "over 50 stages"),
     ],
 )
+@pytest.mark.slow
 def test_a_side_that_cannot_be_understood_is_refused(code, words, monkeypatch):
     monkeypatch.setattr(session, "MOST_STAGES", 50)
     write(code)
@@ -267,6 +272,7 @@ def new(x):
         "yield from [(name, each.copy()) for name, each in chain(x, 'b')]",
     ],
 )
+@pytest.mark.slow
 def test_where_a_side_cannot_be_fed_no_later_stage_is_blamed(body):
     write(f"{CHAIN}def new(x): {body}")
     result = compare(shape=[8], isolated=True)
@@ -331,3 +337,14 @@ def test_a_syntax_error_that_running_code_raises_is_a_crash():
         def new(): yield "a", ast.literal_eval("[1,")
     """)
     assert compare(dump("old", a=[1])).status == "crash"
+
+
+@pytest.mark.slow
+def test_two_interpreters_that_load_one_build_by_accident_verify_nothing(monkeypatch):
+    write("def new(): yield 'a', np.float32([1])")
+    first, second = (write_program(name, f'exec {sys.executable} "$@"') for name in ("first", "second"))
+    monkeypatch.setenv("PYTHONPATH", str(Path(np.__file__).parent.parent))
+    result = compare(f"net.py:new,python={first}", f"net.py:new,python={second}")
+    assert (result.status, "PYTHONPATH made both" in result.reason) == ("unverified", True)
+    monkeypatch.delenv("PYTHONPATH")
+    assert compare(f"net.py:new,python={first}", f"net.py:new,python={second}").status == "identical"

@@ -45,7 +45,7 @@ def test_one_alert_names_the_stage_and_a_one_off_can_be_tracked():
     assert compare_stages("project/golden", "project/golden", track=True).results[0].run_id
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_code_dumps_and_inputs_reach_a_worker(tmp_path, monkeypatch):
     monkeypatch.setenv("BITWATCH_CACHE", str(tmp_path / "cache"))
     write("GAINS = 2, 2, 5", "project/code/gains.py")
@@ -67,3 +67,44 @@ def test_doctor_loads_each_side_and_runs_none():
     write("def new(x): open('ran', 'w')", "project/code/net.py")
     assert checks() == [("baseline", True), ("candidate", True)]
     assert not Path("project/ran").exists()
+
+
+GAINED = """
+    def net(x, seed=7):
+        for name in "abc":
+            x = x * float(open("gain").read()) + seed
+            yield name, x
+    def stem(x): return x + 1
+"""
+
+
+def night(keys="", gain=2):
+    write(GAINED)
+    Path("gain").write_text(str(gain))
+    sides = 'baseline = "net.py:net"\ncandidate = "net.py:net"\nshape = [4]\n'
+    outcome = run_suite(write_suite(f'[[probe]]\nname = "net"\nfamily = "stages"\n{sides}{keys}'))
+    assert outcome.results[0].status == "identical"
+    return [(alert.kind, alert.event) for alert in outcome.alerts]
+
+
+@pytest.mark.slow
+def test_a_change_of_keys_is_no_change_of_outputs_and_a_true_change_is_still_seen():
+    changes = ["", 'ignore = "a"', 'ignore = "b"', 'only = "b"', "", "seed = 0", "", "isolated = true\nconvert = true"]
+    for keys in [*changes, 'prefix = "net.py:stem"', 'ignore = ["a", "b"]']:
+        assert night(keys) == [], keys
+    assert night('ignore = ["b", "a"]', gain=3) == [("outputs_changed", "opened")]
+
+
+@pytest.mark.slow
+def test_keys_that_leave_the_fingerprints_as_they_are_hide_no_change():
+    assert night() == []
+    assert night('ignore = "absent"\nisolated = true\nconvert = true', gain=3) == [("outputs_changed", "opened")]
+
+
+@pytest.mark.slow
+def test_a_series_that_was_stored_with_ignore_and_no_fact_for_it_gets_no_alert(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("bitwatch.probes.stages.cell._selection_fact", lambda *_: {})
+        assert night('ignore = "a"') == []
+    assert night('ignore = "a"') == []
+    assert night('ignore = "a"', gain=3) == [("outputs_changed", "opened")]

@@ -86,7 +86,7 @@ def test_torch_tensors_of_every_kind_cross_bit_for_bit():
     assert (result.status, len(result.comparisons)) == ("identical", 6), result.reason
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_example_inputs_are_shared_and_a_forgotten_eval_is_not_hidden():
     write("""
         import torch
@@ -99,19 +99,28 @@ def test_example_inputs_are_shared_and_a_forgotten_eval_is_not_hidden():
     assert {"training", "inputs"} <= kinds(result)
 
 
-@pytest.mark.full
-def test_a_function_gets_its_input_from_the_library_that_it_can_use():
+@pytest.mark.slow
+def test_a_function_gets_its_input_from_the_library_that_it_can_use_and_a_restart_is_said(caplog):
     write("""
         import torch
+        print(file=open("loads", "a"))
         def convert(array): return torch.from_numpy(array)
         def old(x): yield "a", convert(x).exp()
         def new(x, device): yield "a", x.to(device).exp()
         def arrays(x: np.ndarray): yield "a", torch.tensor(x.copy()).exp()
     """)
-    assert compare(shape=[5]).status == compare(candidate="net.py:arrays", shape=[5]).status == "identical"
+    with caplog.at_level("INFO", "bitwatch"):
+        result = compare(shape=[5], requirements=["torch==2.13.0", "huggingface-hub", "ml-dtypes", "safetensors"])
+    assert (result.status, Path("loads").read_text().count("\n")) == ("identical", 3)
+    for said in (findings(result, "restarted"), caplog.text):
+        assert all(words in said for words in ("baseline is started again", "from numpy", "twice", "annotate"))
+        assert "candidate is started again" not in said
+    np.save("x.npy", np.float32([0]))
+    annotated = compare(dump("old", a=[1]), "net.py:arrays", inputs="x.npy")
+    assert (annotated.status, "from numpy" in findings(annotated, "restarted")) == ("identical", False)
 
 
-@pytest.mark.full
+@pytest.mark.slow
 def test_wrapped_and_saved_modules_have_the_same_stages():
     write("""
         import torch

@@ -1,5 +1,6 @@
 """Sides that use real ttnn: its host tensors, its files, its mock device, and a card or simulator if there is one."""
 
+import importlib.util
 import os
 import platform
 from pathlib import Path
@@ -58,6 +59,9 @@ def test_host_tensors_and_tensorbin_files_are_real_data_with_no_card():
             ("s10", "float32", 1, 1 << 16),
         ]
         assert (result.cause["stage"], result.facts["candidate_ttnn"]) == ("s9", "0.81.1")
+    if not importlib.util.find_spec("ttnn"):
+        assert all(words in findings(live, "restarted") for words in ("baseline is", "imports ttnn", "--runtime"))
+    assert not findings(saved, "restarted")
     assert sorted(each.name for each in Path().iterdir()) == ["net.py", "new", "old"]
 
     # numpy has no bfloat16, so its float32 stands for one. Between two of ttnn's types, the change counts.
@@ -110,7 +114,6 @@ def test_what_is_derived_from_the_mock_never_passes_and_what_came_before_it_coun
     assert compare(dump("host", before=[1]), plan="n150").cause["stage"] == "before"
 
 
-@pytest.mark.full
 def test_a_mock_in_another_process_never_passes():
     write("""
         import subprocess, sys, ttnn
@@ -177,7 +180,8 @@ def test_the_mock_warns_of_cores_that_a_card_lacks_and_a_freed_tensor_is_refused
             yield "late", x
     """)
     settings = {"plan": "p150", "shape": [1, 1, 32, 384], "ttnn": "0.81.1"}
-    assert "11x10 cores free" in findings(compare(dump("old", wide=[1]), **settings), "stock_card")
+    result = compare(dump("old", wide=[1]), **settings)
+    assert "11x10 cores free" in findings(result, "stock_card") and not findings(result, "restarted")
     with pytest.raises(UserError, match="deallocated before it could be read"):
         compare("old", "net.py:freed", **settings)
 

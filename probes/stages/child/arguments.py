@@ -86,6 +86,8 @@ class Arguments:
     def _by_name(self, parameter: inspect.Parameter, source: str) -> Callable[[], Any] | None:
         name = parameter.name
         if name == "seed":
+            if self._side.seed_was_given and not _is_required(parameter) and parameter.default != self._seed:
+                self._side.tell("replaced_seed")
             return (lambda: self._seed) if _is_required(parameter) or self._side.seed_was_given else None
         if not _is_required(parameter) and parameter.default is not None:
             return None

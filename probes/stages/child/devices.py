@@ -9,6 +9,8 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from bitwatch.probes.runtimes.child_loop import location_of
+
 _MOCK = "TT_METAL_MOCK_CLUSTER_DESC_PATH"
 _PROCESS_STARTS = ("subprocess.Popen", "os.system", "os.posix_spawn")
 _OPENERS = ("open_device", "CreateDevice", "CreateDevices", "open_mesh_device")
@@ -54,7 +56,7 @@ class Devices:
             for name in _OPENERS:
                 if callable(vars(module).get(name)):
                     setattr(module, name, self._watched(vars(module)[name]))
-        self._tell("version", library="ttnn", version=self.helpers().version())
+        self._tell("version", library="ttnn", version=self.helpers().version(), location=location_of(ttnn))
 
     def _watched(self, opener: Any) -> Any:
         @functools.wraps(opener)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dis
 import functools
 import inspect
+import itertools
 import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -102,10 +103,11 @@ class Recorder:
         try:
             if not hooked and (hollow := self._tensors.without_tensor(str(name), value)):
                 self._side.note("skipped", f"gives no tensor for {', '.join(hollow[:6])}, so nothing there is compared")
-            for part, (full_name, leaf) in enumerate(self._tensors.leaves(str(name), value)):
+            parts = itertools.count()  # of those that are tensors, so that the first of them begins a new value
+            for full_name, leaf in self._tensors.leaves(str(name), value):
                 if not (entry := self._write(full_name, leaf, hooked, event)):
                     continue
-                entry.update(name=full_name, call=str(name), part=part, live=live, hooked=hooked)
+                entry.update(name=full_name, call=str(name), part=next(parts), live=live, hooked=hooked)
                 if not (feed := self._side.tell(event, **entry).get("feed")):
                     continue
                 if self._files.overwrite(leaf, feed):

@@ -21,7 +21,7 @@ from typing import Any
 
 import numpy as np
 
-from bitwatch.probes.runtimes.child_loop import BaseServer, load_script
+from bitwatch.probes.runtimes.child_loop import BaseServer, load_script, location_of
 
 HERE = Path(__file__).parent
 
@@ -30,7 +30,7 @@ class Server(BaseServer):
     def hello(self) -> dict[str, Any]:
         self.tensors, self.modules = load_script(HERE / "tensors.py"), load_script(HERE / "torch_modules.py")
         self._importing, self._turn = load_script(HERE / "importing.py"), threading.RLock()
-        return {"python": platform.python_version(), "numpy": np.__version__}
+        return {"python": platform.python_version()}
 
     def tell(self, event: str, **fields: Any) -> dict[str, Any]:
         """An event that ends the side gets no answer, so the side's own `except` cannot swallow it."""
@@ -84,13 +84,14 @@ class Server(BaseServer):
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115 - the side must not read our requests
         random.seed(seed)
         np.random.seed(seed)
+        self.tell("version", library="numpy", version=np.__version__, location=location_of(np))
         helpers = functools.partial(load_script, HERE.parent.parent / "runtimes/tenstorrent/child/device.py")
         self.devices = load_script(HERE / "devices.py").Devices(self.tell, helpers, device)
         self.files = self.tensors.Files(scratch, self.devices.helpers)
 
         def seed_torch(torch: Any) -> None:
             torch.manual_seed(seed)
-            self.tell("version", library="torch", version=str(torch.__version__))
+            self.tell("version", library="torch", version=str(torch.__version__), location=location_of(torch))
 
         def lacking(name: str) -> None:
             self.tell("lacks", module=name)
