@@ -77,9 +77,11 @@ def _mlflow() -> Iterator[Check]:
     from bitwatch.tracking.alerts.decisions import list_alerts
     from bitwatch.tracking.store.client import StoreError, store_exists, tracking_uri
     from bitwatch.tracking.store.recorder import waiting_results
+    from bitwatch.tracking.store.schema import is_half_made
 
     if waiting := waiting_results():
         yield Check("outbox", False, f"{waiting} results wait for MLflow. The next run that reaches it uploads them.")
+    was_half_made = is_half_made(tracking_uri())
     try:
         events = list_alerts(history=True)
     except StoreError as error:
@@ -88,6 +90,8 @@ def _mlflow() -> Iterator[Check]:
         settings = "MLFLOW_TRACKING_URI, MLFLOW_TRACKING_USERNAME and MLFLOW_TRACKING_PASSWORD"
         raise StoreError(f"{error} Check that it is running, and check {settings}.") from None
     state = "answers" if store_exists() else "will be made by the first run"
+    if was_half_made:
+        state = "was left half-made by a first run that was cut short. It held no run, and has been made again"
     yield Check("MLflow", True, f"{without_password(tracking_uri())} {state}.")
     if undelivered := sum(event.undelivered for event in events):
         remedy = "Find the target that fails with `bitwatch doctor SUITE --send-test`. They are sent once it works."

@@ -161,8 +161,10 @@ def test_a_half_made_store_that_holds_something_is_left_as_it_is(half_made, home
     assert database.read_bytes() == before
 
 
-def test_doctor_names_a_damaged_store_and_blames_no_server(home):
-    home.mkdir()
+def test_doctor_names_a_half_made_or_damaged_store_and_blames_no_server(half_made, home):
+    shutil.copytree(half_made["stray copy"], home)
+    [check] = [each for each in diagnose() if each.subject == "MLflow"]
+    assert check.ok and "half-made" in check.message
     (home / "mlflow.db").write_text("not a database " * 100)
     [check] = [each for each in diagnose() if each.subject == "MLflow"]
     assert not check.ok and "damaged" in check.message and "running" not in check.message

@@ -54,6 +54,14 @@ def sqlite_file(uri: str) -> Path | None:
     return Path(name).resolve() if name and not name.startswith((":memory:", "file:")) else None
 
 
+def is_half_made(uri: str) -> bool:
+    """Whether it is a file that holds nothing, and that opening it will make again."""
+    database = sqlite_file(uri)
+    with contextlib.suppress(Unavailable):  # opening it will say why
+        return database is not None and database.exists() and read_contents(database).needs_making
+    return False
+
+
 def open_database(uri: str, database: Path, embedded: bool) -> MlflowClient:
     """Only the embedded store is upgraded, since another may be shared with an older MLflow."""
     if read_contents(database).needs_making:
