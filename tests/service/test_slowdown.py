@@ -50,6 +50,7 @@ def correlated(random, nights):
 NOISES = [lognormal, with_outliers, two_modes, correlated]
 
 
+@pytest.mark.slow
 def test_false_alerts_are_rare():
     random = np.random.default_rng(0)
     quiet = [noise(random, 100).tolist() for noise in NOISES for _ in range(10)]

@@ -6,6 +6,7 @@ import resource
 import socket
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -98,8 +99,8 @@ def test_pull_requests_and_one_off_commands_stay_out_of_every_series():
 
 def test_two_runs_on_a_new_store_both_land_with_one_alert(receiver):
     suite = write_suite(probe_table(candidates=[BAD]), notify=[receiver.url()])
-    runs = [subprocess.Popen([*COMMAND, "run", suite, "--json"], stdout=subprocess.PIPE) for _ in range(2)]
-    documents = [json.loads(run.communicate()[0]) for run in runs]
+    with ThreadPoolExecutor() as pool:
+        documents = list(pool.map(lambda _: json.loads(cli("run", suite, "--json").stdout), range(2)))
     assert [document["warnings"] for document in documents] == [[], []]
     assert (len(runs_of()), len(receiver.messages)) == (2, 1)
 
@@ -249,8 +250,9 @@ def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
 
         # Two machines' worth of runs at once: one store, and no home in common.
         other = write_suite(probe_table(candidates=[BAD]), name="other", notify=[receiver.url()], path="other.toml")
-        runs = [subprocess.Popen([*COMMAND, "run", other], env=os.environ | {"BITWATCH_HOME": name}) for name in "ab"]
-        assert ([run.wait() for run in runs], len(runs_of("other"))) == ([1, 1], 2)
+        with ThreadPoolExecutor() as pool:
+            statuses = list(pool.map(lambda name: cli("run", other, BITWATCH_HOME=name).returncode, "ab"))
+        assert (statuses, len(runs_of("other"))) == ([1, 1], 2)
     assert [message["message"].splitlines()[0] for message in receiver.messages] == ["Suite nightly", "Suite other"]
     assert len(list(tmp_path.glob("mlartifacts/**/profile-candidate.json"))) == 5
     assert not (Path(os.environ["BITWATCH_HOME"]) / "mlflow.db").exists()
