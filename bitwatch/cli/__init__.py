@@ -9,43 +9,21 @@ from typing import Annotated, NoReturn
 
 import typer
 
-from bitwatch.cli import (
-    alerts,
-    compare,
-    diff,
-    grid,
-    ort,
-    pte,
-    replay,
-    report,
-    servers,
-    stages,
-    suites,
-    weights,
-)
+from bitwatch.cli import alerts, diff, grid, ort, pages, pte, replay, servers, stages, suites, weights
 from bitwatch.cli.options import Command
 from bitwatch.cli.terminal import printable, show_progress
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-for command in (
-    suites.demo,
-    suites.init,
-    suites.run,
-    ort.ort,
-    weights.weights,
-    replay.replay,
-    grid.grid,
-    stages.stages,
-    diff.diff,
-    report.report,
-    compare.compare,
-    servers.ui,
+for commands in (
+    (suites.demo, suites.init, suites.run),
+    (ort.ort, weights.weights, replay.replay, grid.grid, stages.stages, diff.diff),
+    (pages.report, pages.compare),
+    (servers.ui, servers.serve, servers.deploy, servers.worker, suites.doctor),
 ):
-    app.command()(command)
-for service in (servers.serve, servers.deploy, servers.worker, suites.doctor):
-    app.command()(service)
+    for command in commands:
+        app.command()(command)
 app.add_typer(pte.app, name="pte")
 app.add_typer(alerts.app, name="alerts")
 for registered in (*app.registered_commands, *pte.app.registered_commands, *alerts.app.registered_commands):

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from bitwatch.cli import options
-from bitwatch.cli.options import Atol, Json, Many, MaxUlp, MinCosine, NoTiming, Rtol, Track
+from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import working
 
 _CANDIDATES = "base, H, W, Tauto, auto, autoT, autoBS, all; a grid such as T8x8 or R8x8; slices such as h4, w2 or h4T."
@@ -48,12 +48,12 @@ def grid(
     max_reference_error: Annotated[
         float | None, typer.Option(help="How far base may be from a float reference. Default: 0.1.")
     ] = None,
-    max_ulp: MaxUlp = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    min_cosine: MinCosine = None,
-    no_timing: NoTiming = False,
-    track: Track = False,
+    max_ulp: options.MaxUlp = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    min_cosine: options.MinCosine = None,
+    no_timing: options.NoTiming = False,
+    track: options.Track = False,
     as_json: Json = False,
 ) -> None:
     """Find the fastest Tenstorrent core grid for a conv2d that changes no bit.
@@ -65,8 +65,6 @@ def grid(
     from bitwatch.cli.tables import finish
     from bitwatch.probes.grid.spec import GridSpec
 
-    limits = options.tolerance_table(max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine)
-    settings = options.keys_given(context, GridSpec.model_fields) | options.given(tolerance=limits)
     with working():
-        outcome = sweep_grid(track=track, timing=not no_timing, **settings)
+        outcome = sweep_grid(track=track, **options.keys_given(context, GridSpec.model_fields))
     finish(outcome, as_json, show=print_sweep)

@@ -9,6 +9,7 @@ from typer.core import TyperCommand, TyperOption
 
 from bitwatch.probes.errors import UserError
 
+_LIMITS = ("exact", "max_ulp", "rtol", "atol", "min_cosine")
 Value = TypeVar("Value")
 Many = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
@@ -50,19 +51,13 @@ def by_name(option: str, pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]
     return table
 
 
-def given(**keys: object) -> dict[str, Any]:
-    """An option that was left out leaves its key at the probe's own default."""
-    return {key: value for key, value in keys.items() if value is not None}
-
-
 def keys_given(context: typer.Context, keys: Collection[str]) -> dict[str, Any]:
-    """The options that are named as one of a probe's `keys`, less those that were left out."""
-    chosen = {key: value for key, value in context.params.items() if key in keys and value not in (None, ())}
-    return {key: list(value) if isinstance(value, tuple) else value for key, value in chosen.items()}
-
-
-def tolerance_table(
-    *, exact: bool = False, max_ulp: int | None, rtol: float | None, atol: float | None, min_cosine: float | None
-) -> dict[str, Any] | None:
-    """None if no limit was set, since an empty table would replace a family's default of exact bits."""
-    return given(exact=exact or None, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine) or None
+    """The options that are named as one of a probe's `keys`. One that was left out leaves its key at the default."""
+    given = {key: value for key, value in context.params.items() if value not in (None, ())}
+    found = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items() if key in keys}
+    # An empty table would replace a family's default of exact bits.
+    if limits := {key: given[key] for key in _LIMITS if given.get(key, False) is not False}:
+        found["tolerance"] = limits
+    if given.get("no_timing") and "timing" in keys:
+        found["timing"] = False
+    return found

@@ -2,27 +2,14 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import (
-    Atol,
-    Exact,
-    Json,
-    Many,
-    MaxSlowdown,
-    MaxUlp,
-    MinCosine,
-    NoTiming,
-    Rtol,
-    Timeout,
-    Track,
-    by_name,
-    given,
-    tolerance_table,
-)
+from bitwatch.cli import options
+from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import working
 from bitwatch.probes.errors import UserError
 
 
 def ort(
+    context: typer.Context,
     model: Annotated[str, typer.Argument(help="A file, a folder with a manifest.json, hf://... or an MLflow URI.")],
     baseline: Annotated[str, typer.Option(metavar="SIDE", help="Such as 1.20.1, latest or installed.")],
     candidate: Annotated[list[str], typer.Option(metavar="SIDE", help="Such as latest,provider=cuda. Repeatable.")],
@@ -35,14 +22,14 @@ def ort(
     ranges: Annotated[Many, typer.Option("--range", metavar="INPUT=LOW,HIGH", help="Both ends included.")] = None,
     kv_cache: Annotated[str | None, typer.Option(metavar="both|empty|filled", help="Default: both.")] = None,
     require_on_provider: Annotated[Many, typer.Option(metavar="OP", help="Unverified if it falls back.")] = None,
-    exact: Exact = False,
-    max_ulp: MaxUlp = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    min_cosine: MinCosine = None,
-    max_slowdown: MaxSlowdown = None,
-    no_timing: NoTiming = False,
-    timeout: Timeout = None,
+    exact: options.Exact = False,
+    max_ulp: options.MaxUlp = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    min_cosine: options.MinCosine = None,
+    max_slowdown: options.MaxSlowdown = None,
+    no_timing: options.NoTiming = False,
+    timeout: options.Timeout = None,
     explain: Annotated[
         bool, typer.Option("--explain", help="Find the nodes and passes at fault; write a reproducer.")
     ] = False,
@@ -50,7 +37,7 @@ def ort(
         bool, typer.Option("--bisect", help="Find the first bad release, and one that fixes it.")
     ] = False,
     explain_seconds: Annotated[float | None, typer.Option(help="A time limit on those, for each cell.")] = None,
-    track: Track = False,
+    track: options.Track = False,
     as_json: Json = False,
 ) -> None:
     """Run an ONNX model on two sides and compare outputs and speed.
@@ -59,25 +46,16 @@ def ort(
     """
     from bitwatch import compare_ort
     from bitwatch.cli.tables import finish
+    from bitwatch.probes.ort.spec import OrtSpec
 
-    settings = given(
-        inputs=inputs,
-        seed=seed,
-        dims={name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
-        shapes=_numbers("--shape", shape),
-        ranges=_numbers("--range", ranges),
-        kv_cache=kv_cache,
-        require_on_provider=[op.strip() for ops in require_on_provider or [] for op in ops.split(",")],
-        tolerance=tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine),
-        max_slowdown=max_slowdown,
-        timing=not no_timing,
-        timeout=timeout,
-        explain=explain,
-        bisect=bisect,
-        explain_seconds=explain_seconds,
-    )
+    settings = options.keys_given(context, [*OrtSpec.model_fields, "explain", "bisect", "explain_seconds"]) | {
+        "dims": {name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
+        "shapes": _numbers("--shape", shape),
+        "ranges": _numbers("--range", ranges),
+        "require_on_provider": [op.strip() for ops in require_on_provider or [] for op in ops.split(",")],
+    }
     with working():
-        outcome = compare_ort(model, baseline, candidate, track=track, **settings)
+        outcome = compare_ort(candidates=candidate, track=track, **settings)
     finish(outcome, as_json, tensors=True)
 
 
@@ -94,4 +72,4 @@ def _numbers(option: str, settings: Many) -> dict[str, list[float]]:
         if not name:
             raise UserError(f'{option} "{setting}" cannot be read. Write a name, =, and numbers with commas between.')
         parsed.append((name, numbers))
-    return by_name(option, parsed)
+    return options.by_name(option, parsed)

@@ -3,21 +3,8 @@ from typing import Annotated, Any
 
 import typer
 
-from bitwatch.cli.options import (
-    Atol,
-    Exact,
-    Json,
-    Many,
-    MaxSlowdown,
-    MaxUlp,
-    MinCosine,
-    NoTiming,
-    Rtol,
-    Timeout,
-    Track,
-    given,
-    tolerance_table,
-)
+from bitwatch.cli import options
+from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import print_json, printable, working
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Read and compare ExecuTorch programs.")
@@ -61,6 +48,7 @@ def _show(file: Path, data: list[Path] | None, part: str, as_json: bool) -> None
 
 @app.command()
 def diff(
+    context: typer.Context,
     baseline: Annotated[
         str, typer.Argument(metavar="A", help="A .pte; or eager PyTorch, as file.py:function or a .pt2.")
     ],
@@ -87,41 +75,23 @@ def diff(
     requirements: Annotated[
         Many, typer.Option("--requirements", "--require", metavar="PACKAGE", help="What an eager baseline imports.")
     ] = None,
-    exact: Exact = False,
-    max_ulp: MaxUlp = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    min_cosine: MinCosine = None,
-    max_slowdown: MaxSlowdown = None,
-    no_timing: NoTiming = False,
-    timeout: Timeout = None,
-    track: Track = False,
+    exact: options.Exact = False,
+    max_ulp: options.MaxUlp = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    min_cosine: options.MinCosine = None,
+    max_slowdown: options.MaxSlowdown = None,
+    no_timing: options.NoTiming = False,
+    timeout: options.Timeout = None,
+    track: options.Track = False,
     as_json: Json = False,
 ) -> None:
     """Name each change between two exports, and with --run compare their outputs and speed."""
     from bitwatch import compare_pte
     from bitwatch.cli.tables import finish
+    from bitwatch.probes.pte.spec import PteSpec
 
-    settings = given(
-        baseline_data=baseline_data,
-        candidate_data=candidate_data,
-        allow=[kind.strip() for kinds in allow or [] for kind in kinds.split(",")],
-        run=run,
-        inputs=inputs,
-        seed=seed,
-        methods=methods,
-        channels_last=channels_last,
-        etrecord=etrecord,
-        runtime=runtime,
-        baseline_runtime=baseline_runtime,
-        candidate_runtime=candidate_runtime,
-        python=python,
-        requirements=requirements,
-        tolerance=tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine),
-        max_slowdown=max_slowdown,
-        timing=not no_timing,
-        timeout=timeout,
-    )
+    kinds = [kind.strip() for listed in allow or [] for kind in listed.split(",")]
     with working():
-        outcome = compare_pte(baseline, candidate, track=track, **settings)
+        outcome = compare_pte(track=track, **options.keys_given(context, PteSpec.model_fields) | {"allow": kinds})
     finish(outcome, as_json, tensors=True)

@@ -3,26 +3,15 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import (
-    Atol,
-    Exact,
-    Json,
-    Many,
-    MaxUlp,
-    MinCosine,
-    NoTiming,
-    Rtol,
-    Timeout,
-    Track,
-    given,
-    tolerance_table,
-)
+from bitwatch.cli import options
+from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import working
 
 _MODELS = "exact, split16, volta, ampere, ada, hopper or blackwell"
 
 
 def replay(
+    context: typer.Context,
     capture: Annotated[str, typer.Argument(help="A capture's folder.")],
     kernel: Annotated[str | None, typer.Argument(help="Part of a kernel's name. Default: all.")] = None,
     frame: Annotated[int | None, typer.Argument(help="Which of those launches, from 1. Default: all.")] = None,
@@ -50,14 +39,14 @@ def replay(
         int | None, typer.Option(metavar="N", help="The step limit, which ends an endless loop.")
     ] = None,
     on: Annotated[str, typer.Option(metavar="cpu|cuda", help="The simulator, or this machine's GPU.")] = "cpu",
-    timeout: Timeout = None,
-    exact: Exact = False,
-    max_ulp: MaxUlp = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    min_cosine: MinCosine = None,
-    no_timing: NoTiming = False,
-    track: Track = False,
+    timeout: options.Timeout = None,
+    exact: options.Exact = False,
+    max_ulp: options.MaxUlp = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    min_cosine: options.MinCosine = None,
+    no_timing: options.NoTiming = False,
+    track: options.Track = False,
     as_json: Json = False,
 ) -> None:
     """Run a captured CUDA launch again, and trace each difference to its PTX line.
@@ -69,21 +58,9 @@ def replay(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from bitwatch import replay_capture
     from bitwatch.cli.tables import finish
+    from bitwatch.probes.replay.spec import ReplaySpec
 
-    settings = given(
-        blocks=blocks,
-        watch=watch,
-        watch_max=watch_max,
-        watch_threads=watch_threads,
-        mma=mma,
-        fmad=fmad,
-        corpus=corpus,
-        max_steps=max_steps,
-        on=on,
-        timeout=timeout,
-        tolerance=tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine),
-        timing=not no_timing,
-    )
     with working():
+        settings = options.keys_given(context, ReplaySpec.model_fields)
         outcome = replay_capture(capture, kernel, frame, track=track, **settings)
     finish(outcome, as_json, tensors=True)

@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from bitwatch.cli import options
-from bitwatch.cli.options import Atol, Exact, Json, Many, MaxUlp, MinCosine, Rtol, Track
+from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import printable, working
 
 Text = str | None
@@ -26,11 +26,11 @@ def stages(
     only: Annotated[Many, typer.Option(metavar="PATTERN", help="Such as 'layer3.*'. Repeatable.")] = None,
     ignore: Annotated[Many, typer.Option(metavar="PATTERN", help="Such as '*.bn?'. Repeatable.")] = None,
     convert: Annotated[bool, typer.Option("--convert", help="Compare values across types and layouts.")] = False,
-    exact: Exact = False,
-    max_ulp: MaxUlp = None,
-    rtol: Rtol = None,
-    atol: Atol = None,
-    min_cosine: MinCosine = None,
+    exact: options.Exact = False,
+    max_ulp: options.MaxUlp = None,
+    rtol: options.Rtol = None,
+    atol: options.Atol = None,
+    min_cosine: options.MinCosine = None,
     plan: Annotated[Text, typer.Option(metavar="p150|n150", help="Use ttnn's mock: placements, no numbers.")] = None,
     runtime: Annotated[Text, typer.Option("--runtime", "--ttnn", metavar="SIDE", help=_RUNTIME)] = None,
     python: Annotated[Text, typer.Option(metavar="PATH", help="The interpreter that runs the sides.")] = None,
@@ -41,7 +41,7 @@ def stages(
     l1_small_size: Annotated[int | None, typer.Option(metavar="BYTES", help="Default: 32768.")] = None,
     timeout: Annotated[float | None, typer.Option(help="Seconds for one stage. Default: 600.")] = None,
     no_timing: Annotated[bool, typer.Option("--no-timing", help="Changes nothing: stages are not timed.")] = False,
-    track: Track = False,
+    track: options.Track = False,
     as_json: Json = False,
 ) -> None:
     """Compare two implementations at every named intermediate, and find the first that differs.
@@ -54,10 +54,8 @@ def stages(
     from bitwatch.cli.tables import finish
     from bitwatch.probes.stages.spec import StagesSpec
 
-    limits = options.tolerance_table(exact=exact, max_ulp=max_ulp, rtol=rtol, atol=atol, min_cosine=min_cosine)
-    settings = options.keys_given(context, StagesSpec.model_fields) | options.given(tolerance=limits)
     with working():
-        outcome = compare_stages(track=track, **settings)
+        outcome = compare_stages(track=track, **options.keys_given(context, StagesSpec.model_fields))
     for result in () if as_json else outcome.results:
         for line in stage_lines(result):
             print(printable(line))

@@ -3,12 +3,14 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Json, Many, Track, by_name
+from bitwatch.cli import options
+from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import working
 from bitwatch.probes.errors import UserError
 
 
 def weights(
+    context: typer.Context,
     baseline: Annotated[str, typer.Argument(help="A file, an index of shards, a folder, hf://... or an MLflow URI.")],
     candidate: Annotated[str, typer.Argument(help="Its conversion, named in any of the same ways.")],
     baseline_sha256: Annotated[
@@ -23,7 +25,7 @@ def weights(
     transposed: Annotated[
         Many, typer.Option(metavar="PATTERN", help="May be transposed unlike its like. Repeatable.")
     ] = None,
-    track: Track = False,
+    track: options.Track = False,
     as_json: Json = False,
 ) -> None:
     """Check that a checkpoint is a faithful conversion of another.
@@ -34,19 +36,11 @@ def weights(
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     from bitwatch import compare_weights
     from bitwatch.cli.tables import finish
+    from bitwatch.probes.weights.spec import WeightsSpec
 
+    renames = {"rename": options.by_name("--rename", map(_rule, rename or []))}
     with working():
-        outcome = compare_weights(
-            baseline,
-            candidate,
-            track=track,
-            baseline_sha256=baseline_sha256,
-            candidate_sha256=candidate_sha256,
-            ignore=ignore or [],
-            rename=by_name("--rename", map(_rule, rename or [])),
-            tied=tied or [],
-            transposed=transposed or [],
-        )
+        outcome = compare_weights(track=track, **options.keys_given(context, WeightsSpec.model_fields) | renames)
     finish(outcome, as_json)
 
 

@@ -14,10 +14,9 @@ from bitwatch.probes.cases.case import GENERATED, Case, Values, read_case, strea
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import UserError, listing, suggestion
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
-from bitwatch.probes.ort.dimensions import SAMPLE_RATE, Layout, choose_layouts, fits
+from bitwatch.probes.ort.dimensions import SAMPLE_RATE, Layout, Role, choose_layouts, fits, role_of
 from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.model import Hints, Model
-from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding
 

@@ -12,11 +12,11 @@ from bitwatch.probes.family import Context, Job
 from bitwatch.probes.files.location import Location, fetcher
 from bitwatch.probes.files.tensors import SUFFIXES
 from bitwatch.probes.numerics.verdict import matches
+from bitwatch.probes.ort.dimensions import Role, role_of
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, by_stem, list_parts, open_model
 from bitwatch.probes.ort.records import OrtDetails
-from bitwatch.probes.ort.roles import Role, role_of
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import OLDEST_RELEASE, Runtimes, Side
 from bitwatch.probes.ort.spec import OrtSpec

@@ -24,7 +24,7 @@ from bitwatch.probes.replay.ptx.syntax import Module
 from bitwatch.probes.replay.records import ReplayCause, ReplayDetails
 from bitwatch.probes.replay.spec import ReplaySpec
 from bitwatch.probes.result import Finding, Result, Status
-from bitwatch.probes.runtimes.interpreters import named_interpreter
+from bitwatch.probes.runtimes.environments import named_interpreter
 from bitwatch.probes.runtimes.machine import hardware_pools
 from bitwatch.probes.runtimes.progress import progress
 

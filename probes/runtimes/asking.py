@@ -1,6 +1,6 @@
-"""Released under this name, for authors of families. It lives in `runtimes.rpc`."""
+"""Released under this name, for authors of families. It lives in `runtimes.session`."""
 
 from bitwatch.probes.errors import Failure
-from bitwatch.probes.runtimes.rpc import CHILD_LOOP, ask, start_child, starting
+from bitwatch.probes.runtimes.session import CHILD_LOOP, ask, start_child, starting
 
 __all__ = ["CHILD_LOOP", "Failure", "ask", "start_child", "starting"]

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import os
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -13,11 +13,11 @@ from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure, Unavailable
-from bitwatch.probes.runtimes.child import ChildDied
+from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.rpc import ask, start_child, starting
 from bitwatch.probes.runtimes.time_limit import no_time_limit
 
+CHILD_LOOP = Path(__file__).parent / "child_loop.py"
 Message = dict[str, Any]
 
 
@@ -162,3 +162,51 @@ def one_build_by_accident(
         f"PYTHONPATH made both sides' interpreters load the same build, {baseline.location}. "
         "Unset it, or set it in a script that only one side names with python=."
     )
+
+
+def start_child(
+    script: Path,
+    role: str,
+    runtime: Runtime | Unavailable,
+    variables: Mapping[str, str | None],
+    folder: Path | None = None,
+) -> tuple[Runtime, Child]:
+    """By default it starts where we stand, so that a relative PYTHONPATH or LD_LIBRARY_PATH means what was meant."""
+    try:
+        if isinstance(runtime, Unavailable):
+            raise runtime
+        return runtime, Child([*runtime.command, str(CHILD_LOOP), str(script)], folder or Path.cwd(), variables)
+    except Unavailable as error:
+        raise Failure(role, "unavailable", f"cannot run: {error}") from None
+
+
+def ask(child: Child, role: str, doing: str, request: Mapping[str, object], timeout: float) -> dict[str, Any]:
+    try:
+        reply = child.ask(request, timeout)
+    except ChildDied as death:
+        raise Failure(role, "died", f"{death.what}, while {doing}", death.signal, death.stderr_tail) from None
+    if "error" not in reply:
+        return reply
+    said = _shortened(reply["error"])
+    if reply["ours"]:
+        raise Failure(role, "unavailable", f"could not be checked: {said}", None, child.log_tail())
+    raise Failure(role, "raised", f"raised an error while {doing}: {said}", None, child.log_tail(), reply=reply)
+
+
+@contextlib.contextmanager
+def starting(python: str, remedy: str) -> Iterator[None]:
+    """For the first request, which imports the runtime."""
+    try:
+        yield
+    except Failure as failure:
+        # A program that merely exits here was no working Python; a signal or a hang is the build's doing.
+        if failure.kind == "died" and not failure.message.startswith("exited"):
+            raise
+        message = f"{failure.message.rstrip('.')}, in {python}. {remedy}"
+        raise Failure(failure.role, "unavailable", message, None, failure.stderr_tail) from None
+
+
+def _shortened(message: str) -> str:
+    """Runtimes put C++ signatures in the middle of their messages, and the cause at the end."""
+    line = " ".join(message.split())
+    return line if len(line) <= 700 else f"{line[:200]} ... {line[-500:]}"

@@ -10,8 +10,7 @@ from pathlib import Path
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.errors import one_line, suggestion
-from bitwatch.probes.runtimes.environments import Environment, Runtime
-from bitwatch.probes.runtimes.interpreters import named_interpreter
+from bitwatch.probes.runtimes.environments import Environment, Runtime, named_interpreter
 from bitwatch.probes.runtimes.packages import latest_release
 
 LATEST, INSTALLED = "latest", "installed"

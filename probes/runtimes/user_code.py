@@ -14,8 +14,7 @@ from bitwatch.probes.family import Job, ProbeSpec
 from bitwatch.probes.files.local import locate
 from bitwatch.probes.files.location import local_path
 from bitwatch.probes.keys import NonEmpty
-from bitwatch.probes.runtimes.environments import CachedEnvironment
-from bitwatch.probes.runtimes.interpreters import named_interpreter
+from bitwatch.probes.runtimes.environments import CachedEnvironment, named_interpreter
 
 MOST_FILES = 2000
 

@@ -11,8 +11,7 @@ from importlib.metadata import packages_distributions
 from packaging.requirements import Requirement
 
 from bitwatch.probes.family import Job
-from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.interpreters import named_interpreter
+from bitwatch.probes.runtimes.environments import Runtime, named_interpreter
 from bitwatch.probes.runtimes.tenstorrent.target import TTNN, ttnn_side
 from bitwatch.probes.runtimes.user_code import interpreter_of
 from bitwatch.probes.stages.spec import Side, StagesSpec

@@ -14,7 +14,7 @@ import onnx
 import pytest
 
 from bitwatch import UserError, compare_ort
-from bitwatch.probes.runtimes.interpreters import find_python
+from bitwatch.probes.runtimes.environments import find_python
 from bitwatch.probes.runtimes.packages import run_uv
 
 from support import (

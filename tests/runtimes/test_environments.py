@@ -6,8 +6,7 @@ import pytest
 from packaging.version import Version
 
 from bitwatch import Unavailable, UserError
-from bitwatch.probes.runtimes.environments import Environment
-from bitwatch.probes.runtimes.interpreters import find_python
+from bitwatch.probes.runtimes.environments import Environment, find_python
 from bitwatch.probes.runtimes.packages import latest_release
 
 

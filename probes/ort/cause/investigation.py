@@ -11,15 +11,13 @@ from packaging.version import InvalidVersion, Version
 
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Inquiry, reproducer_folder
-from bitwatch.probes.ort.cause.bug_report import write_bug_report
-from bitwatch.probes.ort.cause.depth import error_by_depth
 from bitwatch.probes.ort.cause.faults import CRASHES, WRONG_NUMBERS, Judge, behaves_alike, worst
-from bitwatch.probes.ort.cause.locate import Effects, Locator
+from bitwatch.probes.ort.cause.locate import Effects, Locator, error_by_depth
 from bitwatch.probes.ort.cause.oracles import ROLES, Oracles, side_that_looks_wrong
 from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
 from bitwatch.probes.ort.cause.reduction import SMALL, Place
 from bitwatch.probes.ort.cause.releases import History, OutputCheck, SpeedCheck
-from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_reproducer
+from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_bug_report, write_reproducer
 from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.cause.trials import Subject, Trials
 from bitwatch.probes.ort.cause.wording import findings_in_words

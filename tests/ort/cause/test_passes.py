@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from bitwatch.probes.ort.cause import passes
-from bitwatch.probes.ort.cause.passes import RULES, TRANSFORMERS, logged_passes
+from bitwatch.probes.ort.cause import workarounds
+from bitwatch.probes.ort.cause.workarounds import RULES, TRANSFORMERS, logged_passes
 
 from support import BAD, CASES, GOOD, RECENT, cause_of, python_with, save_model
 
@@ -70,12 +70,12 @@ def test_the_workaround_is_a_line_of_python_that_works():
 
 def test_a_rule_that_is_missing_from_the_list_is_named_by_its_transformer(monkeypatch):
     [container, _] = RULES
-    monkeypatch.setitem(passes.RULES, container, [rule for rule in RULES[container] if rule != "Pad_Fusion"])
+    monkeypatch.setitem(workarounds.RULES, container, [rule for rule in RULES[container] if rule != "Pad_Fusion"])
     assert cause_of(CASES / "pad_maxpool" / "model.onnx")["optimizers"] == [container]
 
 
 def test_a_transformer_that_no_list_or_log_names_gets_a_lower_level(monkeypatch):
-    monkeypatch.setattr("bitwatch.probes.ort.cause.passes.TRANSFORMERS", [])
+    monkeypatch.setattr("bitwatch.probes.ort.cause.workarounds.TRANSFORMERS", [])
     cause = cause_of(save_model(FAULTS["GatherToSliceFusion"][0]), "1.16.3,opt=off", "1.16.3")
     assert (cause["optimizers"], cause["workaround"].rpartition(".")[2]) == ([], "ORT_ENABLE_BASIC")
 
