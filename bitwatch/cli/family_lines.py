@@ -1,11 +1,14 @@
 """What only some families' results hold, as text for people. Each function gives no lines for the others."""
 
 from bitwatch.probes.errors import listing, one_line
-from bitwatch.probes.replay.records import ReplayDetails
 from bitwatch.probes.result import Result
 
 
 def replay_lines(result: Result) -> list[str]:
+    if result.family != "replay":
+        return []
+    from bitwatch.probes.replay.records import ReplayDetails
+
     lines = []
     for record in ReplayDetails.read(result.details).watch:
         lines.append("  line {}, block {},{},{}, thread {},{},{}".format(record.line, *record.block, *record.thread))

@@ -51,8 +51,11 @@ def by_name(option: str, pairs: Iterable[tuple[str, Value]]) -> dict[str, Value]
     return table
 
 
-def keys_given(context: typer.Context, keys: Collection[str]) -> dict[str, Any]:
-    """The options that are named as one of a probe's `keys`. One that was left out leaves its key at the default."""
+def keys_given(context: typer.Context, keys: Collection[str], **parsed: object) -> dict[str, Any]:
+    """The options that are named as one of a probe's `keys`. One that was left out leaves its key at the default.
+
+    `parsed` are the keys that the command has read for itself.
+    """
     given = {key: value for key, value in context.params.items() if value not in (None, ())}
     found = {key: list(value) if isinstance(value, tuple) else value for key, value in given.items() if key in keys}
     # An empty table would replace a family's default of exact bits.
@@ -60,4 +63,4 @@ def keys_given(context: typer.Context, keys: Collection[str]) -> dict[str, Any]:
         found["tolerance"] = limits
     if given.get("no_timing") and "timing" in keys:
         found["timing"] = False
-    return found
+    return found | parsed

@@ -48,12 +48,14 @@ def ort(
     from bitwatch.cli.tables import finish
     from bitwatch.probes.ort.spec import OrtSpec
 
-    settings = options.keys_given(context, [*OrtSpec.model_fields, "explain", "bisect", "explain_seconds"]) | {
-        "dims": {name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
-        "shapes": _numbers("--shape", shape),
-        "ranges": _numbers("--range", ranges),
-        "require_on_provider": [op.strip() for ops in require_on_provider or [] for op in ops.split(",")],
-    }
+    settings = options.keys_given(
+        context,
+        [*OrtSpec.model_fields, "explain", "bisect", "explain_seconds"],
+        dims={name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
+        shapes=_numbers("--shape", shape),
+        ranges=_numbers("--range", ranges),
+        require_on_provider=[op.strip() for ops in require_on_provider or [] for op in ops.split(",")],
+    )
     with working():
         outcome = compare_ort(candidates=candidate, track=track, **settings)
     finish(outcome, as_json, tensors=True)

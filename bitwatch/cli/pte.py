@@ -93,5 +93,5 @@ def diff(
 
     kinds = [kind.strip() for listed in allow or [] for kind in listed.split(",")]
     with working():
-        outcome = compare_pte(track=track, **options.keys_given(context, PteSpec.model_fields) | {"allow": kinds})
+        outcome = compare_pte(track=track, **options.keys_given(context, PteSpec.model_fields, allow=kinds))
     finish(outcome, as_json, tensors=True)

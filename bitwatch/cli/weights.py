@@ -38,9 +38,9 @@ def weights(
     from bitwatch.cli.tables import finish
     from bitwatch.probes.weights.spec import WeightsSpec
 
-    renames = {"rename": options.by_name("--rename", map(_rule, rename or []))}
+    renames = options.by_name("--rename", map(_rule, rename or []))
     with working():
-        outcome = compare_weights(track=track, **options.keys_given(context, WeightsSpec.model_fields) | renames)
+        outcome = compare_weights(track=track, **options.keys_given(context, WeightsSpec.model_fields, rename=renames))
     finish(outcome, as_json)
 
 
