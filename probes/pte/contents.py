@@ -160,9 +160,8 @@ def _ids(method: Method) -> dict[Value, int]:
 def _argument(name: str, value: Value, ids: dict[Value, int]) -> Argument:
     traits = value.root.traits | value.traits
     is_constant = DATA in value.held and not traits.get("mutable")
-    argument = Argument(
-        name=name, kind="constant" if is_constant else value.kind, text=str(value), id=ids.get(value.root)
-    )
+    kind = "constant" if is_constant else value.kind
+    argument = Argument(name=name, kind=kind, text=str(value), id=ids.get(value.root))
     if value.kind == "tensor":
         argument.dtype, argument.shape = traits.pop("dtype"), list(traits.pop("shape"))
         if is_constant and (small := few_elements(value.held[DATA])) is not None:

@@ -45,11 +45,8 @@ class PteFamily(Family[PteSpec]):
 
     def examine(self, job: Job[PteSpec], context: Context) -> Iterator[Check]:
         sides = Sides(job, context)
-        models = {
-            "baseline": None if job.spec.baseline == ACCEPTED else sides.baseline(),
-            "candidate": sides.candidate(),
-        }
-        for role, model in models.items():
+        baseline = None if job.spec.baseline == ACCEPTED else sides.baseline()
+        for role, model in (("baseline", baseline), ("candidate", sides.candidate())):
             if isinstance(model, Program) and model.missing:
                 yield Check(role, False, missing_data(role, model))
             elif model and job.spec.runs:

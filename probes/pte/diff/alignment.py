@@ -1,6 +1,6 @@
 """Pairing the ops of two versions of a method, so that an inserted op leaves every other pair in place."""
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -95,9 +95,7 @@ def _rows(left: Array, right: Array) -> Iterator[Array]:
 
 
 def _last_row(left: Array, right: Array) -> Array:
-    for row in _rows(left, right):  # noqa: B007
-        pass
-    return row
+    return deque(_rows(left, right), maxlen=1)[0]
 
 
 def _traced(left: Array, right: Array) -> list[tuple[int, int]]:

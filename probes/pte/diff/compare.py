@@ -18,6 +18,7 @@ from bitwatch.probes.pte.diff.unnamed import unnamed_differences
 from bitwatch.probes.pte.reader.program import Method, Opaque, Program
 
 _SETTING_KINDS: dict[str, Kind] = {"fp16": "precision", "storage": "storage", "layout": "storage"}
+_Found = tuple[list[Change], list[TensorPair], Pairs]
 
 
 def compare_programs(old: Program, new: Program) -> list[Change]:
@@ -101,25 +102,22 @@ def _compare_methods(old: Method, new: Method) -> tuple[list[Change], list[Tenso
     return changes, tensors
 
 
-def _graph_changes(old: Dataflow, new: Dataflow) -> tuple[list[Change], list[TensorPair], Pairs]:
+def _graph_changes(old: Dataflow, new: Dataflow) -> _Found:
     """Ops that merely changed places look rewired to an alignment in order, so then one by dataflow is tried too."""
 
-    def with_pairs(pairs: Pairs) -> tuple[list[Change], list[TensorPair], Pairs]:
+    def with_pairs(pairs: Pairs) -> _Found:
         operands = OperandComparison(old, new, pairs)
         return op_changes(old, new, pairs) + operands.changes, operands.tensors, pairs
 
-    def rewired(changes: list[Change]) -> int:
-        return sum(change.kind in ("wiring", "operand_order") for change in changes)
+    def cost(found: _Found) -> tuple[int, int]:
+        rewired = sum(change.kind in ("wiring", "operand_order") for change in found[0])
+        return rewired, len(found[0]) + sum(map(_content_differs, found[1]))
 
     in_order = with_pairs(pairs := align(old, new))
-    if not rewired(in_order[0]) and len(pairs) == min(len(old.method.ops), len(new.method.ops)):
+    if not cost(in_order)[0] and len(pairs) == min(len(old.method.ops), len(new.method.ops)):
         return in_order
     by_history = with_pairs(align(old, new, same_histories(old, new)))
-    return min(
-        in_order,
-        by_history,
-        key=lambda found: (rewired(found[0]), len(found[0]) + sum(map(_content_differs, found[1]))),
-    )
+    return min(in_order, by_history, key=cost)
 
 
 def _setting_changes(old: Method, new: Method, pairs: Pairs, explained: bool) -> Iterator[Change]:

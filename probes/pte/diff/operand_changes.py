@@ -109,9 +109,8 @@ class OperandComparison:
         moved = [name for name in old if tokens[0][name] != tokens[1][name] and not old[name].is_literal]
         if any(old[name].source for name in moved) and len({_bag(side, moved) for side in tokens}) == 1:
             now = "; ".join(f"{'argument' if op else 'output'} {name} is now {new[name]}" for name in moved[:6])
-            self._note(
-                "operand_order", f"the {f'operand order of {op}' if op else 'order of the outputs'} changed: {now}."
-            )
+            what = f"operand order of {op}" if op else "order of the outputs"
+            self._note("operand_order", f"the {what} changed: {now}.")
             by_token = {tokens[1][name]: new[name] for name in moved}
             new = new | {name: by_token[tokens[0][name]] for name in moved}
         for name in old:
@@ -178,10 +177,8 @@ class OperandComparison:
         shared = {each.content for each in fixed[0]} & {each.content for each in fixed[1]}
         fixed = [[each for each in side if each.content not in shared] for side in fixed]
         if len(fixed[0]) == len(fixed[1]):
-            for pair in zip(*(sorted(side, key=_element_count) for side in fixed), strict=True):
-                self.tensors.append(
-                    TensorPair(self._name, f"an argument of {op}", pair[0].value, pair[1].value, False, op)
-                )
+            for left, right in zip(*(sorted(side, key=_element_count) for side in fixed), strict=True):
+                self.tensors.append(TensorPair(self._name, f"an argument of {op}", left.value, right.value, False, op))
         else:
             text = f"the constants of {op} do not correspond: ({listing(fixed[0])}) -> ({listing(fixed[1])})."
             self._note("constant", text, [each.content for each in fixed[1]])
@@ -237,12 +234,8 @@ def _origins(flow: Dataflow, partners: Pairs) -> dict[Op | None, frozenset[Sourc
     for op, operands in flow.operands.items():
         if op not in partners:
             sources = [each.source for each in operands.values() if each.source]
-            origins[op] = frozenset().union(
-                *(
-                    origins[each.op] if each.op in origins else [Source(each.op and partners[each.op], each.number)]
-                    for each in sources
-                )
-            )
+            paired = [Source(each.op and partners[each.op], each.number) for each in sources if each.op not in origins]
+            origins[op] = frozenset(paired).union(*(origins[each.op] for each in sources if each.op in origins))
     return origins
 
 

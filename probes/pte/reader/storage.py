@@ -54,9 +54,8 @@ def unknown_fields(decoded: Decoded, where: str, *more: bytes | memoryview) -> l
     if not decoded.unknown:
         return []
     digest = " ".join([decoded.unknown_digest, *(Blob(memoryview(each), "").digest for each in more)])
-    return [
-        Opaque(f"fields of a newer schema in {where} ({one_line(', '.join(sorted(decoded.unknown)), 200)})", digest)
-    ]
+    names = one_line(", ".join(sorted(decoded.unknown)), 200)
+    return [Opaque(f"fields of a newer schema in {where} ({names})", digest)]
 
 
 def longer_header(rest: memoryview, where: str) -> list[Opaque]:

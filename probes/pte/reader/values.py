@@ -24,9 +24,7 @@ def read_values(entries: Sequence[Table], read_tensor: Callable[[Table], Value])
     for table, value in zip(tables, values, strict=True):
         if table and "indices" in table:
             # An optional tensor that is absent has the index -1.
-            value.items = tuple(
-                Value("none") if index == -1 else item(values, index, "value") for index in table["indices"]
-            )
+            value.items = tuple(Value("none") if at == -1 else item(values, at, "value") for at in table["indices"])
             if any(each.kind == "list" for each in value.items):
                 raise Damaged("a list holds another list")
     return values

@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+import operator
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -102,9 +103,7 @@ def from_file(tensors: Mapping[str, Array], path: Path, methods: Sequence[Method
         exact = [name for name in waiting if any(_fits(tensors[name], value) for value in values)]
         near = [name for name in waiting if any(_fits_but_for_width(tensors[name], value) for value in values)]
         if not (suitable := near if near and near[0] == waiting[0] else exact or near):
-            held = listing(
-                f"{one_line(name, 40)} {type_name(each)} {list(each.shape)}" for name, each in tensors.items()
-            )
+            held = listing(f"{one_line(key, 40)} {type_name(each)} {list(each.shape)}" for key, each in tensors.items())
             raise DoesNotFit(f"needs {values[-1]} as its tensor input {number}, and {path} has, in order: {held}")
         chosen.append(suitable[0])
         waiting.remove(suitable[0])
@@ -148,10 +147,8 @@ def _table_size(method: Method, value: Value) -> int | None:
     """The rows of the smallest embedding that the value indexes."""
     lookups = [op for op in method.ops if "embedding" in family(op) and value in (each.root for each in op.values())]
     tables = [next(op.values()) for op in lookups]
-    return min(
-        (table.traits["shape"][0] for table in tables if table.root is not value and table.traits.get("shape")),
-        default=None,
-    )
+    rows = [table.traits["shape"][0] for table in tables if table.root is not value and table.traits.get("shape")]
+    return min(rows, default=None)
 
 
 def _fits(array: Array, value: Value) -> bool:
@@ -167,9 +164,7 @@ def _shape_fits(array: Array, value: Value) -> bool:
     bound = value.traits["shape"]
     if value.traits["dynamism"] == "static" or array.ndim != len(bound):
         return bool(array.shape == bound)
-    return value.traits["dynamism"] != "dynamic" or all(
-        size <= most for size, most in zip(array.shape, bound, strict=True)
-    )
+    return value.traits["dynamism"] != "dynamic" or all(map(operator.le, array.shape, bound))
 
 
 def _converted(array: Array, value: Value) -> Array:
