@@ -130,6 +130,8 @@ def test_the_summary_and_the_command():
     )
     data = "--a-data", PTE / "port/ptd.d", "--b-data", PTE / "port/ptd_weight.d"
     assert cli("pte", "diff", *[PTE / "port/ptd.pte"] * 2, *data).returncode == 1
+    data = "--baseline-data", PTE / "port/ptd.d", "--candidate-data", PTE / "port/ptd.d"
+    assert cli("pte", "diff", *[PTE / "port/ptd.pte"] * 2, *data).returncode == 0
 
 
 def test_a_missing_or_foreign_ptd_is_unverified_unless_something_else_changed():
@@ -230,6 +232,7 @@ def network(layers):
     return Program(Path(), [], {"forward": Method("forward", [first], [value], ops, [], [], [], {})}, 0, [], [])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("most_cells", [1 << 22, 50], ids=["whole table", "halved"])
 def test_each_scattered_edit_of_a_repetitive_network_is_one_finding(most_cells, monkeypatch):
     monkeypatch.setattr(alignment, "_MOST_CELLS", most_cells)

@@ -243,6 +243,7 @@ Plain.external_id Segment.size Segment.offset Offsets.offsets Offsets.segment Co
 VkBytes.offset VkBytes.size Plan.arenas Program.segments Program.constant_segment"""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", FUZZED)
 def test_a_flipped_bit_is_refused_or_reported_or_no_part_of_the_program(name, monkeypatch):
     whole, flips, outcomes = (PTE / f"{name}.pte").read_bytes(), random.Random(name), set()
@@ -264,6 +265,7 @@ def test_a_flipped_bit_is_refused_or_reported_or_no_part_of_the_program(name, mo
     assert outcomes == {"refused", "reported"}
 
 
+@pytest.mark.slow
 def test_no_count_or_size_in_a_file_causes_a_large_allocation():
     whole = (PTE / "more/xnn_conv_channels_last.pte").read_bytes()
     tracemalloc.start()

@@ -21,21 +21,21 @@ def _ask(address, arguments):
 def _serve(address):
     import gc
     import select
-    import signal
 
     gc.disable()
     import executorch.devtools
     import executorch.exir  # noqa: F401
 
     gc.freeze()
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     with socket.create_server(address, family=socket.AF_UNIX) as listener:
         print("ready", flush=True)
         while sys.stdin not in select.select([sys.stdin, listener], [], [])[0]:  # it closes when the tests end
             with listener.accept()[0] as client:
                 if os.fork() == 0:
-                    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
                     _run(client)
+    with contextlib.suppress(ChildProcessError):  # so that `time` counts them
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
 
 
 def _run(client):
