@@ -27,6 +27,8 @@ SHIFT = 0.85
 # How far any row or column may move, against its own size.
 LINE_BIAS = 0.1
 SHORTEST_LINE = 4
+# Among so few values, noise is not expected to land on a whole number even once.
+FEW_VALUES = 32
 _EXPONENTS = np.arange(-1074, 1025)
 
 
@@ -58,6 +60,7 @@ def breaches(baseline: Array, candidate: Array, precision: NumberFormat, measure
         # One wild element would also bend its rows' patterns, and get its neighbours blamed.
         yield from pair.elements_beyond(floor)
     else:
+        yield from pair.wiped_or_counted_up()
         for lines in pair.lines():
             yield from lines.breaches(floor)
 
@@ -123,6 +126,16 @@ class _Pair:
                 what = f"{a[at]:.6g} became {b[at]:.6g}, where rounding explains {allowed[at]:.2g}"
                 yield Breach(what, ", ".join(map(str, np.unravel_index(start + at, self.shape))), start + beyond)
             start += a.size
+
+    def wiped_or_counted_up(self) -> Iterator[Breach]:
+        """For a tensor too small to show a pattern, such as one detection: a lost score, or another class."""
+        for a, b, counts in self.chunks() if math.prod(self.shape) <= FEW_VALUES else ():
+            larger = np.maximum(np.abs(a), np.abs(b))
+            renumbered = (a == np.rint(a)) & (b == np.rint(b)) & (a != b) & (larger * self.finfo.eps <= 1 / 8)
+            wiped = (b == 0) & (larger > SMALL_ERROR)
+            for at in np.flatnonzero(counts & (renumbered | wiped)):
+                where = ", ".join(map(str, np.unravel_index(at, self.shape)))
+                yield Breach(f"{a[at]:.6g} became exactly {b[at]:.6g}", where, np.array([at]))
 
     def lines(self) -> Iterator["_Lines"]:
         """The tensor as one line, and then its lines along each axis. A line longer than a chunk goes in pieces."""

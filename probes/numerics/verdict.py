@@ -43,12 +43,15 @@ class Verdict:
     failure: Failure | None = None
     comparisons: list[Comparison] = field(default_factory=list)
     findings: list[Finding] = field(default_factory=list)
+    is_vacuous: bool = False
+    """The sides agree, and it is unverified only because that proves nothing."""
 
     def overrule(self, status: Status, reason: str, failure: Failure | None = None) -> None:
         """Replace the status. The earlier one stays as a finding unless it was a pass."""
         if not self.status.agrees:
             self.findings.append(Finding(kind=self.status, message=self.reason))
         self.status, self.reason, self.failure = status, reason, failure or self.failure
+        self.is_vacuous = False
 
     def withhold_pass(self, reason: str | None) -> None:
         """Given a reason why agreement would prove nothing, a pass becomes unverified. A failure stands."""
@@ -71,7 +74,8 @@ def judge(
     verdicts = list(obstacles)
     if comparisons or not obstacles:
         verdicts.append(values := Verdict(*overall(comparisons, noun)))
-        values.withhold_pass(proves_nothing(comparisons, noun, main))
+        if values.status.agrees and (reason := proves_nothing(comparisons, noun, main)):
+            values.status, values.reason, values.is_vacuous = Status.UNVERIFIED, reason, True
     verdict = worst(verdicts)
     verdict.comparisons = list(comparisons)
     verdict.findings += tensor_findings(comparisons)

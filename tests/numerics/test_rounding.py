@@ -122,6 +122,18 @@ def test_nor_in_a_few_detections_or_flattened_ones(dtype, shape, rng):
     assert status(left, jittered(left, rng, 4)) == "close"
 
 
+@pytest.mark.parametrize("rows", [1, 2, 3])
+def test_nor_in_a_few_detections_whose_boxes_were_rounded_another_way(rows, rng):
+    values = detections(rng, rows)
+    values[0, 5] = 16
+    left = values.astype("f2")
+    for wrong in (values * [1, 1, 1, 1, 0, 1], values + np.eye(6)[5]):
+        right = wrong.astype("f2")
+        right[:, :4] = stepped(right[:, :4].copy(), 1)
+        assert status(left, right) == "mismatch"
+    assert status(left, stepped(left, 1)) == "close"
+
+
 @pytest.mark.parametrize("dtype", TYPES)
 def test_nor_in_yolos_sparse_scores(dtype, rng):
     values = np.concatenate([rng.uniform(0, 640, (1, 4, 2100)), 0.9 * rng.random((1, 80, 2100)) ** 400], axis=1)

@@ -39,7 +39,8 @@ def test_each_fault_gets_its_status_and_each_baseline_agrees_with_itself(name):
     model, inputs, expected = case(name)
     sides = [expected["candidate"], expected["baseline"]]
     found, itself = compare_ort(model, expected["baseline"], sides, inputs=inputs, timing=False).results
-    assert itself.status == ("unverified" if name == "int_div_zero" else "identical"), itself.reason
+    # One baseline refuses its input, and the other gives only an empty tensor.
+    assert itself.status == ("unverified" if name in ("int_div_zero", "reshape_empty") else "identical"), itself.reason
     if "webgpu" in name and found.status == "unverified" and not has_vulkan():
         assert "cannot use WebGpuExecutionProvider" in found.reason
         pytest.skip("no Vulkan driver; docs/testing.md shows how to get one")

@@ -144,7 +144,7 @@ class OutputCheck:
                 same_symptom = is_ours = self._cut_fails(self._cut, run)
             state = "bad" if is_ours else "bad in another way"
             return Release(version=version, state=state, same_symptom=same_symptom, reason=reason)
-        if verdict.status.agrees:
+        if verdict.status.agrees or verdict.is_vacuous:  # the fault may be in the shape of an empty output
             return Release(version=version, state="good", reason=reason)
         refused = any(isinstance(outcome, Failure) for outcome in self._baseline.outcomes)
         if refused and all(map(self._judge.agree, self._baseline.outcomes, run.outcomes)):
