@@ -155,6 +155,10 @@ class Family(abc.ABC, Generic[Spec]):
         """`Result.cell_parts` for a run that was stored without them, or that only stands for a cell."""
         return {}
 
+    def has_new_scope(self, earlier_facts: Mapping[str, str], result: Result) -> bool:
+        """Whether the user has changed what the fingerprints cover, so that a change in them is no news."""
+        return False
+
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return []
 

@@ -9,9 +9,8 @@ from dataclasses import dataclass, field
 from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.stages.details import Chained, Origin, StageRow, StagesCause, Tensor
-from bitwatch.probes.stages.pairing import stage_order
 from bitwatch.probes.stages.trace import IN_FILE, Stage, Trace
-from bitwatch.probes.stages.verdict import departure_in_words, first_departure, is_paired
+from bitwatch.probes.stages.verdict import departure_in_words, first_departure, is_paired, stage_order
 
 _REMEDY = "Yield the tensor that the next stage uses, not a copy, or write `x = yield name, x`."
 

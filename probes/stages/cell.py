@@ -4,7 +4,6 @@ The sides run one after the other, since a card serves one process. The baseline
 candidate's is compared as it comes and then deleted, so memory holds one stage at a time.
 """
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -23,12 +22,18 @@ from bitwatch.probes.stages.cause import Isolation, attribute, cause_of, needs_s
 from bitwatch.probes.stages.details import StagesDetails
 from bitwatch.probes.stages.inputs import Inputs
 from bitwatch.probes.stages.interpreter import Interpreter
-from bitwatch.probes.stages.pairing import compare_stage, comparisons_of, in_form_of, lone_stage
 from bitwatch.probes.stages.session import Receiver, Setup, run_side
 from bitwatch.probes.stages.sources import TORCH_SUFFIXES, Code, Dumps, find_source
 from bitwatch.probes.stages.spec import StagesSpec
 from bitwatch.probes.stages.trace import Stage, Trace
-from bitwatch.probes.stages.verdict import judge_stages, with_isolated
+from bitwatch.probes.stages.verdict import (
+    compare_stage,
+    comparisons_of,
+    in_form_of,
+    judge_stages,
+    lone_stage,
+    with_isolated,
+)
 
 
 def prepare(job: Job[StagesSpec], context: Context) -> dict[str, Setup]:
@@ -82,7 +87,7 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
         details=StagesDetails(stages=list(stage_rows(baseline, candidate, verdict.comparisons, isolation))),
         measures={"stages": len(candidate.stages)},
     )
-    result.facts |= _selection_fact(spec, baseline, candidate)
+    result.facts |= _seed_fact(spec, baseline, candidate)
     for setup, trace in ((old, baseline), (new, candidate)):
         if sha256 := setup.source.sha256 if isinstance(setup.source, Code) else trace.fingerprint:
             result.facts[f"{trace.role}_sha256"] = sha256
@@ -191,14 +196,6 @@ def _facts(spec: StagesSpec, traces: list[Trace]) -> dict[str, str]:
     return facts | {key: value for key, value in chosen.items() if value}
 
 
-def _selection_fact(spec: StagesSpec, *traces: Trace) -> dict[str, str]:
-    """Tells alerts that the fingerprints are of something else now, where no other hash among the facts does.
-
-    A series starts afresh on the night when this fact appears, so it is there only when it must be.
-    """
-    chosen: list[object] = []
-    if any(each.left_out for each in traces) and not any(each.is_dumps for each in traces):
-        chosen += [sorted(set(spec.only)), sorted(set(spec.ignore))]
-    if spec.seed == 0 and any(each.replaced_seed for each in traces):  # the fact `seed` is 0 without the key too
-        chosen.append("seed")
-    return {"selection_sha256": hashlib.sha256(repr(chosen).encode()).hexdigest()} if chosen else {}
+def _seed_fact(spec: StagesSpec, *traces: Trace) -> dict[str, str]:
+    """The fact `seed` is 0 without the key too, when a side's own default seed stands."""
+    return {"seed_replaced": "true"} if spec.seed == 0 and any(each.replaced_seed for each in traces) else {}

@@ -1,6 +1,6 @@
 """The `stages` family: two implementations of a network, compared at every named intermediate."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
@@ -26,6 +26,15 @@ class StagesFamily(Family[StagesSpec]):
 
     def run(self, job: Job[StagesSpec], context: Context) -> Iterator[Result]:
         yield run_cell(job, context)
+
+    def has_new_scope(self, earlier_facts: Mapping[str, str], result: Result) -> bool:
+        before, now = (
+            {(key, each) for key in ("only", "ignore") if key in facts for each in facts[key].split(", ")}
+            for facts in (earlier_facts, result.facts)
+        )
+        leaves_out = any(finding.kind == "ignored" for finding in result.findings)
+        reseeded = earlier_facts.get("seed_replaced") != result.facts.get("seed_replaced")
+        return reseeded or (before != now and (leaves_out or bool(before)))
 
     def files(self, spec: StagesSpec, folder: Path) -> dict[str, list[Path]]:
         found = code_files(spec, folder)

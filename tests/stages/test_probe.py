@@ -11,6 +11,7 @@ from bitwatch.flows.jobs import job_context, run_here
 from bitwatch.flows.suite import load_suite
 from bitwatch.probes.stages.family import FAMILY
 from bitwatch.tracking.store.client import Store
+from bitwatch.tracking.store.runs import series_records
 
 from stages_support import dump, write
 from support import write_suite
@@ -102,9 +103,8 @@ def test_keys_that_leave_the_fingerprints_as_they_are_hide_no_change():
 
 
 @pytest.mark.slow
-def test_a_series_that_was_stored_with_ignore_and_no_fact_for_it_gets_no_alert(monkeypatch):
-    with monkeypatch.context() as earlier:
-        earlier.setattr("bitwatch.probes.stages.cell._selection_fact", lambda *_: {})
-        assert night('ignore = "a"') == []
+def test_a_series_with_ignore_has_the_facts_that_the_release_gave_it():
     assert night('ignore = "a"') == []
+    facts = series_records(Store())[0].facts
+    assert {key for key in facts if key.endswith("_sha256")} == {"baseline_sha256", "candidate_sha256", "inputs_sha256"}
     assert night('ignore = "a"', gain=3) == [("outputs_changed", "opened")]

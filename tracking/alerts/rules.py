@@ -147,11 +147,13 @@ def outputs_changed(result: Result, memory: HardwareMemory, night: str) -> Answe
     changes = changed_facts(reference.facts, facts, result.family) if reference else []
     if changed == ["candidate"] and any(change.startswith("candidate") for change in changes):
         changed = []
-    if reference and inputs == memory.inputs and changed:
+    family = installed_family(result.family)
+    rescoped = bool(changed and family and reference and family.has_new_scope(reference.facts, result))
+    moot = rescoped or inputs != memory.inputs
+    if reference and changed and not moot:
         whose = "Both sides' outputs" if len(changed) > 1 else f"The {changed[0]}'s outputs"
         reason = f"{whose} changed, for the same model and inputs, although the sides still agree."
         # Acceptance replaces the outputs that are expected, and so makes any later change news.
         return Problem(kind=OUTPUTS_CHANGED, reason=reason, marks={digest(*memory.outputs.values())})
-    moot = inputs != memory.inputs
     memory.inputs, memory.outputs, memory.reference = inputs, result.fingerprints, Seen(night=night, facts=facts)
     return Clear("The model or its inputs changed." if moot else "The outputs are as they were.", moot)

@@ -9,10 +9,9 @@ from typing import NoReturn
 from bitwatch.probes.errors import UserError, listing, one_line
 from bitwatch.probes.family import Context
 from bitwatch.probes.files.checkpoints import folders, formats, torch_file
-from bitwatch.probes.files.checkpoints.contents import Contents, StoredTensor
+from bitwatch.probes.files.checkpoints.contents import Contents, MappedZip, StoredTensor, bytes_of
 from bitwatch.probes.files.checkpoints.formats import Kind
 from bitwatch.probes.files.checkpoints.inert_pickle import NeedsCode
-from bitwatch.probes.files.checkpoints.mapping import MappedZip, bytes_of
 from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.location import Location, files_on_hub, local_path
 from bitwatch.probes.files.tensors import reading

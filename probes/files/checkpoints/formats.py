@@ -7,8 +7,7 @@ from pathlib import Path
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files import npy
 from bitwatch.probes.files.checkpoints import torch_file
-from bitwatch.probes.files.checkpoints.contents import NAMELESS, Contents, StoredTensor
-from bitwatch.probes.files.checkpoints.mapping import MappedZip
+from bitwatch.probes.files.checkpoints.contents import NAMELESS, Contents, MappedZip, StoredTensor
 from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.tensors import index_safetensors
 

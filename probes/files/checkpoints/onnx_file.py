@@ -11,8 +11,7 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from bitwatch.probes.files.checkpoints.contents import Contents, StoredTensor
-from bitwatch.probes.files.checkpoints.mapping import bytes_of
+from bitwatch.probes.files.checkpoints.contents import Contents, StoredTensor, bytes_of
 from bitwatch.probes.files.onnx_graphs import MAX_MODEL_BYTES, subgraphs, with_subgraphs
 from bitwatch.probes.numerics.formats import Array
 

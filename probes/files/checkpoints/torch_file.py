@@ -8,9 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from bitwatch.probes.files.checkpoints.contents import NAMELESS, Contents, StoredTensor
+from bitwatch.probes.files.checkpoints.contents import NAMELESS, Contents, MappedZip, StoredTensor
 from bitwatch.probes.files.checkpoints.inert_pickle import Builder, Pickles, as_dict
-from bitwatch.probes.files.checkpoints.mapping import MappedZip
 from bitwatch.probes.numerics.formats import FORMATS, Array
 
 MAX_DEPTH = 32

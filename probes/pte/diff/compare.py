@@ -1,8 +1,9 @@
-"""Every change between two programs."""
+"""Every change between two programs, those that no kind names among them."""
 
+import itertools
 import typing
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from bitwatch.probes.errors import listing, one_line
@@ -11,11 +12,14 @@ from bitwatch.probes.pte.diff.canonical import method_sha256
 from bitwatch.probes.pte.diff.changes import Change, Kind
 from bitwatch.probes.pte.diff.constant_changes import constant_changes
 from bitwatch.probes.pte.diff.dataflow import Dataflow
-from bitwatch.probes.pte.diff.memory import memory_changes
+from bitwatch.probes.pte.diff.memory import memory_changes, overwritten
 from bitwatch.probes.pte.diff.op_changes import op_changes
 from bitwatch.probes.pte.diff.operand_changes import OperandComparison, TensorPair, tensor_changes
-from bitwatch.probes.pte.diff.unnamed import unnamed_differences
-from bitwatch.probes.pte.reader.program import Method, Opaque, Program
+from bitwatch.probes.pte.reader.program import Method, Opaque, Program, byte_count
+
+# These change which values a delegate is given, and in what order.
+_REARRANGING = {"op", "delegation", "wiring", "order", "operand_order", "method"}
+
 
 _SETTING_KINDS: dict[str, Kind] = {"fp16": "precision", "storage": "storage", "layout": "storage"}
 _Found = tuple[list[Change], list[TensorPair], Pairs]
@@ -153,3 +157,49 @@ def _opaque_changes(method: str | None, old: Sequence[Opaque], new: Sequence[Opa
             share = f" ({same} of {len(now)} are unchanged)" if before and len(now) > 1 else ""
             text = f"{how} {what}{share}. It is opaque, so bitwatch cannot say what changed inside."
             yield Change("opaque", method, text if method is not None else text[0].upper() + text[1:], repr(now))
+
+
+def unnamed_differences(old: Dataflow, new: Dataflow, named: Collection[Kind]) -> Iterator[str]:
+    known = dict(_oddities(old))
+    yield from (text for sort, text in dict(_oddities(new)).items() if sort not in known)
+    if "delegation" not in named and _idle_calls(old.method) != _idle_calls(new.method):
+        yield "it has other instructions in which no op runs."
+    if _REARRANGING.isdisjoint(named) and _delegate_edges(old.method) != _delegate_edges(new.method):
+        yield "a delegate is called with other arguments, or takes them in another way."
+
+
+def _oddities(flow: Dataflow) -> Iterator[tuple[object, str]]:
+    """What a sound program seldom has, by its sort. Some kernels work in place, so the baseline's sorts are no news."""
+    method = flow.method
+    for later, earlier in overwritten(flow):
+        op = later.first_user
+        what = f"{later.tensor} of {op}" if op else f"the input or state {later.tensor}"
+        yield ("overlap", op and op.name), f"{what} lies in memory over {earlier.tensor}, which is still needed."
+    for value in method.values:
+        if value.place and "dynamism" in value.traits:
+            arena, offset = value.place
+            end = offset + (byte_count(value.traits["dtype"], value.traits["shape"]) or 0)
+            if not 0 < arena <= len(method.arenas) or end > method.arenas[arena - 1]:
+                yield "outside", f"{value} lies outside the planned memory."
+    for partition in method.partitions:
+        backend, written = one_line(partition.backend, 80), {value for op in partition.ops for value in op.outputs}
+        for value in partition.values:
+            use = "output" if value in written else "input"
+            if (flag := value.traits.get("external", use)) != use:
+                yield (backend, flag, use), f"{backend} takes its {use} {value} for its {flag}."
+        if partition.readable and not set(partition.arguments) <= {value.outer for value in partition.values}:
+            yield (backend, "argument"), f"{backend} is called with an argument that its graph lacks."
+
+
+def _idle_calls(method: Method) -> tuple[int, int]:
+    steps = itertools.pairwise([-1, *(op.instruction for op in method.ops)])
+    return sum(max(0, later - earlier - 1) for earlier, later in steps), sum(not each.ops for each in method.partitions)
+
+
+def _delegate_edges(method: Method) -> list[object]:
+    edges: list[object] = []
+    for partition in method.partitions:
+        positions = {value: at for at, value in enumerate(partition.arguments)}
+        used = [value for op in partition.ops for value in op.values() if value.outer]
+        edges.append((len(partition.arguments), [(positions[each.root], each.traits.get("external")) for each in used]))
+    return edges
