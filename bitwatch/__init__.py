@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bitwatch.dashboards.pages.compare import compare_runs
-    from bitwatch.dashboards.report import write_report
-    from bitwatch.dashboards.report_server import serve_report
+    from bitwatch.dashboards.report import serve_report, write_report
     from bitwatch.flows.demo import run_demo
     from bitwatch.flows.deploy import deploy_suite
     from bitwatch.flows.doctor import diagnose
@@ -39,43 +38,30 @@ if TYPE_CHECKING:
     from bitwatch.tracking.slowdown.detector import Slowdown, find_slowdown
     from bitwatch.tracking.store.ui import open_ui
 
-_MODULES = {
-    "Comparison": "probes.result",
-    "Outcome": "flows.outcome",
-    "Result": "probes.result",
-    "Simulation": "probes.replay.inspection",
-    "Slowdown": "tracking.slowdown.detector",
-    "Status": "probes.result",
-    "Tolerance": "probes.numerics.tolerance",
-    "Unavailable": "probes.errors",
-    "UserError": "probes.errors",
-    "accept_alerts": "tracking.alerts.decisions",
-    "compare_ort": "flows.one_off",
-    "compare_pte": "flows.one_off",
-    "compare_runs": "dashboards.pages.compare",
-    "compare_stages": "flows.one_off",
-    "compare_tensors": "probes.numerics.compare",
-    "compare_weights": "flows.one_off",
-    "deploy_suite": "flows.deploy",
-    "diagnose": "flows.doctor",
-    "diff_files": "flows.one_off",
-    "find_slowdown": "tracking.slowdown.detector",
-    "init_suite": "flows.suite",
-    "list_alerts": "tracking.alerts.decisions",
-    "mute_alerts": "tracking.alerts.decisions",
-    "open_ui": "tracking.store.ui",
-    "read_pte": "probes.pte.contents",
-    "record": "probes.replay.cuda.record",
-    "replay_capture": "flows.one_off",
-    "run_demo": "flows.demo",
-    "run_suite": "flows.runner",
-    "run_worker": "flows.worker",
-    "serve_report": "dashboards.report_server",
-    "serve_suite": "flows.serve",
-    "simulate": "probes.replay.inspection",
-    "sweep_grid": "flows.one_off",
-    "write_report": "dashboards.report",
+_NAMES_BY_MODULE = {
+    "dashboards.pages.compare": "compare_runs",
+    "dashboards.report": "serve_report write_report",
+    "flows.demo": "run_demo",
+    "flows.deploy": "deploy_suite",
+    "flows.doctor": "diagnose",
+    "flows.one_off": "compare_ort compare_pte compare_stages compare_weights diff_files replay_capture sweep_grid",
+    "flows.outcome": "Outcome",
+    "flows.runner": "run_suite",
+    "flows.serve": "serve_suite",
+    "flows.suite": "init_suite",
+    "flows.worker": "run_worker",
+    "probes.errors": "Unavailable UserError",
+    "probes.numerics.compare": "compare_tensors",
+    "probes.numerics.tolerance": "Tolerance",
+    "probes.pte.contents": "read_pte",
+    "probes.replay.cuda.record": "record",
+    "probes.replay.inspection": "Simulation simulate",
+    "probes.result": "Comparison Result Status",
+    "tracking.alerts.decisions": "accept_alerts list_alerts mute_alerts",
+    "tracking.slowdown.detector": "Slowdown find_slowdown",
+    "tracking.store.ui": "open_ui",
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
 __all__ = [
     "Comparison",

@@ -10,9 +10,10 @@ from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Inquiry, explain_result, family_named, run_job
-from bitwatch.probes.files.diff import diff_result
+from bitwatch.probes.files.tensors import TensorFile
 from bitwatch.probes.keys import parse
-from bitwatch.probes.numerics.compare import DEFAULT
+from bitwatch.probes.numerics.compare import DEFAULT, compare_named, overall, tensor_findings
+from bitwatch.probes.numerics.formats import Array, format_named
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
 from bitwatch.tracking.store.records import ONE_OFF_EXPERIMENT, Night
@@ -27,7 +28,7 @@ def diff_files(
     track: bool = False,
 ) -> Outcome:
     """Compare two tensor files. `dtype` names the one-byte type of .npy data that numpy saved as raw bytes."""
-    outcome = Outcome(results=[diff_result(Path(baseline), Path(candidate), tolerance, dtype)])
+    outcome = Outcome(results=[_diff_result(Path(baseline), Path(candidate), tolerance, dtype)])
     with _tracking(outcome, track) as keep:
         keep(outcome.results[0])
     return outcome
@@ -131,3 +132,25 @@ def _tracking(outcome: Outcome, track: bool) -> Iterator[Callable[[Result], None
         yield recorder.keep
         recorder.finish()
     outcome.warnings += recorder.warnings
+
+
+def _diff_result(baseline: Path, candidate: Path, tolerance: Tolerance, untyped: str | None) -> Result:
+    if untyped:
+        format_named(untyped)
+    left, right = TensorFile(baseline, untyped), TensorFile(candidate, untyped)
+    sides: tuple[Mapping[str, Array], Mapping[str, Array]] = left, right
+    if len(left) == len(right) == 1 and (left.single or right.single):
+        name = next(iter(right if left.single and not right.single else left))
+        sides = {name: next(iter(left.values()))}, {name: next(iter(right.values()))}
+    comparisons = compare_named(*sides, lambda _: tolerance)
+    status, reason = overall(comparisons, "tensor")
+    return Result(
+        probe=baseline.name,
+        family="diff",
+        cell=candidate.name,
+        status=status,
+        reason=reason,
+        comparisons=comparisons,
+        findings=tensor_findings(comparisons),
+        facts={"baseline": str(baseline), "candidate": str(candidate)},
+    )

@@ -12,9 +12,8 @@ from bitwatch.probes.files.location import Location
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.grid.candidates import BASE, Candidate, candidate_named, expanded
 from bitwatch.probes.grid.cell import Cell, judge_base, judge_candidate, make_result
-from bitwatch.probes.grid.conv import Conv, make_conv
+from bitwatch.probes.grid.conv import Conv, check_against, make_conv
 from bitwatch.probes.grid.details import GridCause, GridDetails
-from bitwatch.probes.grid.reference import check_against
 from bitwatch.probes.grid.session import ConvSession
 from bitwatch.probes.grid.spec import GridSpec
 from bitwatch.probes.grid.stored_conv import read_conv

@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 
 from bitwatch import UserError, sweep_grid
 from bitwatch.flows.jobs import job_context
+from bitwatch.probes.grid.conv import ACTIVATIONS, reference_sums
 from bitwatch.probes.grid.family import FAMILY, conv_of
-from bitwatch.probes.grid.reference import ACTIVATIONS, reference_sums
 from bitwatch.probes.grid.spec import GridSpec
 from bitwatch.probes.keys import parse
 

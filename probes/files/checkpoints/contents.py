@@ -1,4 +1,4 @@
-"""What a checkpoint's file holds, and its bytes or those of a zip archive's members, without reading them into memory."""
+"""What a checkpoint's file holds, and its bytes or those of its zip members, mapped and not read into memory."""
 
 import mmap
 import shutil

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.cause.faults import DEATHS
+from bitwatch.probes.ort.cell import growth_in_words
 from bitwatch.probes.ort.records import DepthError, OrtCause
-from bitwatch.probes.ort.slower_ops import growth_in_words
 
 SYMPTOMS = {
     "values": "different values",
