@@ -61,6 +61,7 @@ def breaches(baseline: Array, candidate: Array, precision: NumberFormat, measure
         yield from pair.elements_beyond(floor)
     else:
         yield from pair.wiped_or_counted_up()
+        yield from pair.short_lines_flattened()
         for lines in pair.lines():
             yield from lines.breaches(floor)
 
@@ -132,10 +133,24 @@ class _Pair:
         for a, b, counts in self.chunks() if math.prod(self.shape) <= FEW_VALUES else ():
             larger = np.maximum(np.abs(a), np.abs(b))
             renumbered = (a == np.rint(a)) & (b == np.rint(b)) & (a != b) & (larger * self.finfo.eps <= 1 / 8)
-            wiped = (b == 0) & (larger > SMALL_ERROR)
+            wiped = (b == 0) & (larger > self.t)
             for at in np.flatnonzero(counts & (renumbered | wiped)):
                 where = ", ".join(map(str, np.unravel_index(at, self.shape)))
                 yield Breach(f"{a[at]:.6g} became exactly {b[at]:.6g}", where, np.array([at]))
+
+    def short_lines_flattened(self) -> Iterator[Breach]:
+        """Noise may level one pair of logits, such as a two-class head gives, but does not make every pair equal."""
+        for axis in (axis for axis, length in enumerate(self.shape) if 1 < length < SHORTEST_LINE):
+            a, b = (np.moveaxis(side, axis, 0) for side in self.sides)
+            if not all(np.array_equal(b[:1].flat[:CHUNK], b[at : at + 1].flat[:CHUNK]) for at in range(len(b))):
+                continue
+            rows = np.stack([a[at : at + 1].flat[:CHUNK] for at in range(len(a))]).astype(np.float64)
+            noise = np.maximum(FEW_ULP * float(self.finfo.eps) * np.abs(rows).max(axis=0), self.least_floor)
+            if (np.ptp(rows, axis=0) > noise).any():
+                where = ", ".join(":" if each == axis else "any" for each in range(len(self.shape)))
+                yield Breach(
+                    "values that varied became one value", where, np.flatnonzero(self.sides[0] != self.sides[1])
+                )
 
     def lines(self) -> Iterator["_Lines"]:
         """The tensor as one line, and then its lines along each axis. A line longer than a chunk goes in pieces."""

@@ -128,7 +128,7 @@ def judge_cases(
     remedy: str = "check the inputs.",
     tf32: bool = False,
 ) -> Verdict:
-    """Each side has an outcome for each named case. A side's first output is taken for its main one."""
+    """Each side has an outcome for each named case. A side's first output of floats is taken for its main one."""
     comparisons, main, obstacles = list[Comparison](), list[Comparison](), list[Verdict]()
     # Naming a case says something only if the cases fared differently.
     varies = any(len({getattr(each, "message", None) for each in side}) > 1 for side in (baseline, candidate))
@@ -140,7 +140,7 @@ def judge_cases(
             continue
         found = [each.model_copy(update={"feed": name}) for each in compare_named(left, right, tolerance_for, tf32)]
         comparisons += found
-        main += [each for each in found if not _is_bookkeeping(each)][:1]
+        main += [each for each in found if "float" in str(each.dtype) and each.elements][:1]
     return judge(comparisons, "output", main, obstacles)
 
 

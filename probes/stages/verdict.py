@@ -14,6 +14,7 @@ from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.stages.trace import Stage, Trace
 
 _MASK, _INPUT = re.compile(r"masks?$", re.IGNORECASE), re.compile(r"input|x$", re.IGNORECASE)
+_NUMBERED = re.compile("[0-9]|^.$")
 _OUTPUT = re.compile("out|logit|prob|pred|result|final|head|fc|classifier", re.IGNORECASE)
 
 
@@ -76,7 +77,8 @@ def _judge_values(baseline: Trace, candidate: Trace, comparisons: Sequence[Compa
         share = f"{alike} of {count} stages {'mismatch' if first.status.fails else 'differ'}."
         verdict = Verdict(first.status, f"{departure_in_words(first)} {share}")
     verdict.withhold_pass(proves_nothing(comparisons, "stage", on_device=True))
-    verdict.withhold_pass(proves_nothing(comparisons, "stage", _final(baseline, candidate, comparisons)))
+    final = _final(baseline, candidate, comparisons)
+    verdict.withhold_pass(proves_nothing(final, "final stage", main=final))
     return verdict
 
 
@@ -87,6 +89,8 @@ def _final(baseline: Trace, candidate: Trace, comparisons: Sequence[Comparison])
         last, others = _last_dumps(side) if side.is_dumps else _last_given(side)
         sure.update(name for name in last if not _MASK.search(name))
         possible.update(last, others)
+        if not side.is_dumps:  # an argmax of NaN is a number
+            possible.update([each.name for each in comparisons if "float" in str(each.dtype)][-1:])
 
     def may_be_lost(each: Comparison) -> bool:
         has_no_number = each.name in possible and each.baseline_nonfinite == each.elements
@@ -106,6 +110,9 @@ def _last_dumps(dumps: Trace) -> tuple[list[str], list[str]]:
     last = [name for name in dumps.stages if not (_MASK.search(name) or _INPUT.match(name))][-1:]
     wholes = tuple(name.rpartition(".")[0] + "." for name in last)
     others = [name for name in dumps.stages if name in last or name.startswith(wholes) or _OUTPUT.search(name)]
+    if not any(map(_OUTPUT.search, last)):  # then only stages that are numbered with it are known to come before it
+        is_numbered = any(map(_NUMBERED.search, last))
+        others += [name for name in dumps.stages if not (is_numbered and _NUMBERED.search(name))]
     return [] if dumps.left_out else last, others
 
 

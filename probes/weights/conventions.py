@@ -46,6 +46,13 @@ def misoriented(links: Sequence[Link], renames: Renames) -> Iterator[tuple[Link,
                     own, theirs = _in_words(link.axes or ()), _in_words(usual)
                     yield link, f"it is {own}, while its like, such as {other}, are {theirs}"
             decided.update(group)
+    # With no like, one tensor cannot show a convention, and what was done to nothing else is taken for a slip.
+    moved = [link for link in matrices if values.is_transposed(link.axes or ())]
+    if len(moved) == 1 and (link := moved[0]) in kept and link not in decided:
+        rank = link.baseline.array.ndim
+        has_company = sum(each.baseline.array.ndim == rank for each in matrices) > 1
+        if _shape_hides(link, tuple(range(rank))) and (has_company or link.axes == _HEIGHT_AND_WIDTH):
+            yield link, f"it is {_in_words(link.axes or ())}, while nothing else is transposed"
 
 
 def _usual_axes(group: Sequence[Link], votes: Counter[values.Axes]) -> tuple[values.Axes, list[Link]]:
@@ -63,7 +70,7 @@ def _fits(link: Link, axes: values.Axes) -> bool:
 def _shape_hides(link: Link, usual: values.Axes) -> bool:
     """Some loaders take a kernel's size from its weights, so even unequal sides of a kernel are no safeguard."""
     fits = link.baseline.array.transpose(usual).shape == link.candidate.array.shape
-    return fits or (link.axes == _HEIGHT_AND_WIDTH and not values.is_transposed(usual))
+    return fits or (len(usual) == 4 and link.axes == tuple(_HEIGHT_AND_WIDTH[axis] for axis in usual))
 
 
 def _in_words(axes: values.Axes) -> str:
@@ -142,12 +149,21 @@ def _misspelt(kept: Collection[Link], renamed: Sequence[Link], staying: set[str]
         # A module may be numbered afresh, but not a part of it.
         depth = len(_parts(old)) - len(_parts(expected)) + shared_length(_parts(expected), _parts(new))
         left_its_module = "".join(_parts(old)[: depth + 1]) in staying and _typos(before, after) <= _MOST_TYPOS
-        if left_its_module or _is_typo(_without_numbers(before), _without_numbers(after)):
+        letters = _without_numbers(before), _without_numbers(after)
+        is_shuffled = letters[0] != letters[1] and sorted(letters[0]) == sorted(letters[1])
+        is_lone_slip = len(renamed) == 1 and _is_near(expected, new)
+        if left_its_module or is_shuffled or is_lone_slip or _is_typo(*letters):
             slips[link] = f"its name looks misspelt: the others were kept, and {expected} was to be expected"
     alike = grouped(renamed, edits.__getitem__)
     for link, why in slips.items():
         if len({each.baseline.label.module or each for each in alike[edits[link]]}) == 1:
             yield link, why
+
+
+def _is_near(expected: str, new: str) -> bool:
+    """A letter or two away, or with something tacked on, and not just numbered afresh."""
+    is_renumbered = re.sub("[0-9]+", "0", expected) == re.sub("[0-9]+", "0", new)
+    return not is_renumbered and (_typos(expected, new) <= _MOST_TYPOS or new.startswith(expected))
 
 
 def _parts(name: str) -> list[str]:

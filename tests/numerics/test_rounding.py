@@ -125,7 +125,7 @@ def test_nor_in_a_few_detections_or_flattened_ones(dtype, shape, rng):
 @pytest.mark.parametrize("rows", [1, 2, 3])
 def test_nor_in_a_few_detections_whose_boxes_were_rounded_another_way(rows, rng):
     values = detections(rng, rows)
-    values[0, 5] = 16
+    values[:, 4], values[0, 5] = 0.04, 16
     left = values.astype("f2")
     for wrong in (values * [1, 1, 1, 1, 0, 1], values + np.eye(6)[5]):
         right = wrong.astype("f2")
@@ -151,6 +151,14 @@ def test_a_common_offset_hides_no_flattening(dtype, offset, spread, shape, rng):
     values = offset + spread * rng.standard_normal(shape)
     assert_fails(values.astype(dtype), np.full(shape, offset), rng)
     assert_rounding_passes(values, dtype, rng)
+
+
+@pytest.mark.parametrize("shape", [(3,), (1, 2), (1, 3), (8, 2), (8, 3)])
+def test_nor_that_of_a_head_with_few_classes(shape, rng):
+    values = -100 + np.linspace(-0.6, 0.6, shape[-1]) + rng.uniform(-3, 3, (*shape[:-1], 1))
+    left = values.astype("f2")
+    assert status(left, np.broadcast_to(values.mean(-1, keepdims=True), shape).astype("f2")) == "mismatch"
+    assert status(left, jittered(left, rng, 4)) == "close"
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -28,13 +28,14 @@ NAN = "zero = Sub(x, x) nan = Div(zero, zero)"
         (f"g (float[4] x) => (float[4] nan, float[4] cache) {{ {NAN} cache = Neg(x) }}", "unverified"),
         (f"g (float[4] x) => (seq(float) y) {{ {NAN} y = SequenceConstruct(nan, nan) }}", "unverified"),
         ("g (float[4] x) => (seq(float) y) { y = SequenceEmpty() }", "unverified"),
+        (f"g (float[4] x) => (int64[1] size, float[4] nan) {{ size = Shape(x) {NAN} }}", "unverified"),
         ("g (float[64] x) => (float[64] y) { y = Log(x) }", "identical"),
         ("g (float[4] x, float[0] e) => (float[0] boxes, float[4] y) { boxes = Relu(e) y = Neg(x) }", "identical"),
         (f"g (float[4] x) => (float[4] y, float[4] nan) {{ {NAN} y = Neg(x) }}", "identical"),
     ],
     ids=[
         *("NaN", "infinite", "empty", "empty and NaN", "NaN logits", "a sequence of NaN", "an empty sequence"),
-        *("half NaN", "no boxes", "an unused NaN"),
+        *("NaN after a shape", "half NaN", "no boxes", "an unused NaN"),
     ],
 )
 def test_agreement_on_no_number_is_unverified(graph, status):

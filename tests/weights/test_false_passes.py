@@ -213,3 +213,43 @@ def test_the_last_item_of_a_sequence_may_get_another_number_or_a_name():
     model = {f"net.{n}.{leaf}": weights(4, seed=10 * n + len(leaf)) for n in (0, 1, 3) for leaf in ("weight", "bias")}
     for name in ("net.2", "head"):
         assert compare(model, respelt(model, "net.3", name)).status == "identical"
+
+
+@pytest.mark.parametrize(
+    ("tensors", "axes"),
+    [
+        ({"odd.weight": weights(4, 3, 3, 3, seed=1), "fc.weight": weights(2, 4, seed=2)}, (0, 1, 3, 2)),
+        ({"odd.weight": weights(8, 8, seed=1), "embed.weight": weights(20, 8, seed=2)}, (1, 0)),
+    ],
+    ids=["the only conv", "the only layer"],
+)
+def test_a_tensor_with_no_like_that_alone_is_transposed(tensors, axes):
+    turned = tensors | {"odd.weight": np.ascontiguousarray(tensors["odd.weight"].transpose(axes))}
+    assert faults(compare(tensors, turned)) == {("misoriented", "odd.weight")}
+    assert compare(tensors, turned, transposed="odd.*").status == "identical"
+
+
+def test_height_and_width_of_unequal_size_that_change_places_in_another_layout():
+    convs = {f"conv{n}.weight": weights(4, 6, 1 + 2 * (n > 1), 7, seed=n) for n in (1, 2, 3)}
+    hwio = {name: np.ascontiguousarray(array.transpose(2, 3, 1, 0)) for name, array in convs.items()}
+    assert compare(convs, hwio).status == "identical"
+    hwio["conv2.weight"] = np.ascontiguousarray(hwio["conv2.weight"].swapaxes(0, 1))
+    assert faults(compare(convs, hwio)) == {("misoriented", "conv2.weight")}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        ("conv1.", "conv.", "mismatch"),
+        ("decoder.", "decoder..", "mismatch"),
+        ("classifier.weight", "classifier.weight_typo", "mismatch"),
+        ("fc.", "cf.", "mismatch"),
+        ("conv1.", "conv2.", "identical"),
+        ("decoder.", "lm_head.", "identical"),
+    ],
+)
+def test_one_slip_outside_the_layers(old, new, status):
+    names = ["conv1.weight", "decoder.weight", "classifier.weight", "classifier.bias", "fc.weight", "fc.bias"]
+    tensors = MODEL | {name: weights(3 + at, seed=900 + at) for at, name in enumerate(names)}
+    slipped = {new + name[len(old) :] if name.startswith(old) else name: array for name, array in tensors.items()}
+    assert compare(tensors, slipped).status == status

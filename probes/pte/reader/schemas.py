@@ -1,4 +1,8 @@
-"""The layouts of ExecuTorch's formats, as of release 1.6. Releases only ever add fields and members at the end."""
+"""The layouts of ExecuTorch's formats, as of release 1.6. Releases only ever add fields and members at the end.
+
+For a new release, add its fields here, and its torch to `spec.py` unless the wheel pins one. A test compares these
+layouts with the wheel's.
+"""
 
 from bitwatch.probes.pte.reader.flatbuffer import Schema
 
