@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 # tests/conftest.py puts the longest files first. Left to itself, xdist would order them by their number of tests.
-TWO_AT_ONCE := --numprocesses 2 --dist loadfile --no-loadscope-reorder
+BY_FILE := --dist loadfile --no-loadscope-reorder
 
 # uv does not read pip's settings, which are how a lab names its mirror.
 UV := $(if $(PIP_INDEX_URL),UV_DEFAULT_INDEX="$$PIP_INDEX_URL") $(if $(PIP_CERT),SSL_CERT_FILE="$$PIP_CERT") $(BIN)/uv
@@ -24,11 +24,12 @@ demo: $(READY)
 ui: $(READY)
 	$(BIN)/bitwatch ui
 
+# Three workers for two cores, since the tests of servers spend much of their time waiting.
 test: $(READY)
-	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not full'
+	$(BIN)/pytest --numprocesses 3 $(BY_FILE) -m 'not full'
 
 test-quick: $(READY)
-	$(BIN)/pytest $(TWO_AT_ONCE) -m 'not full and not slow'
+	$(BIN)/pytest --numprocesses 2 $(BY_FILE) -m 'not full and not slow'
 
 # The full tests time real models, so they run alone.
 test-full: test

@@ -32,7 +32,7 @@ def pytest_configure(config):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(items):
-    """Workers take a file at a time. With the long files first, both stay busy to the end."""
+    """Workers take a file at a time. With the long files first, all stay busy to the end."""
     weights = collections.Counter()
     for item in items:
         is_slow = item.get_closest_marker("slow") is not None

@@ -30,12 +30,6 @@ ENDLESS = """g (float[2] x) => (float[2] y) <int64 n = {1000000000000}, bool go 
 }"""
 
 
-def daily(cases, *chosen):
-    """Parameters, of which all but the chosen run only in `make test-full`."""
-    assert set(chosen) <= set(cases)
-    return [pytest.param(case, marks=() if case in chosen else pytest.mark.full) for case in cases]
-
-
 def cli(*arguments, **variables):
     """The command, as a process that has its imports done. To test how the process starts or ends, run COMMAND."""
     done = fork_server.run([*COMMAND, *map(str, arguments)], os.environ | variables)

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from bitwatch.probes.family import Name, ProbeSpec
-from bitwatch.probes.keys import NonEmpty, Texts, as_list, as_sizes
+from bitwatch.probes.keys import NonEmpty, Texts, as_sizes
 from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.timing import TimingKeys
@@ -39,7 +39,7 @@ Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)
 class OrtSpec(ToleranceKeys, TimingKeys, ProbeSpec):
     model: str
     baseline: Annotated[Side, AfterValidator(_one_release)]
-    candidates: Annotated[list[Side], Field(min_length=1), BeforeValidator(as_list), AfterValidator(_distinct_cells)]
+    candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
     pool: Name | None = None
 
     inputs: NonEmpty | None = None

@@ -117,6 +117,10 @@ def test_init_writes_a_valid_suite_and_replaces_nothing():
         init_suite()
 
 
-@pytest.mark.parametrize("path", sorted((ROOT / "examples").rglob("*.toml")), ids=lambda path: path.name)
+# The seventh family has to be installed first, and has a test of its own.
+EXAMPLES = sorted(path for path in (ROOT / "examples").rglob("*.toml") if path.parent.name != "numpy_family")
+
+
+@pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.name)
 def test_the_examples_are_valid(path):
     assert load_suite(path).jobs()
