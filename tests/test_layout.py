@@ -106,6 +106,7 @@ def test_the_public_api_resolves():
     assert all(callable(getattr(bitwatch, name)) for name in bitwatch.__all__)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "unwanted"),
     [
@@ -124,6 +125,7 @@ def test_a_command_imports_only_what_it_uses(arguments, unwanted):
     assert not loaded & unwanted
 
 
+@pytest.mark.slow
 def test_telemetry_is_off_in_this_process_and_in_children():
     code = """
 import os, bitwatch.tracking.store.client, mlflow.telemetry.utils

@@ -193,6 +193,7 @@ def test_a_cells_parts_are_fields_and_are_recovered_for_a_run_that_was_stored_wi
     assert all(FAMILY.parts_of_stored(each.cell, each.facts) == each.cell_parts for each in results)
 
 
+@pytest.mark.slow
 def test_the_command_ends_with_a_config_to_paste():
     arguments = ["grid", "--shape", SHAPE, "--candidates", "base,T4x2,R4x3", "--runtime", pretend_card()]
     done = cli(*arguments)

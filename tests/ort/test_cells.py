@@ -155,6 +155,7 @@ def test_a_hang_is_a_crash():
     assert "timed out after 5 s" in result.reason
 
 
+@pytest.mark.slow
 @needs_proc
 @pytest.mark.parametrize("signal", [9, 15, 2])
 def test_no_session_outlives_the_command(signal):
@@ -180,6 +181,7 @@ def test_pythonpath_cannot_put_one_release_on_both_sides(monkeypatch):
     assert one_cell(PAD, "installed", "installed,opt=off").status == "identical"
 
 
+@pytest.mark.slow
 def test_the_users_own_build():
     own = write_program("my python, ü", f'echo starting; "{python_with(BAD)}" "$@"')
     for side in (f"python={own}", f"installed,python=./{own.name}", f"{BAD},python={own}"):

@@ -18,6 +18,7 @@ PAD = CASES / "pad_maxpool"
 NAN = "zero = Sub(x, x) nan = Div(zero, zero)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("graph", "status"),
     [
@@ -53,6 +54,7 @@ def export(path, inputs="float[n, 4] x, int64[4] ids", outputs="float[n, 4] a, f
     return save_model(f"g ({inputs}) => ({outputs}) {{ f = Cast <to = 1> (ids) a = Add(x, f) b = Neg(x) }}", path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [
@@ -69,6 +71,7 @@ def test_a_changed_interface_is_named(change, words):
     assert (result.status, words in said, bool(said)) == ("identical", True, bool(words))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ratios", "code", "words"),
     [([1.0, 2.0], 3, "inconclusive"), ([2.0], 1, "over max_slowdown"), ([1.0], 0, None)],

@@ -115,6 +115,7 @@ def test_external_data_outside_the_folder_is_refused():
         one_cell("model.onnx")
 
 
+@pytest.mark.slow
 def test_a_folder_on_the_hub_whose_cache_is_made_of_links(receiver):
     repo = Path("hub/models--team--speech")
     snapshot = repo / "snapshots" / ("a" * 40) / "int4"
@@ -185,6 +186,7 @@ def test_two_failing_parts_blame_the_op_they_share(parts):
     assert against(parts).summaries[0].details["suspects"] == ["MatMulNBits"]
 
 
+@pytest.mark.slow
 def test_a_part_that_was_not_checked_clears_no_op(parts):
     zero_weights(parts, "llm_decoder")
     (parts / "audio_heads.onnx").unlink()
@@ -204,6 +206,7 @@ def test_a_decoder_that_is_zero_on_both_sides_is_still_suspected(parts):
     assert summary.details["suspects"] == ["GroupQueryAttention"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_manifest_saved_on_windows(parts, encoding):
     manifest = json.loads((parts / "manifest.json").read_text()) | {"producer": {"name": "é"}}

@@ -129,6 +129,7 @@ def test_a_session_that_silently_went_to_the_cpu(on_cuda):
     assert "fell back to CPUExecutionProvider" in result.reason
 
 
+@pytest.mark.slow
 def test_tf32_widens_the_tolerance_only_where_it_is_used(on_cuda):
     result = on_cuda("MatMul Add Relu Neg")
     assert result.status == "close"

@@ -116,6 +116,7 @@ def test_no_two_different_samples_pass_and_none_needs_the_last_resort():
         assert "other" not in {change.kind for change in changes}, (old, new)
 
 
+@pytest.mark.slow
 def test_the_summary_and_the_command():
     done = cli("pte", "diff", PTE / "vk/base.pte", PTE / "vk/erf.pte", "--json")
     [result] = strict_json(done.stdout)["results"]

@@ -45,6 +45,7 @@ def test_versions_sort_as_versions():
         assert figure["layout"]["xaxis"]["ticktext"] == ["1.9.0", "1.20.1", "1.100.0", "my build"]
 
 
+@pytest.mark.slow
 def test_the_cache_reads_only_what_is_new_and_never_hides_a_change(monkeypatch):
     def old(name, days, status="identical"):
         return stored_night(name, [cell(status=status, finished_at=time.time() - days * DAY)]).results[0].run_id
@@ -176,6 +177,7 @@ def test_a_message_links_to_its_page(monkeypatch):
     assert f'id="{anchor}"' in (write_report().parent / path).read_text()
 
 
+@pytest.mark.slow
 def test_compare():
     def timed(name, version, ms, status="identical"):
         fields = {"timings": {"latency_ms": ms}, "details": {"op_time_ms": {"candidate": {"Conv": ms}}}}

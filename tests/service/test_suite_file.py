@@ -64,6 +64,7 @@ def test_a_mistake_is_named_with_its_place_and_remedy(text, message):
     assert message in str(caught.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("notify", ['"slack://secret"', '["nothing://secret"]', '["${UNSET}/secret"]'])
 def test_a_bad_alert_url_stops_the_run_and_is_not_repeated(notify):
     Path("s.toml").write_text(f"[alerts]\nnotify = {notify}\n{WHOLE}")

@@ -178,6 +178,7 @@ DYING = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "words"),
     [("raises", "net.py, line"), ("exits", "SystemExit"), ("vanishes", "status 0"), ("segfaults", "SIGSEGV")],

@@ -95,6 +95,7 @@ def test_releases_that_predate_the_opset_are_skipped_and_never_called_good():
     assert (cause["first_bad_version"], cause["fixed_in"]) == (None, RECENT)
 
 
+@pytest.mark.slow
 def test_a_range_is_the_last_patch_of_each_minor_release():
     sides = [">=1.31,<=1.32.0", "==1.19.*,opt=off", RECENT, "~=1.31.0,name=old"]
     results = compare_ort(PAD, GOOD, sides, timing=False).results
