@@ -1,3 +1,4 @@
+import os
 import resource
 import struct
 
@@ -151,7 +152,11 @@ def test_more_allocations_than_files_may_be_open():
     arrays = [np.full(1, number, np.uint32) for number in range(400)]
     ptx = kernel("ld.global.u32 %r1, [a399]; st.global.u32 [a0], %r1;", " ".join(f"a{n}" for n in range(400)))
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (256, hard))
+    # Room for just 200 more, however many earlier tests have left open: MLflow keeps each store's connection.
+    spare = [os.open(os.devnull, os.O_RDONLY) for _ in range(200)]
+    for descriptor in spare:
+        os.close(descriptor)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(spare) + 1, hard))
     try:
         assert run_kernel(ptx, *arrays).arrays[0] == 399
     finally:
