@@ -144,6 +144,46 @@ class TimingDetails(BaseModel):
     """Every sample of each pair of processes."""
 
 
+class CaseRow(BaseModel):
+    """How one input case fared, by its worst output."""
+
+    name: str
+    text: str | None = None
+    """What was tokenized, if the case is a line of text."""
+    status: Status
+    reason: str
+    output: str | None = None
+    outputs_failed: int = 0
+    max_abs_error: int | float | None = None
+    cosine: float | None = None
+
+
+class TextPair(Record):
+    """What each side wrote, left to itself, after one prompt."""
+
+    prompt: str
+    baseline: str
+    candidate: str
+    case: str | None = None
+    parts_at: int | None = None
+    """The number of new tokens that the sides have in common. None if the texts are the same."""
+    near_tie: bool = False
+    """Where they part, each side rates the other's token almost as highly as its own."""
+    kl_mean: float | None = None
+    top1_agreement: float | None = None
+
+
+class Dataset(BaseModel):
+    """The input cases that the user gave."""
+
+    sources: list[str]
+    """As they were written."""
+    sha256: str
+    cases: int
+    inputs: dict[str, str] = {}
+    """The type of each input, by name."""
+
+
 class Details(Record):
     """What any family may give. A family's subclass adds its own fields, each with a default."""
 
@@ -155,6 +195,10 @@ class Details(Record):
     """By side, then by op type."""
     placement: dict[str, dict[str, dict[str, int]]] = {}
     """The count of nodes by side, then by what ran them, then by op type."""
+    dataset: Dataset | None = None
+    cases: list[CaseRow] = []
+    """For several cases, or a named one. Worst first, and no more than 1,000."""
+    texts: list[TextPair] = []
 
 
 class Cause(Record):

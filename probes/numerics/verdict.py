@@ -127,18 +127,24 @@ def judge_cases(
     tolerance_for: Callable[[str], Tolerance],
     remedy: str = "check the inputs.",
     tf32: bool = False,
+    look_again: Callable[[int, list[Comparison]], list[Comparison]] | None = None,
 ) -> Verdict:
-    """Each side has an outcome for each named case. A side's first output of floats is taken for its main one."""
+    """Each side has an outcome for each named case. A side's first output of floats is taken for its main one.
+
+    `look_again` gets the number and the comparisons of each case that mismatches, and returns those that stand.
+    """
     comparisons, main, obstacles = list[Comparison](), list[Comparison](), list[Verdict]()
     # Naming a case says something only if the cases fared differently.
     varies = any(len({getattr(each, "message", None) for each in side}) > 1 for side in (baseline, candidate))
-    for name, left, right in zip(names, baseline, candidate, strict=True):
+    for number, (name, left, right) in enumerate(zip(names, baseline, candidate, strict=True)):
         if isinstance(left, Failure) or isinstance(right, Failure):
             obstacles.append(verdict := judge_failure(left, right, remedy))
             if name and varies:
                 verdict.reason = f"With the {name}: {verdict.reason}"
             continue
         found = [each.model_copy(update={"feed": name}) for each in compare_named(left, right, tolerance_for, tf32)]
+        if look_again and any(each.status is Status.MISMATCH for each in found):
+            found = look_again(number, found)
         comparisons += found
         main += [each for each in found if "float" in str(each.dtype) and each.elements][:1]
     return judge(comparisons, "output", main, obstacles)

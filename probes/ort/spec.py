@@ -43,6 +43,7 @@ class OrtSpec(ToleranceKeys, TimingKeys, ProbeSpec):
     pool: Name | None = None
 
     inputs: NonEmpty | None = None
+    tokenizer: NonEmpty | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
     dims: dict[str, Size] = {}
     shapes: dict[str, Annotated[list[Size], BeforeValidator(as_sizes)]] = {}
