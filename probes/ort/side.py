@@ -78,6 +78,8 @@ class Side(Strict):
     python: NonEmpty | None = None
     model: NonEmpty | None = None
     name: Name | None = None
+    outputs: NonEmpty | None = None
+    torch: NonEmpty | None = None
     provider_options: dict[str, Setting] = {}
     session: dict[str, Setting] = {}
     _written: str | None = PrivateAttr(None)
@@ -153,6 +155,11 @@ class Side(Strict):
     @property
     def is_range(self) -> bool:
         return self.version.startswith(_RANGE_SIGNS)
+
+    @property
+    def is_onnx_runtime(self) -> bool:
+        """Whether it runs the ONNX model itself, on a release or a build that it names."""
+        return self.version != sides.ACCEPTED and self.outputs is None and self.torch is None
 
     def at_release(self, release: Version) -> "Side":
         """The same settings on a published release."""

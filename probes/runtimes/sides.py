@@ -13,7 +13,7 @@ from bitwatch.probes.errors import one_line, suggestion
 from bitwatch.probes.runtimes.environments import Environment, Runtime, named_interpreter
 from bitwatch.probes.runtimes.packages import latest_release
 
-LATEST, INSTALLED = "latest", "installed"
+LATEST, INSTALLED, ACCEPTED = "latest", "installed", "accepted"
 
 
 def split_side(written: str, keys: Collection[str], first: str = "version", has_paths: bool = False) -> dict[str, str]:
