@@ -7,6 +7,7 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import onnx
 from filelock import FileLock
 from packaging.version import Version
 
@@ -67,8 +68,20 @@ class Model:
                     os.link(path, folder / path.name)
             if not as_exported:
                 _run("convert.py", export, self.precision, folder, *self.files)
+            elif self.exporter == "genai":
+                _drop_unused_inputs(folder / self.files[0])
 
         return _cached(self.name, ["samples.py", "export.py", "convert.py"], convert)
+
+
+def _drop_unused_inputs(path):
+    """The builder ends `GroupQueryAttention` with two empty inputs, which releases before 1.22 refuse."""
+    model = onnx.load(path, load_external_data=False)
+    for node in model.graph.node:
+        while node.input and not node.input[-1]:
+            node.input.pop()
+    path.unlink()  # it is a link to the export's own file
+    path.write_bytes(model.SerializeToString())
 
 
 def _cached(label, scripts, make):
