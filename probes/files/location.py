@@ -10,7 +10,7 @@ from typing import Any
 
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import Context, Job
-from bitwatch.probes.files.local import locate
+from bitwatch.probes.files.local import link_or_copy, locate
 from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.retries import with_retries
@@ -18,6 +18,7 @@ from bitwatch.probes.runtimes.settings import expand_variables, turn_telemetry_o
 
 MLFLOW_SCHEMES = ("runs:/", "models:/", "mlflow-artifacts:/")
 _HUB = re.compile(r"hf://(?P<repo>[^/@]+/[^/@]+)(?:@(?P<revision>[^/]+))?(?:/(?P<path>.*))?")
+_HUB_FORMS = "Write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH."
 _COMMIT = "[0-9a-f]{40}"
 
 
@@ -76,6 +77,20 @@ class Location:
         folder = Path(tempfile.mkdtemp(dir=context.scratch))
         return with_retries(lambda: context.fetch_artifact(self.address, folder), UserError)
 
+    def fetch_all(self, context: Context, suffixes: tuple[str, ...]) -> Path:
+        """As `fetch`, but a folder on the hub comes too, with those of its files that have one of the suffixes."""
+        if not self.on_hub or self.address.lower().endswith(suffixes) or (paths := self.list_hub(context)) is None:
+            return self.fetch(context)
+        folder = Path(tempfile.mkdtemp(dir=context.scratch), posixpath.basename(self.address))
+        folder.mkdir()
+        for path in paths:
+            if path.lower().endswith(suffixes):
+                link_or_copy((self / path).fetch(context), folder / path)
+        return folder
+
+    def list_hub(self, context: Context) -> list[str] | None:
+        return with_retries(lambda: list_on_hub(self.address, context.findings), UserError)
+
 
 def fetcher(job: Job[Any], context: Context) -> Callable[[str], Path]:
     """From a path or URI as the probe writes it to the file on this machine."""
@@ -93,27 +108,66 @@ def files_on_hub(address: str) -> list[str] | None:
     """The names of the files in a folder on the hub. None if the address is that of a file."""
     if not (parts := _HUB.fullmatch(address)) or posixpath.splitext(parts["path"] or "")[1]:
         return None
+    paths = list_on_hub(address)
+    return None if paths is None else [path for path in paths if "/" not in path]
+
+
+def list_on_hub(address: str, findings: list[Finding] | None = None) -> list[str] | None:
+    """Every file in or below a folder, by its path from there. None if the address is that of a file.
+
+    Given `findings`, the cached files stand in while the hub does not answer, and a finding says so.
+    """
     turn_telemetry_off()
     from huggingface_hub import list_repo_files
 
+    if not (parts := _HUB.fullmatch(address)):
+        raise UserError(f"{address} names no repository. {_HUB_FORMS}")
+    folder = f"{parts['path']}/" if parts["path"] else ""
     try:
         paths = list_repo_files(parts["repo"], revision=parts["revision"])
     except Exception as error:  # the hub's own errors and its HTTP client's share no base class
-        raise UserError(f"{address} cannot be listed: {one_line(error, 240)} Check it, or name a file in it.") from None
-    folder = parts["path"] or ""
-    return (
-        None if folder in paths else [posixpath.basename(path) for path in paths if posixpath.dirname(path) == folder]
+        may_use_cache = findings is not None and not _is_refusal(error)
+        paths = _cached_files(parts["repo"], parts["revision"] or "main") if may_use_cache else []
+        if findings is None or not any(path.startswith(folder) for path in paths):
+            raise UserError(
+                f"{address} cannot be listed: {one_line(error, 240)} Check the name and the network, and HF_TOKEN for "
+                "a private model; or name a file in it."
+            ) from None
+        message = f"The hub did not list {address}, so it was taken to hold only the files that are cached."
+        findings.append(Finding(kind="hub", message=message))
+    return None if parts["path"] in paths else [path.removeprefix(folder) for path in paths if path.startswith(folder)]
+
+
+def _cached_files(repo: str, revision: str) -> list[str]:
+    from huggingface_hub import CacheNotFound, scan_cache_dir
+
+    try:
+        repos = scan_cache_dir().repos
+    except CacheNotFound:
+        return []
+    return sorted(
+        file.file_path.relative_to(cached.snapshot_path).as_posix()
+        for each in repos
+        if (each.repo_type, each.repo_id) == ("model", repo)
+        for cached in each.revisions
+        if revision in (cached.commit_hash, *cached.refs)
+        for file in cached.files
     )
+
+
+def _is_refusal(error: Exception) -> bool:
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404)
 
 
 def download_from_hub(address: str, findings: list[Finding]) -> Path:
     turn_telemetry_off()
     from huggingface_hub import get_hf_file_metadata, hf_hub_download, hf_hub_url
-    from huggingface_hub.errors import HfHubHTTPError
 
     parts = _HUB.fullmatch(address)
     if not parts or not parts["path"]:
-        raise UserError(f"{address} names no file. Write hf://OWNER/REPO/PATH, or hf://OWNER/REPO@REVISION/PATH.")
+        raise UserError(f"{address} names no file. {_HUB_FORMS}")
     repo, path, revision = parts["repo"], parts["path"], parts["revision"]
     progress(f"fetching {address}")
     try:
@@ -123,7 +177,7 @@ def download_from_hub(address: str, findings: list[Finding]) -> Path:
             get_hf_file_metadata(hf_hub_url(repo, path, revision=revision))
             reached = True
         except Exception as error:
-            if isinstance(error, HfHubHTTPError) and error.response.status_code in (401, 403, 404):
+            if _is_refusal(error):
                 raise
             reached = False
         file = Path(hf_hub_download(repo, path, revision=revision))

@@ -7,13 +7,14 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field, fields
 from pathlib import Path, PurePosixPath
 
-from bitwatch.probes.errors import UserError
+from bitwatch.probes.errors import UserError, listing
 from bitwatch.probes.family import Context
 from bitwatch.probes.files.local import link_or_copy, read_head, read_text
 from bitwatch.probes.files.location import Location
 from bitwatch.probes.ort.graph import Graph, read_graph
 
 MANIFEST = "manifest.json"
+USUAL_FOLDER = "onnx"  # where a repository on the hub keeps its exports, below its tokenizer
 WHOLE = ""  # the name of the only part of a model that is one file
 
 
@@ -87,6 +88,8 @@ def list_parts(location: Location, context: Context) -> dict[str, Source]:
         return {WHOLE: Source(location)}
     if location.address.endswith("/" + MANIFEST):
         location = location.parent
+    elif location.on_hub:
+        return _parts_on_hub(location, context)
     if not location.on_hub:
         path = location.fetch(context)
         location = Location(str(path))
@@ -94,19 +97,46 @@ def list_parts(location: Location, context: Context) -> dict[str, Source]:
             return {WHOLE: Source(location)}
         if not (path / MANIFEST).exists():
             return {part: Source(location / name) for part, name in models_in(path).items()}
-    manifest = location / MANIFEST
-    parts = read_manifest(manifest.fetch(context), manifest.address)
-    return {name: Source(location / part.filename, part.hints) for name, part in parts.items()}
+    return _parts_by_manifest(location, (location / MANIFEST).fetch(context))
+
+
+def _parts_by_manifest(folder: Location, manifest: Path) -> dict[str, Source]:
+    parts = read_manifest(manifest, (folder / MANIFEST).address)
+    return {name: Source(folder / part.filename, part.hints) for name, part in parts.items()}
+
+
+def _parts_on_hub(location: Location, context: Context) -> dict[str, Source]:
+    try:
+        paths = location.list_hub(context)
+    except UserError as unlisted:  # a mirror may serve files, and list none
+        try:
+            manifest = (location / MANIFEST).fetch(context)
+        except UserError:
+            raise unlisted from None
+        return _parts_by_manifest(location, manifest)
+    if paths is None:
+        return {WHOLE: Source(location)}
+    if MANIFEST in paths:
+        return _parts_by_manifest(location, (location / MANIFEST).fetch(context))
+    return {part: Source(location / name) for part, name in _models_among(paths, location.address).items()}
 
 
 def models_in(folder: Path) -> dict[str, str]:
     """The files of a folder that has no manifest, by part: as optimum exports a model, or as MLflow logs one."""
-    files = [path for path in sorted(folder.glob("[!.]*")) if path.suffix.lower() == ".onnx"]
-    if not files:
-        raise UserError(
-            f"{folder} has no {MANIFEST} and no .onnx file. Name an ONNX file, or the folder that holds it."
-        )
-    return {WHOLE if len(files) == 1 else stem: file.name for stem, file in by_stem(files).items()}
+    files = [*folder.glob("*"), *(folder / USUAL_FOLDER).glob("*")]
+    return _models_among([file.relative_to(folder).as_posix() for file in files], str(folder))
+
+
+def _models_among(paths: Iterable[str], shown: str) -> dict[str, str]:
+    models = [path for path in sorted(map(Path, paths)) if path.suffix.lower() == ".onnx" and path.name[0] != "."]
+    for folder in (Path(), Path(USUAL_FOLDER)):
+        if files := [model for model in models if model.parent == folder]:
+            parts = by_stem(Path(shown, file) for file in files)
+            return {WHOLE if len(files) == 1 else stem: str(folder / file.name) for stem, file in parts.items()}
+    below = f" There are some in {listing(dict.fromkeys(model.parent for model in models), 6)}." if models else ""
+    raise UserError(
+        f"{shown} has no {MANIFEST} and no .onnx file. Name an ONNX file, or the folder that holds it.{below}"
+    )
 
 
 def by_stem(files: Iterable[Path]) -> dict[str, Path]:
