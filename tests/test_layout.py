@@ -84,9 +84,11 @@ def test_imports_point_only_down_and_each_service_has_one_owner():
 
 def test_child_scripts_need_only_numpy_and_their_runtime():
     needs = {
-        "ort/child": {"numpy", "onnx", "onnxruntime"},
+        "ort/child": {"numpy", "onnx", "onnxruntime", "torch", "transformers"},
         "pte/child": {"executorch", "torch"},
         "runtimes/child_loop": {"numpy"},
+        "runtimes/child_imports": {"torch"},
+        "runtimes/child_torch": {"torch"},
     }
     needs |= {"cuda/child": {"cuda"}, "grid/child": {"numpy", "ttnn"}, "tenstorrent/child": {"numpy", "ttnn"}}
     needs |= {"stages/child": {"numpy", "torch", "ttnn"}}

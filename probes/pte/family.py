@@ -6,6 +6,7 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Failure, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Check, Context, Family, Job
+from bitwatch.probes.files.accepted import nothing_accepted
 from bitwatch.probes.files.local import sha256_of
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.pte.details import PteCause, PteDetails
@@ -15,9 +16,10 @@ from bitwatch.probes.pte.diff.compare import compare_programs
 from bitwatch.probes.pte.reader.program import Program
 from bitwatch.probes.pte.run.session import Eager
 from bitwatch.probes.pte.sides import Sides, local_files
-from bitwatch.probes.pte.spec import ACCEPTED, PteSpec
+from bitwatch.probes.pte.spec import PteSpec
 from bitwatch.probes.pte.structure import judge_structure, missing_data, summarize
-from bitwatch.probes.result import Result, Status, as_json
+from bitwatch.probes.result import Finding, Result, Status, as_json
+from bitwatch.probes.runtimes.sides import ACCEPTED
 
 MOST_LISTED_CHANGES = 5000
 MOST_MARKS = 500
@@ -37,7 +39,7 @@ class PteFamily(Family[PteSpec]):
         new, old = sides.candidate(), sides.baseline()
         result = _first_export(job, sides, new) if old is None else _compare(job, sides, old, new)
         if job.spec.baseline == ACCEPTED and result.status.fails:
-            result.kept_files = sides.keep(new)
+            result.kept_files = sides.keep(new, result.findings)
         yield result
 
     def files(self, spec: PteSpec, folder: Path) -> dict[str, list[Path]]:
@@ -125,11 +127,11 @@ def _marks(refused: list[Change], prefix: str) -> list[str]:
 
 
 def _first_export(job: Job[PteSpec], sides: Sides, new: Program) -> Result:
-    kept = sides.keep(new)
-    then = "Later nights are compared with this one." if kept else "A night with alerts on records the first."
-    reason = missing_data("candidate", new) if new.missing else f"No export has been accepted yet. {then}"
-    facts, measures = _facts(job.spec, None, new), summarize(new, new).measures
-    return job.result(job.cells[0], Status.UNVERIFIED, reason, facts=facts, kept_files=kept, measures=measures)
+    findings: list[Finding] = []
+    kept = sides.keep(new, findings)
+    reason = missing_data("candidate", new) if new.missing else nothing_accepted("export", bool(kept))
+    found = {"facts": _facts(job.spec, None, new), "measures": summarize(new, new).measures, "findings": findings}
+    return job.result(job.cells[0], Status.UNVERIFIED, reason, kept_files=kept, **found)
 
 
 def _facts(spec: PteSpec, old: Program | Eager | None, new: Program) -> dict[str, str]:

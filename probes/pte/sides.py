@@ -6,13 +6,16 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Context, Job
+from bitwatch.probes.files.accepted import Series
 from bitwatch.probes.files.local import link_or_copy, read_head
 from bitwatch.probes.files.location import Location, local_path
 from bitwatch.probes.pte.reader.methods import data_files, read_program
 from bitwatch.probes.pte.reader.program import Program
 from bitwatch.probes.pte.run.session import Eager, PteSession
-from bitwatch.probes.pte.spec import ACCEPTED, EXECUTORCH, PteSpec
+from bitwatch.probes.pte.spec import EXECUTORCH, PteSpec
+from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.environments import Runtime
+from bitwatch.probes.runtimes.sides import ACCEPTED
 from bitwatch.probes.runtimes.user_code import code_files, code_folder, interpreter_of
 
 _PROGRAM = "program.pte"
@@ -21,6 +24,7 @@ _PROGRAM = "program.pte"
 class Sides:
     def __init__(self, job: Job[PteSpec], context: Context) -> None:
         self._job, self.spec, self.context = job, job.spec, context
+        self._series = Series(job, job.cells[0], context.archive)
 
     def fetch(self, written: str) -> Path:
         return Location.in_job(self._job, written).fetch(self.context)
@@ -57,12 +61,10 @@ class Sides:
             runtime = error
         return functools.partial(PteSession, role, model, runtime, self.spec, self.context.scratch)
 
-    def keep(self, program: Program) -> dict[str, str]:
+    def keep(self, program: Program, findings: list[Finding]) -> dict[str, str]:
         """Stores an export that may become the baseline."""
-        if program.missing or self.context.archive is None:
-            return {}
         data = {f"data-{number}.ptd": file for number, file in enumerate(program.data_files)}
-        return self.context.archive.keep({_PROGRAM: program.path, **data})
+        return {} if program.missing else self._series.keep({_PROGRAM: program.path, **data}, findings)
 
     def _runtime(self, role: str, model: Program | Eager) -> Runtime:
         spec, folder = self.spec, self._job.folder
@@ -76,9 +78,7 @@ class Sides:
         return EXECUTORCH.runtime(beside, folder, sorted(spec.requirements))
 
     def _accepted(self) -> Program | None:
-        if self.context.archive is None:
-            raise UserError(f'"{ACCEPTED}" is a baseline only in a suite. For a file of that name, write ./{ACCEPTED}.')
-        files = self.context.archive.last_accepted(self._job, self._job.cells[0])
+        files = self._series.last_accepted(f"For a file of that name, write ./{ACCEPTED}.")
         if files is None:
             return None
         folder = self.context.scratch / ACCEPTED

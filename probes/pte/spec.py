@@ -1,6 +1,5 @@
 """The keys of a `pte` probe."""
 
-import re
 import typing
 from collections.abc import Sequence
 from typing import Annotated, Self
@@ -14,12 +13,10 @@ from bitwatch.probes.keys import NonEmpty, Texts, as_list, readable_by
 from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.pte.diff.changes import Kind
 from bitwatch.probes.runtimes.environments import Environment
-from bitwatch.probes.runtimes.sides import Package, Side
+from bitwatch.probes.runtimes.sides import ACCEPTED, FUNCTION, Package, Side
 from bitwatch.probes.runtimes.timing import TimingKeys
 from bitwatch.probes.runtimes.user_code import CodeSpec
 
-ACCEPTED = "accepted"
-_FUNCTION = re.compile(r"(?P<file>.+\.py):(?P<function>[\w.]+)", re.IGNORECASE)
 # Each of these would be a check that never runs, were nothing executed.
 _NEED_A_RUN = """inputs seed methods channels_last tolerance output_tolerance etrecord runtime baseline_runtime
 candidate_runtime timing_pairs max_slowdown"""
@@ -79,7 +76,7 @@ class PteSpec(ToleranceKeys, TimingKeys, CodeSpec):
         given = {key for key, field in type(self).model_fields.items() if getattr(self, key) != field.default}
         if self.baseline.lower().endswith(".py"):
             raise ValueError("baseline: name the function too, as in model.py:build.")
-        if self.candidate == ACCEPTED or _FUNCTION.fullmatch(self.candidate):
+        if self.candidate == ACCEPTED or FUNCTION.fullmatch(self.candidate):
             raise ValueError("candidate: name a .pte file. Only the baseline can be eager PyTorch, or accepted.")
         if not self.runs and (idle := sorted(given & set(_NEED_A_RUN.split()))):
             raise ValueError(f"{idle[0]} has no effect unless both sides are run. Add run = true, or --run.")
@@ -94,7 +91,7 @@ class PteSpec(ToleranceKeys, TimingKeys, CodeSpec):
     @property
     def eager_function(self) -> tuple[str, str] | None:
         """The file as it is written, and the function."""
-        return (found["file"], found["function"]) if (found := _FUNCTION.fullmatch(self.baseline)) else None
+        return (found["file"], found["function"]) if (found := FUNCTION.fullmatch(self.baseline)) else None
 
     @property
     def is_eager(self) -> bool:

@@ -14,6 +14,8 @@ from bitwatch.probes.runtimes.environments import Environment, Runtime, named_in
 from bitwatch.probes.runtimes.packages import latest_release
 
 LATEST, INSTALLED, ACCEPTED = "latest", "installed", "accepted"
+FUNCTION = re.compile(r"(?P<file>.+\.py):(?P<function>[\w.]+)", re.IGNORECASE)
+"""A side that is the user's own code."""
 
 
 def split_side(written: str, keys: Collection[str], first: str = "version", has_paths: bool = False) -> dict[str, str]:

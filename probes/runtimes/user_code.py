@@ -2,7 +2,9 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from importlib.metadata import packages_distributions
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -14,9 +16,13 @@ from bitwatch.probes.family import Job, ProbeSpec
 from bitwatch.probes.files.local import locate
 from bitwatch.probes.files.location import local_path
 from bitwatch.probes.keys import NonEmpty
-from bitwatch.probes.runtimes.environments import CachedEnvironment, named_interpreter
+from bitwatch.probes.runtimes.environments import CachedEnvironment, Runtime, named_interpreter
 
 MOST_FILES = 2000
+TORCH = "torch==2.13.0"
+ON_TORCH = ("torch", "torchvision", "timm", "transformers")
+# Small and usual, so that most sides share one environment.
+_BESIDE_TORCH = ("huggingface-hub", "ml-dtypes", "safetensors")
 
 
 class CodeSpec(ProbeSpec):
@@ -72,6 +78,35 @@ def interpreter_of(job: Job[Code]) -> str:
     environment = _Required(tuple(job.spec.requirements))
     environment.ensure()
     return str(environment.python)
+
+
+class Libraries:
+    """What a side's code has turned out to import. Only PyTorch's family, or what is beside bitwatch, is installed."""
+
+    def __init__(self) -> None:
+        self._added: set[str] = set()
+
+    def add(self, module: str) -> bool:
+        """Whether that adds a requirement."""
+        if module in ON_TORCH:
+            wanted = {TORCH, *_BESIDE_TORCH, module} - {"torch"}
+        else:
+            installed = packages_distributions().get(module, [])[:1]
+            wanted = {name.lower().replace("_", "-") for name in installed} - {"bitwatch", "numpy"}
+        is_new = not wanted <= self._added
+        self._added |= wanted
+        return is_new
+
+    def beside(self, requirements: Sequence[str]) -> list[str]:
+        """The probe's own requirements win."""
+        own = {Requirement(each).name.lower() for each in requirements}
+        return [*requirements, *sorted(each for each in self._added if Requirement(each).name not in own)]
+
+    def runtime(self, job: Job[Code]) -> Runtime:
+        """bitwatch's own interpreter, for as long as nothing is required."""
+        requirements = self.beside(job.spec.requirements)
+        listed = job.spec.model_copy(update={"python": None, "requirements": requirements and [*requirements, "numpy"]})
+        return Runtime((interpreter_of(replace(job, spec=listed)),), None, "Check the probe's requirements.")
 
 
 def code_folder(job: Job[Code]) -> Path:

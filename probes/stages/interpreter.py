@@ -1,25 +1,16 @@
 """Which Python runs a side.
 
 Unless the probe names one, a side starts in bitwatch's own, and moves to a cached environment when it turns out to
-import something that is not there. Only what is listed here, or installed beside bitwatch, is ever installed so.
+import something that is not there.
 """
 
 from collections.abc import Iterable
-from dataclasses import replace
-from importlib.metadata import packages_distributions
-
-from packaging.requirements import Requirement
 
 from bitwatch.probes.family import Job
 from bitwatch.probes.runtimes.environments import Runtime, named_interpreter
 from bitwatch.probes.runtimes.tenstorrent.target import TTNN, ttnn_side
-from bitwatch.probes.runtimes.user_code import interpreter_of
+from bitwatch.probes.runtimes.user_code import Libraries
 from bitwatch.probes.stages.spec import Side, StagesSpec
-
-TORCH = "torch==2.13.0"
-_ON_TORCH = ("torch", "torchvision", "timm", "transformers")
-# Small and usual, so that most sides share one environment.
-_BESIDE_TORCH = ("huggingface-hub", "ml-dtypes", "safetensors")
 
 
 class Interpreter:
@@ -28,7 +19,7 @@ class Interpreter:
         self._python = side.python or (None if side.runtime else spec.python)
         written = None if side.python else side.runtime or spec.runtime
         self._ttnn = ttnn_side(written) if written else None
-        self._added: set[str] = set()
+        self._libraries = Libraries()
 
     @property
     def is_named(self) -> bool:
@@ -50,22 +41,12 @@ class Interpreter:
         if module == "ttnn":
             had, self._ttnn = self._ttnn, self._ttnn or ttnn_side(TTNN.usual)
             return had is None
-        if module in _ON_TORCH:
-            wanted = {TORCH, *_BESIDE_TORCH, module} - {"torch"}
-        else:
-            installed = packages_distributions().get(module, [])[:1]
-            wanted = {name.lower().replace("_", "-") for name in installed} - {"bitwatch", "numpy"}
-        is_new = not wanted <= self._added
-        self._added |= wanted
-        return is_new
+        return self._libraries.add(module)
 
     def resolve(self) -> Runtime:
         spec, folder = self._job.spec, self._job.folder
         if self._python:
             return Runtime((named_interpreter(self._python, folder),), None, "A side's Python needs numpy.")
-        own = {Requirement(each).name.lower() for each in spec.requirements}
-        requirements = [*spec.requirements, *sorted(each for each in self._added if Requirement(each).name not in own)]
         if self._ttnn:
-            return TTNN.runtime(self._ttnn, folder, requirements)
-        listed = spec.model_copy(update={"python": None, "requirements": requirements and [*requirements, "numpy"]})
-        return Runtime((interpreter_of(replace(self._job, spec=listed)),), None, "Check the probe's requirements.")
+            return TTNN.runtime(self._ttnn, folder, self._libraries.beside(spec.requirements))
+        return self._libraries.runtime(self._job)

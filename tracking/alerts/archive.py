@@ -8,7 +8,7 @@ from typing import Any
 from bitwatch.probes.family import Job
 from bitwatch.tracking.alerts.events import Standing
 from bitwatch.tracking.alerts.log import AlertLog
-from bitwatch.tracking.alerts.rules import FAILURE
+from bitwatch.tracking.alerts.rules import FAILURE, UNVERIFIED
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.files import get_file, put_file
 from bitwatch.tracking.store.records import Night, digest
@@ -32,8 +32,9 @@ class StoredArchive:
         standing, run_ids = Standing(), []
         for event in (logged.event for logged in AlertLog(self._store).read(self._night.suite)):
             standing.apply(event)
-            is_acceptance = (event.event, event.series, event.topic) == ("accepted", series, FAILURE)
-            if is_acceptance and event.id in standing.alerts:
+            is_acceptance = (event.event, event.series) == ("accepted", series)
+            # A result is unverified, and has files, when it has new inputs for which nothing is accepted.
+            if is_acceptance and event.topic in (FAILURE, UNVERIFIED) and event.id in standing.alerts:
                 run_ids.append(standing.alerts[event.id].news.run_id)
         for run_id in filter(None, [*reversed(run_ids), first_kept(self._store, self._night.suite, series)]):
             if kept := read_result(self._store, run_id).kept_files:

@@ -76,7 +76,9 @@ def _sizes(comparison: Comparison) -> dict[str, float]:
 def not_verified(result: Result) -> Problem | None:
     """Its mark is the gist of its reason, so that accepting one obstacle does not excuse another."""
     if result.status is Status.UNVERIFIED:
-        return Problem(kind=UNVERIFIED, reason=result.reason, marks={_gist(result.reason)})
+        # An acceptance takes the files that were last told of, so other files are news.
+        marks = {_gist(result.reason), *(result.marks if result.kept_files else ())}
+        return Problem(kind=UNVERIFIED, reason=result.reason, marks=marks)
     if result.speed_unverified:
         why = finding_text(result, ["timing"])
         # The words for a timing that could not tell change with its figures.

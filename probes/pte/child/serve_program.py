@@ -1,23 +1,19 @@
 """Holds one method of an ExecuTorch program or of an eager model, for `runtimes/child_loop.py`.
 
-An input's entry also has the order in which its dimensions are to lie in memory. An environment with torch may lack
-numpy, so tensors are read and written without it.
+An input's entry also has the order in which its dimensions are to lie in memory.
 """
 
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import gc
 import importlib
 import importlib.util
-import inspect
-import sys
 import time
 from pathlib import Path
 from typing import Any, Sequence
 
-from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, write_bytes
+from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, load_script
 
 # The public module imports the whole exporter, which takes seconds, only to pass on one of the first two.
 BINDINGS = ("_C", "_portable_lib", "portable_lib")
@@ -37,7 +33,7 @@ class Server(BaseServer):
     def hello(self, executorch: bool) -> dict[str, Any]:
         import torch
 
-        self.torch = torch
+        self.torch, self.eager = torch, load_script(Path(__file__).parents[2] / "runtimes" / "child_torch.py")
         torch.set_grad_enabled(False)
         reply = {"torch": torch.__version__, "version": torch.__version__, "location": str(Path(torch.__file__).parent)}
         if executorch:
@@ -86,7 +82,7 @@ class Server(BaseServer):
         if function is None:
             exported = torch.export.load(path)
             model, nesting = exported.module(), exported.call_spec.in_spec
-        elif _needs_no_arguments(model := _imported(path, function, folders)):
+        elif self.eager.needs_no_arguments(model := self.eager.imported(path, function, folders)):
             model = model()
             if isinstance(model, (tuple, list)) and len(model) == 2:
                 model, given = model
@@ -95,8 +91,7 @@ class Server(BaseServer):
         if not callable(model):
             raise Unsupported(f"{function} gave a {type(model).__name__}. Return a module, or (module, inputs)")
         own = model if method == "forward" else getattr(model, method, None)
-        types = {each.dtype for each in getattr(model, "parameters", list)() if each.is_floating_point()}
-        self.float_type = types.pop() if len(types) == 1 and not given else None
+        self.float_type = None if given else self.eager.float_type_of(model)
 
         def call(inputs: list[Any]) -> Any:
             fits = nesting is not None and nesting.num_leaves == len(inputs)
@@ -108,7 +103,7 @@ class Server(BaseServer):
             "load_ms": 1000 * (time.perf_counter() - start),
             "has_method": own is not None,
             "training": bool(function) and any(each.training for each in getattr(model, "modules", list)()),
-            "examples": given and [self._write(f"example {n}", each, examples) for n, each in enumerate(given)],
+            "examples": given and [self.eager.write(f"example {n}", each, examples) for n, each in enumerate(given)],
         }
 
     def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
@@ -123,7 +118,9 @@ class Server(BaseServer):
         """A program returns the inputs that it changes before its outputs, so an eager model is made to as well."""
         outputs = self.torch.utils._pytree.tree_leaves(self.call())
         outputs[:0] = [self.inputs[number] for number in changed_inputs]
-        return {"outputs": [self._write(str(at), each, folder) for at, each in enumerate(outputs) if each is not None]}
+        return {
+            "outputs": [self.eager.write(str(at), each, folder) for at, each in enumerate(outputs) if each is not None]
+        }
 
     def profile(self, path: str, most_calls: int = MOST_PROFILED_CALLS, debug_bytes: int = 0) -> dict[str, Any]:
         """On a second copy of the program, so that the first is never slowed by the profiler."""
@@ -149,7 +146,7 @@ class Server(BaseServer):
         for number, row in enumerate(table.to_dict("records")):
             sides = [row[f"{side}_intermediate_output"] for side in ("aot", "runtime")]
             lasts = [self.torch.utils._pytree.tree_leaves(side)[-1] for side in sides]
-            tensors = [self._write(f"{number} {side}", last, folder) for side, last in enumerate(lasts)]
+            tensors = [self.eager.write(f"{number} {side}", last, folder) for side, last in enumerate(lasts)]
             steps.append({"nodes": list(row["aot_ops"]), "calls": list(row["runtime_ops"]), "tensors": tensors})
         return {"steps": steps}
 
@@ -163,48 +160,6 @@ class Server(BaseServer):
         return [entry["literal"] if "literal" in entry else self._read(entry) for entry in self.entries]
 
     def _read(self, entry: dict[str, Any]) -> Any:
-        torch, data, order = self.torch, bytearray(Path(entry["file"]).read_bytes()), entry["order"]
-        dtype = getattr(torch, entry["dtype"])
-        tensor = (torch.frombuffer(data, dtype=dtype) if data else torch.empty(0, dtype=dtype)).reshape(entry["shape"])
-        tensor = tensor.to(self.float_type) if self.float_type and tensor.is_floating_point() else tensor
+        tensor, order = self.eager.read(entry, self.float_type), entry["order"]
         back = [order.index(axis) for axis in range(len(order))]
-        return tensor.permute(order).clone(memory_format=torch.contiguous_format).permute(back)
-
-    def _write(self, name: str, value: Any, folder: str) -> dict[str, Any]:
-        torch = self.torch
-        if isinstance(value, (bool, int, float)):
-            value = torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None)
-        if not isinstance(value, torch.Tensor):
-            raise Unsupported(f"a {type(value).__name__} cannot be compared. Return tensors and numbers")
-        dense = value.detach().cpu().contiguous()
-        size = dense.numel() * dense.element_size()
-        data = (ctypes.c_char * size).from_address(dense.data_ptr()) if size else b""
-        last = value.dim() == 4 and not value.is_contiguous() and value.is_contiguous(memory_format=torch.channels_last)
-        entry = write_bytes(name, str(value.dtype).rpartition(".")[2], value.shape, data, folder)
-        return {**entry, "channels_last": last}
-
-
-def _imported(path: str, function: str, folders: list[str]) -> Any:
-    sys.path[:0] = folders
-    sys.dont_write_bytecode = True
-    sys.argv = [path]
-    # Under its own name, so that the file's classes can be found again and its __main__ block does not run.
-    specification = importlib.util.spec_from_file_location(Path(path).stem, path)
-    assert specification and specification.loader
-    found = importlib.util.module_from_spec(specification)
-    sys.modules.setdefault(specification.name, found)
-    specification.loader.exec_module(found)
-    for name in function.split("."):
-        if not hasattr(found, name):
-            raise Unsupported(f'{path} has no "{function}"')
-        found = getattr(found, name)
-    return found
-
-
-def _needs_no_arguments(model: Any) -> bool:
-    if not (inspect.isfunction(model) or inspect.isclass(model)):
-        return False
-    parameters = inspect.signature(model).parameters.values()
-    # A function of *inputs computes, but a module's class inherits such a constructor.
-    optional = {inspect.Parameter.VAR_KEYWORD, inspect.Parameter.VAR_POSITIONAL if inspect.isclass(model) else None}
-    return all(each.default is not each.empty or each.kind in optional for each in parameters)
+        return tensor.permute(order).clone(memory_format=self.torch.contiguous_format).permute(back)

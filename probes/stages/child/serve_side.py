@@ -24,12 +24,13 @@ import numpy as np
 from bitwatch.probes.runtimes.child_loop import BaseServer, load_script, location_of
 
 HERE = Path(__file__).parent
+RUNTIMES = HERE.parent.parent / "runtimes"
 
 
 class Server(BaseServer):
     def hello(self) -> dict[str, Any]:
         self.tensors, self.modules = load_script(HERE / "tensors.py"), load_script(HERE / "torch_modules.py")
-        self._importing, self._turn = load_script(HERE / "importing.py"), threading.RLock()
+        self._importing, self._turn = load_script(RUNTIMES / "child_imports.py"), threading.RLock()
         return {"python": platform.python_version()}
 
     def tell(self, event: str, **fields: Any) -> dict[str, Any]:
@@ -85,7 +86,7 @@ class Server(BaseServer):
         random.seed(seed)
         np.random.seed(seed)
         self.tell("version", library="numpy", version=np.__version__, location=location_of(np))
-        helpers = functools.partial(load_script, HERE.parent.parent / "runtimes/tenstorrent/child/device.py")
+        helpers = functools.partial(load_script, RUNTIMES / "tenstorrent/child/device.py")
         self.devices = load_script(HERE / "devices.py").Devices(self.tell, helpers, device)
         self.files = self.tensors.Files(scratch, self.devices.helpers)
 
@@ -120,7 +121,8 @@ class Server(BaseServer):
 
     def _describe(self, error: BaseException) -> dict[str, Any]:
         frames = traceback.extract_tb(error.__traceback__)
-        frames[:] = [each for each in frames if not each.filename.startswith((str(HERE), "<", importlib.__file__))]
+        ours = (str(HERE), str(RUNTIMES), "<", importlib.__file__)
+        frames[:] = [each for each in frames if not each.filename.startswith(ours)]
         print("".join(frames.format()[-6:]), end="", file=sys.stderr, flush=True)
         own = [each for each in frames if "-packages" not in each.filename] or frames
         said = self.devices.helpers().reason_of(error) if "ttnn" in sys.modules else str(error)

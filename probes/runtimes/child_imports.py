@@ -1,4 +1,4 @@
-"""Loading a side's code, and acting at the moment when it imports torch or ttnn."""
+"""For child scripts: loading the user's code, and acting at the moment when it imports torch or ttnn."""
 
 from __future__ import annotations
 
