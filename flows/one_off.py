@@ -2,12 +2,15 @@
 
 import contextlib
 import math
+import tempfile
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
+from bitwatch.probes.cases.arrays import save_arrays
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Inquiry, explain_result, family_named, run_job
 from bitwatch.probes.files.tensors import TensorFile
@@ -93,10 +96,12 @@ def _run_probe(
 ) -> Outcome:
     family = family_named(family_name)
     table = {"name": one_line(Path(subject).name, MAX_NAME_LENGTH) or "model", "family": family_name, **keys}
-    spec = parse(family.spec, {key: _as_written(value) for key, value in table.items()})
     outcome = Outcome(results=[])
-    with _tracking(outcome, track) as keep:
-        for job in family.jobs(spec, Path.cwd()):
+    with contextlib.ExitStack() as stack:
+        sent = stack.enter_context(_arrays_as_files(table))
+        spec = parse(family.spec, {key: _as_written(value) for key, value in table.items()})
+        keep = stack.enter_context(_tracking(outcome, track))
+        for job in (replace(each, sent=sent) for each in family.jobs(spec, Path.cwd())):
             with job_context(strict=True) as context:
                 done = run_job(job, context, keep)
                 for result in done.results:
@@ -106,6 +111,24 @@ def _run_probe(
             outcome.results += done.results
             outcome.summaries += done.summaries
     return outcome
+
+
+@contextlib.contextmanager
+def _arrays_as_files(table: dict[str, Any]) -> Iterator[dict[str, Path]]:
+    """Puts a name in place of each dict of arrays in the table's `inputs`, and yields the file that has that name."""
+    given = table.get("inputs")
+    cases = list(given) if isinstance(given, list | tuple | Iterator) else [given]
+    if not any(isinstance(case, Mapping) for case in cases):
+        yield {}
+        return
+    with tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+        files = {}
+        for number, case in enumerate(cases):
+            if isinstance(case, Mapping):
+                cases[number] = name = f"inputs[{number}]"
+                files[name] = save_arrays(case, Path(folder, f"{name}.npz"))
+        table["inputs"] = cases[0] if isinstance(given, Mapping) else cases
+        yield files
 
 
 def _joined(arguments: Mapping[str, Any], settings: Mapping[str, Any]) -> dict[str, Any]:

@@ -31,6 +31,8 @@ class Failure(Exception):
     stderr_tail: str = ""
     reply: dict[str, Any] = field(default_factory=dict, kw_only=True)
     """What the side's process said of an error that it raised."""
+    case: int | None = field(default=None, kw_only=True)
+    """The number of the case on which a process died, if that left it without outputs for the others too."""
 
     @property
     def how(self) -> str:

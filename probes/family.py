@@ -80,8 +80,11 @@ class Job(Generic[Spec]):
 
     def judged(self, cell: str, verdict: Verdict, **fields: Any) -> Result:
         """The result that a verdict comes to. `fields` are its others."""
-        found = {"comparisons": verdict.comparisons, "findings": verdict.findings}
+        found = {"comparisons": verdict.comparisons, "findings": verdict.findings + verdict.worst_cases}
         result = self.result(cell, verdict.status, verdict.reason, **found | fields)
+        result.measures = verdict.measures | result.measures
+        if verdict.cases:
+            result.details["cases"] = [as_json(row) for row in verdict.cases]
         if verdict.failure:
             result.details["failure"] = verdict.failure.details
         return result

@@ -1,5 +1,6 @@
 """What a check gives back. These records are the JSON that commands print and that MLflow stores."""
 
+import math
 import time
 import uuid
 from collections.abc import Iterable, Mapping
@@ -98,6 +99,16 @@ class Comparison(Differences):
     @property
     def label(self) -> str:
         return f"{self.name} ({self.feed})" if self.feed else self.name
+
+    @property
+    def error_size(self) -> float:
+        """The largest difference over the tensor's mean magnitude, by which tensors of any scale can be ranked."""
+        if self.status is Status.IDENTICAL:
+            return 0.0
+        if self.nonfinite_mismatches or self.max_abs_error is None:
+            return math.inf
+        scale = max(self.baseline_mean_abs or 0, self.candidate_mean_abs or 0)
+        return self.max_abs_error / scale if scale else 0.0
 
 
 class Waiver(BaseModel):

@@ -14,10 +14,28 @@ def ort(
     baseline: Annotated[str, typer.Option(metavar="SIDE", help="Such as 1.20.1, latest or installed.")],
     candidate: Annotated[list[str], typer.Option(metavar="SIDE", help="Such as latest,provider=cuda. Repeatable.")],
     inputs: Annotated[
-        str | None, typer.Option(metavar="FILE", help="Tensors by input name. Default: generated.")
+        Many,
+        typer.Option(
+            metavar="PATH", help="A tensor file, a folder of them, .txt or .jsonl. Repeatable. Default: generated."
+        ),
+    ] = None,
+    tokenizer: Annotated[
+        str | None, typer.Option(metavar="PATH", help="For text. Default: the tokenizer.json beside the model.")
+    ] = None,
+    generate: Annotated[int | None, typer.Option(metavar="N", help="Generate N greedy tokens for each prompt.")] = None,
+    chat_template: Annotated[
+        bool | None, typer.Option("--chat-template", help="Put each prompt in the model's chat template.")
+    ] = None,
+    max_kl: Annotated[
+        float | None, typer.Option(help="With --generate: the largest mean KL divergence that passes.")
+    ] = None,
+    min_top1: Annotated[
+        float | None, typer.Option(help="With --generate: the least top-1 agreement, from 0 to 1.")
     ] = None,
     seed: Annotated[int | None, typer.Option(help="For generated inputs. Default: 0.")] = None,
-    dim: Annotated[Many, typer.Option(metavar="NAME=N", help="Size a symbolic dimension. Repeatable.")] = None,
+    dim: Annotated[
+        Many, typer.Option(metavar="NAME=N[,N...]", help="Size a symbolic dimension, or sweep it. Repeatable.")
+    ] = None,
     shape: Annotated[Many, typer.Option(metavar="INPUT=N,N", help="Set an input's shape. Repeatable.")] = None,
     ranges: Annotated[Many, typer.Option("--range", metavar="INPUT=LOW,HIGH", help="Both ends included.")] = None,
     kv_cache: Annotated[str | None, typer.Option(metavar="both|empty|filled", help="Default: both.")] = None,
@@ -51,7 +69,7 @@ def ort(
     settings = options.keys_given(
         context,
         [*OrtSpec.model_fields, "explain", "bisect", "explain_seconds"],
-        dims={name: sizes[0] if len(sizes) == 1 else sizes for name, sizes in _numbers("--dim", dim).items()},
+        dims=_numbers("--dim", dim),
         shapes=_numbers("--shape", shape),
         ranges=_numbers("--range", ranges),
         require_on_provider=[op.strip() for ops in require_on_provider or [] for op in ops.split(",")],

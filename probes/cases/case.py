@@ -30,6 +30,11 @@ class Case:
     """In words: a file's name, or `generated`."""
     name: str | None = None
     """What tells it from a probe's other cases. It becomes the `feed` of its comparisons."""
+    text: str | None = None
+    """A case that has text has no tensors until its family has tokenized it."""
+    text_pair: str | None = None
+    is_unnamed: bool = False
+    """Its tensors are in order, and their names may be no more than their files'."""
 
     @property
     def shapes(self) -> dict[str, list[int]]:
@@ -47,7 +52,7 @@ def read_case(path: Path, origin: str | None = None, lone_name: str | None = Non
     names = {lone_name: next(iter(file))} if file.single and lone_name else {name: name for name in file}
     arrays = {name: file[saved_as] for name, saved_as in names.items()}
     native = {name: array.astype(array.dtype.newbyteorder("="), copy=False) for name, array in arrays.items()}
-    return Case(native, origin or path.name)
+    return Case(native, origin or path.name, is_unnamed=file.single)
 
 
 @dataclass(frozen=True)

@@ -2,14 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar, cast, overload
 
 import numpy as np
 
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,42 @@ class StoredTensors(Mapping[str, Array]):
         return len(self.files)
 
 
+class Spool(Sequence[Item]):
+    """A list that keeps its StoredTensors on disk, so that memory does not grow with the number of cases."""
+
+    def __init__(self, folder: Path, items: Iterable[Item] = ()) -> None:
+        with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            self._file = Path(file.name)
+        self._items: list[Item | int] = []  # a number is the offset of a line in the file
+        for item in items:
+            self.append(item)
+
+    def append(self, item: Item) -> None:
+        if not isinstance(item, StoredTensors):
+            self._items.append(item)
+            return
+        with self._file.open("ab") as file:
+            self._items.append(file.tell())
+            file.write(json.dumps(item.entries()).encode() + b"\n")
+
+    @overload
+    def __getitem__(self, index: int) -> Item: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Item]: ...
+    def __getitem__(self, index: int | slice) -> Item | list[Item]:
+        if isinstance(index, slice):
+            return [self[each] for each in range(len(self))[index]]
+        item = self._items[index]
+        if not isinstance(item, int):
+            return item
+        with self._file.open("rb") as file:
+            file.seek(item)
+            return cast(Item, StoredTensors.listed(json.loads(file.readline()), Path()))
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+
 def store(array: Array, folder: Path) -> Stored:
     """Files are named by their content, so sides and cells with equal inputs share them."""
     dtype = type_name(array)
@@ -76,7 +115,17 @@ def store(array: Array, folder: Path) -> Stored:
         data = json.dumps(items).encode()
     else:
         data = array.astype(array.dtype.newbyteorder("="), copy=False).tobytes()
+    return Stored(dtype, array.shape, _saved(data, folder))
+
+
+def store_container(kind: str, items: Sequence[Stored], folder: Path) -> Stored:
+    """A `sequence` of tensors, or a `map` as its keys and its values. Only a side's process reads it."""
+    index = json.dumps([each.entry("", folder) for each in items]).encode()
+    return Stored(kind, (len(items),), _saved(index, folder))
+
+
+def _saved(data: bytes, folder: Path) -> Path:
     file = folder / hashlib.sha256(data).hexdigest()
     if not file.exists():
         file.write_bytes(data)
-    return Stored(dtype, array.shape, file)
+    return file

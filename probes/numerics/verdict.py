@@ -1,19 +1,26 @@
 """The one judge: comparisons and failures in, a verdict out."""
 
 import fnmatch
+import heapq
+import math
+from collections import Counter
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from bitwatch.probes.errors import Failure, listing
+from bitwatch.probes.errors import Failure, listing, one_line
 from bitwatch.probes.keys import Strict
 from bitwatch.probes.numerics.compare import compare_named, overall, tensor_findings
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import Tolerance
-from bitwatch.probes.result import Comparison, Finding, Status
+from bitwatch.probes.result import CaseRow, Comparison, Finding, Status
 
 Outcome = Mapping[str, Array] | Failure
 """What one side made of one case."""
 _BOOKKEEPING = ("[length]", ".keys")  # what a sequence or a map sends beside its values
+MOST_COMPARISONS = 2000
+MOST_ROWS = 1000
+MOST_OBSTACLES = 5
+MOST_NAMED = 3
 
 
 def matches(name: str, pattern: str) -> bool:
@@ -45,6 +52,25 @@ class Verdict:
     findings: list[Finding] = field(default_factory=list)
     is_vacuous: bool = False
     """The sides agree, and it is unverified only because that proves nothing."""
+    cases: list[CaseRow] = field(default_factory=list)
+    """The worst first."""
+    case_counts: Counter[Status] = field(default_factory=Counter)
+
+    @property
+    def measures(self) -> dict[str, float]:
+        if not self.case_counts:
+            return {}
+        failed = sum(count for status, count in self.case_counts.items() if status.fails)
+        return {"cases": self.case_counts.total(), "cases_failed": failed}
+
+    @property
+    def worst_cases(self) -> list[Finding]:
+        failed = [row for row in self.cases if row.status.fails]
+        if not failed or self.case_counts.total() < 3:  # of two, the reason has named the worse
+            return []
+        names = [f'{row.name} ("{one_line(row.text, 60)}")' if row.text else row.name for row in failed[:MOST_NAMED]]
+        count = f"{self.measures['cases_failed']:,} of {self.measures['cases']:,} cases"
+        return [Finding(kind="cases", message=f"{count} failed. The worst: {listing(names)}.")]
 
     def overrule(self, status: Status, reason: str, failure: Failure | None = None) -> None:
         """Replace the status. The earlier one stays as a finding unless it was a pass."""
@@ -133,21 +159,109 @@ def judge_cases(
 
     `look_again` gets the number and the comparisons of each case that mismatches, and returns those that stand.
     """
-    comparisons, main, obstacles = list[Comparison](), list[Comparison](), list[Verdict]()
+    tally = Tally()
     # Naming a case says something only if the cases fared differently.
     varies = any(len({getattr(each, "message", None) for each in side}) > 1 for side in (baseline, candidate))
     for number, (name, left, right) in enumerate(zip(names, baseline, candidate, strict=True)):
-        if isinstance(left, Failure) or isinstance(right, Failure):
-            obstacles.append(verdict := judge_failure(left, right, remedy))
-            if name and varies:
-                verdict.reason = f"With the {name}: {verdict.reason}"
-            continue
-        found = [each.model_copy(update={"feed": name}) for each in compare_named(left, right, tolerance_for, tf32)]
-        if look_again and any(each.status is Status.MISMATCH for each in found):
-            found = look_again(number, found)
-        comparisons += found
-        main += [each for each in found if "float" in str(each.dtype) and each.elements][:1]
-    return judge(comparisons, "output", main, obstacles)
+        failures = [each for each in (left, right) if isinstance(each, Failure)]
+        if failures and all(each.case not in (None, number) for each in failures):
+            tally.add_unchecked(name, f"The {failures[0].role} died on another case.")
+        elif isinstance(left, Failure) or isinstance(right, Failure):
+            verdict = judge_failure(_own(left, number), _own(right, number), remedy)
+            if name and (varies or any(each.case == number for each in failures)):
+                verdict.reason = f"With {'the ' if name.endswith(' cache') else ''}{name}: {verdict.reason}"
+            tally.add_obstacle(name, verdict)
+        else:
+            found = [each.model_copy(update={"feed": name}) for each in compare_named(left, right, tolerance_for, tf32)]
+            if look_again and any(each.status is Status.MISMATCH for each in found):
+                found = look_again(number, found)
+            tally.add(name, found, [each for each in found if "float" in str(each.dtype) and each.elements][:1])
+    return tally.verdict()
+
+
+def _own(outcome: Outcome, number: int) -> Outcome | None:
+    return None if isinstance(outcome, Failure) and outcome.case not in (None, number) else outcome
+
+
+@dataclass(order=True)
+class _JudgedCase:
+    rank: tuple[int, float, bool, int]
+    """Higher is worse. Of cases that agree, one that holds a number is the better one to keep."""
+    row: CaseRow = field(compare=False)
+    comparisons: list[Comparison] = field(compare=False)
+    main: Sequence[Comparison] = field(compare=False)
+    obstacle: Verdict | None = field(compare=False)
+
+
+class Tally:
+    """Cases, each judged alone. All are counted, and only the worst are kept, so that memory stays flat."""
+
+    def __init__(self) -> None:
+        self._counts = Counter[Status]()
+        self._rows: list[tuple[tuple[int, float, bool, int], CaseRow]] = []
+        self._kept: list[_JudgedCase] = []
+        self._comparisons = 0
+        self._is_named = False
+
+    def add(self, name: str | None, comparisons: list[Comparison], main: Sequence[Comparison] = ()) -> None:
+        status, reason = overall(comparisons, "output")
+        # Empty outputs are a fair answer to one case, such as a picture with nothing in it to detect.
+        if status.agrees and any(map(_holds_no_number, main)):
+            status, reason = Status.UNVERIFIED, proves_nothing(comparisons, "output", main) or reason
+        row = CaseRow(name=name or "inputs", status=status, reason=reason)
+        top = max(comparisons, key=lambda each: (each.status.severity, each.error_size), default=None)
+        if top:
+            row.output, row.max_abs_error, row.cosine = top.name, top.max_abs_error, top.cosine
+            row.outputs_failed = sum(each.status.fails for each in comparisons)
+        self._keep(name, row, top.error_size if top else 0, comparisons, main)
+
+    def add_obstacle(self, name: str | None, verdict: Verdict) -> None:
+        row = CaseRow(name=name or "inputs", status=verdict.status, reason=verdict.reason)
+        self._keep(name, row, math.inf, [], obstacle=verdict)
+
+    def add_unchecked(self, name: str | None, reason: str) -> None:
+        """For a case that another's obstacle kept from being checked."""
+        self._keep(name, CaseRow(name=name or "inputs", status=Status.UNVERIFIED, reason=reason), 0, [])
+
+    def _keep(
+        self,
+        name: str | None,
+        row: CaseRow,
+        size: float,
+        comparisons: list[Comparison],
+        main: Sequence[Comparison] = (),
+        obstacle: Verdict | None = None,
+    ) -> None:
+        holds_a_number = not all(_holds_no_number(each) or _is_bookkeeping(each) for each in comparisons)
+        rank = row.status.severity, size, holds_a_number, -self._counts.total()
+        self._counts[row.status] += 1
+        self._is_named |= name is not None
+        heapq.heappush(self._rows, (rank, row))
+        if len(self._rows) > MOST_ROWS:
+            heapq.heappop(self._rows)
+        if comparisons or obstacle:
+            heapq.heappush(self._kept, _JudgedCase(rank, row, comparisons, main, obstacle))
+            self._comparisons += len(comparisons) or 1
+        while self._comparisons > MOST_COMPARISONS and len(self._kept) > 2:
+            self._comparisons -= len(heapq.heappop(self._kept).comparisons) or 1
+
+    def verdict(self) -> Verdict:
+        in_order = sorted(self._kept, key=lambda case: -case.rank[-1])
+        verdict = judge(
+            [each for case in in_order for each in case.comparisons],
+            "output",
+            [each for case in in_order for each in case.main],
+            [case.obstacle for case in sorted(self._kept, reverse=True) if case.obstacle][:MOST_OBSTACLES],
+        )
+        rows = [row for _, row in sorted(self._rows, reverse=True)]
+        verdict.cases, verdict.case_counts = rows if self._is_named else [], self._counts
+        total, alike = self._counts.total(), self._counts[verdict.status]
+        if total > 1 and verdict.status is rows[0].status:
+            if verdict.status is Status.IDENTICAL:
+                verdict.reason = f"All {total:,} cases give the same bits on both sides."
+            else:
+                verdict.reason = f"{rows[0].reason} {alike:,} of {total:,} cases: {verdict.status}."
+        return verdict
 
 
 def judge_failure(baseline: object, candidate: object, remedy: str) -> Verdict:

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from bitwatch.probes.cases.sets import sources_in_words
 from bitwatch.probes.errors import Failure, Unavailable, listing
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.verdict import Verdict
@@ -15,10 +16,12 @@ from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
 from bitwatch.probes.ort.records import FeedShapes, OrtDetails, SlowerOp
 from bitwatch.probes.ort.session import OrtSession, SideRun, run_side, timed_session
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.sweep import add_sweep
 from bitwatch.probes.ort.verdict import advice, interface_changes, judge_cell
 from bitwatch.probes.result import Finding, Result, Status, as_json
 from bitwatch.probes.runtimes.host_lock import host_lock
 from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.speed import Pair
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 from bitwatch.probes.runtimes.timing import add_timings, time_sides
 
@@ -50,20 +53,29 @@ class CellRunner:
         fingerprints: dict[str, str] = {run.setup.role: run.fingerprint for run in runs if run.fingerprint}
         runs[1].discard_outputs()
 
-        pairs = []
-        if spec.timing and verdict.status not in (Status.CRASH, Status.UNVERIFIED) and not verdict.failure:
-            progress(f"{spec.name} / {cell.name}: timing")
-            baseline, candidate = (
-                functools.partial(timed_session, each, scratch) for each in (plan.baseline, plan.candidate)
-            )
-            pairs = time_sides(baseline, candidate, spec, verdict)
+        for row in verdict.cases:
+            row.text = plan.feeds.texts.get(row.name)
+
+        timed: dict[int, list[Pair]] = {}
+        for number in plan.feeds.timed if spec.timing else ():
+            if verdict.status not in (Status.CRASH, Status.UNVERIFIED) and not verdict.failure:
+                progress(f"{spec.name} / {cell.name}: timing")
+                timed[number] = self._time(plan, number, verdict)
         result = self._result(cell, verdict, _facts(plan, runs), _details(plan, runs))
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
         result.fingerprints, result.fallbacks = fingerprints, _fallbacks(runs)
-        add_timings(result, pairs, spec.max_slowdown)
-        if result.slower:
-            self._add_slower_ops(result, plan)
+        add_timings(result, timed.get(plan.feeds.timed[-1], []), spec.max_slowdown)
+        slowest = add_sweep(result, timed, spec.max_slowdown) if len(plan.feeds.timed) > 1 else plan.feeds.timed[-1]
+        if result.slower and result.timings:
+            self._add_slower_ops(result, plan.timed_on(slowest))
         return result
+
+    def _time(self, plan: Plan, number: int, verdict: Verdict) -> list[Pair]:
+        plan = plan.timed_on(number)
+        baseline, candidate = (
+            functools.partial(timed_session, each, self._context.scratch) for each in (plan.baseline, plan.candidate)
+        )
+        return time_sides(baseline, candidate, self._spec, verdict)
 
     def _add_slower_ops(self, result: Result, plan: Plan) -> None:
         try:
@@ -80,7 +92,7 @@ class CellRunner:
 
     def _result(self, cell: Cell, verdict: Verdict, facts: dict[str, str], details: OrtDetails) -> Result:
         spec = self._spec
-        written = {"model": spec.model, "inputs": spec.inputs or "generated", "seed": str(spec.seed)}
+        written = {"model": spec.model, "inputs": sources_in_words(spec.inputs), "seed": str(spec.seed)}
         for role, side in (("baseline", spec.baseline), ("candidate", cell.candidate)):
             written |= {role: side.text, f"{role}_setup": side.setup}
         written["tolerance"] = spec.tolerances_in_words
@@ -112,7 +124,8 @@ def _facts(plan: Plan, runs: tuple[SideRun, SideRun]) -> dict[str, str]:
 def _details(plan: Plan, runs: tuple[SideRun, SideRun]) -> OrtDetails:
     graph, feeds = plan.candidate.model.graph, plan.feeds
     return OrtDetails(
-        feeds=[FeedShapes(name=name, shapes=shapes) for name, shapes in zip(feeds.names, feeds.shapes, strict=True)],
+        feeds=[FeedShapes(name=name, shapes=shapes) for name, shapes in zip(feeds.names, feeds.shapes, strict=False)],
+        dataset=feeds.dataset,
         provider=plan.candidate.side.execution_provider.name,
         op_types=sorted(graph.op_counts),
         custom_op_types=sorted(graph.custom_ops),
@@ -127,7 +140,7 @@ def profile_both(plan: Plan, scratch: Path, call_ms: float) -> list[Profile]:
     with host_lock(), OrtSession(plan.baseline, scratch) as left, OrtSession(plan.candidate, scratch) as right:
         for setup, session in ((plan.baseline, left), (plan.candidate, right)):
             session.load(profile=scratch / f"timed-{setup.role}")
-            session.feed(setup.cases[-1])
+            session.feed(setup.cases[setup.timed_case])
         for _ in range(calls + 1):
             for session in (left, right):
                 session.time_calls(1)

@@ -1,5 +1,6 @@
 """What each input of a graph is for, and the sizes to give it."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -117,11 +118,26 @@ class Layout:
     shapes: dict[str, tuple[int, ...]]
     past: int
     sequence: int
+    is_swept: bool = False
 
 
 def choose_layouts(declared: Sequence[Port], spec: OrtSpec, hints: Hints) -> list[Layout]:
-    """One layout, or two for a model whose KV cache can be both empty and filled."""
-    fixed = dict(spec.dims)
+    """One for each size of a sweep. With no sweep one, or two for a KV cache that can be both empty and filled."""
+    layouts = []
+    for sizes in itertools.product(*spec.dims.values()):
+        dims = dict(zip(spec.dims, sizes, strict=True))
+        found = _layouts_at(declared, dims, spec, hints)
+        # In a model of parts, a swept dimension may be another part's.
+        own = {dim for port in declared for dim in port.shape or ()}
+        if name := ", ".join(f"{dim}={dims[dim]}" for dim in spec.swept if dim in own):
+            lengths = {port.shape[cache_axis(port)] for port in declared if role_of(port) is Role.CACHE and port.shape}
+            found = [replace(found[0 if lengths.isdisjoint(dims) else -1], name=name, is_swept=True)]
+        layouts += [each for each in found if each not in layouts]
+    return layouts
+
+
+def _layouts_at(declared: Sequence[Port], dims: Mapping[str, int], spec: OrtSpec, hints: Hints) -> list[Layout]:
+    fixed = dict(dims)
     ports = [_with_given_shape(port, spec.shapes.get(port.name), fixed) for port in declared]
     cache = next((port for port in ports if role_of(port) is Role.CACHE and port.shape), None)
     if cache is None or cache.shape is None:
@@ -147,6 +163,45 @@ def choose_layouts(declared: Sequence[Port], spec: OrtSpec, hints: Hints) -> lis
             "Set those two with dims and leave the mask to follow, or make them add up with kv_cache = filled."
         )
     return layouts
+
+
+def implied_layout(ports: Sequence[Port], given: Mapping[str, Sequence[int]], hints: Hints) -> Layout:
+    """The shapes that go with those of the inputs that a case gives."""
+    caches = [port for port in ports if role_of(port) is Role.CACHE and port.shape]
+    past = next((given[port.name][cache_axis(port)] for port in caches if port.name in given), 0)
+    fixed, main = _symbols(ports, given), main_input(ports)
+    if main and len(given.get(main.name, ())) > 1 and sequence_axis(main):
+        for port in ports:  # an exporter may give each input's batch another name
+            if port.shape and len(port.shape) > 1 and isinstance(port.shape[0], str):
+                fixed.setdefault(port.shape[0], given[main.name][0])
+    return _Sizer(ports, fixed, hints, past if caches else None).layout(None)
+
+
+def prefill_layouts(ports: Sequence[Port], filled: Layout, hints: Hints) -> list[Layout]:
+    """The calls that take a KV cache from empty to a layout's length: one, or many if the sequence is fixed."""
+    main = main_input(ports)
+    lengths = [port.shape[cache_axis(port)] for port in ports if role_of(port) is Role.CACHE and port.shape]
+    if not (main and main.shape and filled.past) or any(isinstance(each, int) for each in lengths):
+        return []
+    dim = main.shape[sequence_axis(main)]
+    step = filled.past if isinstance(dim, str) else dim
+    if not step or filled.past % step:
+        return []
+    fixed = _symbols(ports, filled.shapes) | {str(dim): step}
+    return [_Sizer(ports, fixed, hints, past).layout(None) for past in range(0, filled.past, step)]
+
+
+def _symbols(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+    """The sizes that these shapes give to symbols, but for the axes whose size follows from their role."""
+    main, found = main_input(ports), dict[str, int]()
+    for port in ports:
+        role, declared = role_of(port), port.shape or ()
+        is_counted = role in (Role.POSITIONS, Role.TOKEN_TYPES) or covers_cache(port, main)
+        by_role = cache_axis(port) if role is Role.CACHE else len(declared) - 1 if is_counted else None
+        for axis, (dim, size) in enumerate(zip(declared, shapes.get(port.name, ()), strict=False)):
+            if isinstance(dim, str) and axis != by_role:
+                found.setdefault(dim, size)
+    return found
 
 
 def _with_given_shape(port: Port, given: list[int] | None, fixed: dict[str, int]) -> Port:

@@ -4,10 +4,11 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from bitwatch.probes.cases.sets import files_of
+from bitwatch.probes.cases.text import TOKENIZER, is_text
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
 from bitwatch.probes.files.location import local_path
-from bitwatch.probes.files.tensors import SUFFIXES
 from bitwatch.probes.ort.cell import CellRunner
 from bitwatch.probes.ort.graph import read_graph
 from bitwatch.probes.ort.model import MANIFEST, models_in, read_manifest
@@ -19,10 +20,19 @@ from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Result, Summary
 
+TEXT_FILES = (
+    TOKENIZER,
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "config.json",
+    "generation_config.json",
+    "genai_config.json",
+)
+
 
 class OrtFamily(Family[OrtSpec]):
     spec, details_type, cause_type = OrtSpec, OrtDetails, OrtCause
-    failure_findings = ("parts_verdict",)
+    failure_findings = ("parts_verdict", "cases")
     release_facts = ("build_info", "available_providers")
 
     def jobs(self, spec: OrtSpec, folder: Path) -> list[Job[OrtSpec]]:
@@ -55,7 +65,7 @@ class OrtFamily(Family[OrtSpec]):
 
     def examine(self, job: Job[OrtSpec], context: Context) -> Iterator[Check]:
         checked = set()
-        for cell, plan in Planner(with_ranges_listed(job), context).plan():
+        for cell, plan in Planner(with_ranges_listed(job), context).check():
             if not isinstance(plan, Plan):
                 yield Check(cell.name, False, str(plan))
                 continue
@@ -77,10 +87,18 @@ FAMILY = OrtFamily()
 def local_files(spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
     models = [spec.model, *(side.model for side in (spec.baseline, *spec.candidates) if side.model)]
     files = {written: _model_files(path) for written in models if (path := local_path(written, folder))}
-    if spec.inputs and (path := local_path(spec.inputs, folder)):
-        in_folder = [file for file in sorted(path.glob("*")) if file.suffix.lower() in SUFFIXES]
-        files[spec.inputs] = in_folder if path.is_dir() else [path]
-    return files
+    sets = {written: files_of(path) for written in spec.inputs or () if (path := local_path(written, folder))}
+    if spec.generate or any(map(is_text, [*(spec.inputs or ()), *(file for each in sets.values() for file in each)])):
+        for own in files.values():
+            own += _text_files(own[0].parent)
+    if spec.tokenizer and (path := local_path(spec.tokenizer, folder)):
+        named = _text_files(path) if path.is_dir() else [path]
+        files[spec.tokenizer] = list(dict.fromkeys([*files.get(spec.tokenizer, ()), *named]))
+    return files | sets
+
+
+def _text_files(folder: Path) -> list[Path]:
+    return [folder / name for name in TEXT_FILES if (folder / name).is_file()]
 
 
 def _model_files(path: Path) -> list[Path]:

@@ -1,75 +1,145 @@
 """The input cases of a cell: read or generated once, then written for each side with the same values."""
 
+import functools
 import hashlib
 import json
-import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import ml_dtypes
-import numpy as np
-
-from bitwatch.probes.cases.case import GENERATED, Case, Values, read_case, stream_for
-from bitwatch.probes.cases.stored import StoredTensors
-from bitwatch.probes.errors import UserError, listing, suggestion
+from bitwatch.probes.cases.case import GENERATED, Case
+from bitwatch.probes.cases.sets import EvaluationSet
+from bitwatch.probes.cases.stored import Spool, StoredTensors
+from bitwatch.probes.errors import UserError, listing
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
-from bitwatch.probes.ort.dimensions import SAMPLE_RATE, Layout, Role, choose_layouts, fits, role_of
+from bitwatch.probes.ort.containers import is_given, item_ports, map_keys, ports_to_generate, stored_input
+from bitwatch.probes.ort.dimensions import Layout, Role, choose_layouts, prefill_layouts, role_of
+from bitwatch.probes.ort.generated import generate_case, padded
+from bitwatch.probes.ort.given import GivenCases
 from bitwatch.probes.ort.graph import Graph, Port
-from bitwatch.probes.ort.model import Hints, Model
-from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.result import Finding
+from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.spec import MOST_SIZES, OrtSpec
+from bitwatch.probes.result import Dataset, Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}
-MAX_GENERATED_ELEMENTS = 2**28
-UNKNOWN_VOCABULARY = 100
-_WORDS = np.array(["the", "quick", "model", "ran", "twice", "today"], dtype=object)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Feeds:
-    """A cell's cases, on disk in each side's types. A model with a KV cache gets two, each with a name."""
+    """A cell's cases, on disk in each side's types."""
 
-    names: list[str | None]
-    shapes: list[dict[str, list[int]]]
-    baseline: list[StoredTensors]
-    candidate: list[StoredTensors]
+    graphs: tuple[Graph, Graph]
+    folder: Path
+    baseline: Spool[StoredTensors]
+    candidate: Spool[StoredTensors]
     findings: list[Finding]
+    names: list[str | None] = field(default_factory=list)
+    shapes: list[dict[str, list[int]]] = field(default_factory=list)
+    """Of the first cases, and of every size of a sweep."""
+    texts: dict[str, str] = field(default_factory=dict)
+    """By the case's name."""
+    timed: list[int] = field(default_factory=list)
+    """The numbers of the cases to time. The last gives the cell's timings."""
+    prefills: dict[int, list[StoredTensors]] = field(default_factory=dict)
+    """For each case whose KV cache is still random: the baseline's calls that would fill it."""
+    dataset: Dataset | None = None
 
-    @property
+    @functools.cached_property
     def sha256(self) -> str:
-        """Of the baseline's. Their files are named by their content."""
-        index = [[each.entry(name, each.file.parent) for name, each in case.files.items()] for case in self.baseline]
-        return hashlib.sha256(json.dumps(index).encode()).hexdigest()
+        """Of the baseline's, as one JSON list. Their files are named by their content."""
+        digest = hashlib.sha256(b"[")
+        for number, case in enumerate(self.baseline):
+            digest.update(f"{', ' if number else ''}{json.dumps(case.entries(self.folder))}".encode())
+        digest.update(b"]")
+        return digest.hexdigest()
+
+    def stored(self, case: Case) -> tuple[StoredTensors, StoredTensors]:
+        # Passing through each side's type leaves values that both can hold, as for a float16 build.
+        case = _in_types_of(self.graphs[1], _in_types_of(self.graphs[0], case))
+        left = _stored_for(self.graphs[0], case, self.folder)
+        return left, left if self.graphs[0] is self.graphs[1] else _stored_for(self.graphs[1], case, self.folder)
+
+    def add(self, case: Case) -> None:
+        left, right = self.stored(case)
+        self.baseline.append(left)
+        self.candidate.append(right)
+        self.names.append(case.name)
+        if len(self.shapes) < MOST_SIZES:
+            self.shapes.append(case.shapes)
+        if case.name and case.text is not None:
+            self.texts[case.name] = " / ".join(filter(None, [case.text, case.text_pair]))
 
 
-def prepare_feeds(baseline: Model, candidate: Model, file: Path | None, spec: OrtSpec, scratch: Path) -> Feeds:
-    graphs = baseline.graph, candidate.graph
-    ports, findings = _shared_ports(*graphs)
-    if file:
-        cases = [_read(file, ports, findings)]
+def prepare_feeds(
+    baseline: Model, candidate: Model, given: EvaluationSet | None, spec: OrtSpec, scratch: Path
+) -> Feeds:
+    ports, findings = _shared_ports(baseline.graph, candidate.graph)
+    feeds = Feeds((baseline.graph, candidate.graph), scratch, Spool(scratch), Spool(scratch), findings)
+    if given is None:
+        _add_generated(feeds, [port for port in ports.values() if not port.optional], baseline, spec)
+        return feeds
+    cases, sizes = GivenCases(given, ports, baseline, candidate), []
+    for case in cases:
+        feeds.add(case)
+        sizes.append(sum(array.size for array in case.tensors.values()))
+    findings += cases.findings
+    feeds.timed = [sorted(range(len(sizes)), key=sizes.__getitem__)[len(sizes) // 2]]
+    types = {name: stored.dtype for name, stored in feeds.baseline[0].files.items()}
+    feeds.dataset = given.dataset(feeds.sha256, len(sizes), types)
+    return feeds
+
+
+def _add_generated(feeds: Feeds, needed: Sequence[Port], baseline: Model, spec: OrtSpec) -> None:
+    spec, hints = _with_shared_cache(spec, needed, feeds), baseline.hints
+    ports = [each for port in needed for each in ports_to_generate(port)]
+    keys = {port.items[0].name: map_keys(port) for port in needed if port.dtype == "map"}
+    layouts = choose_layouts(ports, spec, hints)
+    for layout in layouts:
+        case = generate_case(ports, layout, spec, hints)
+        case = replace(case, tensors={**case.tensors, **keys})
+        extra = padded(case, ports, layout) if not layout.is_swept and _may_lose_mask(spec, feeds.graphs) else None
+        if layout.is_swept or layout is layouts[-1]:
+            feeds.timed.append(len(feeds.names))
+        calls = prefill_layouts(ports, layout, hints) if spec.baseline.is_onnx_runtime else []
+        prefill = list(_prefill_calls(feeds, ports, calls, spec, baseline))
+        for each in filter(None, [case, extra]):
+            if prefill:
+                feeds.prefills[len(feeds.names)] = prefill
+            feeds.add(each)
+
+
+def _prefill_calls(
+    feeds: Feeds, ports: Sequence[Port], layouts: Sequence[Layout], spec: OrtSpec, baseline: Model
+) -> Iterator[StoredTensors]:
+    """Only the first has a KV cache, which is empty. Each of the others gets what the one before it gives."""
+    uncached = [port for port in ports if role_of(port) is not Role.CACHE]
+    for number, layout in enumerate(layouts):
+        own = spec.model_copy(update={"seed": spec.seed + number})  # or every token would be the same
+        yield feeds.stored(generate_case(uncached if number else ports, layout, own, baseline.hints))[0]
+
+
+def _may_lose_mask(spec: OrtSpec, graphs: Sequence[Graph]) -> bool:
+    """Whether the probe compares exports. GroupQueryAttention only counts a mask, and cannot skip cached tokens."""
+    sides = [spec.baseline, *spec.candidates]
+    return (
+        len({side.model or spec.model for side in sides}) > 1
+        and all(side.is_onnx_runtime for side in sides)
+        and not any("GroupQueryAttention" in graph.op_counts for graph in graphs)
+    )
+
+
+def _with_shared_cache(spec: OrtSpec, needed: Sequence[Port], feeds: Feeds) -> OrtSpec:
+    one_sided = {role_of(port) for port in needed if any(port.name not in graph.inputs for graph in feeds.graphs)}
+    if Role.CACHE in one_sided:
+        # A filled cache would give one side a history that the other never sees.
+        state, why = "empty", "takes a KV cache"
+    elif Role.USE_CACHE in one_sided and spec.kv_cache == "both" and Role.CACHE in map(role_of, needed):
+        # With an empty cache, a merged decoder takes the branch that the other side does not have.
+        state, why = "filled", "can do without its cache"
     else:
-        needed = [port for port in ports.values() if not port.optional]
-        caches = [port.name for port in needed if role_of(port) is Role.CACHE]
-        if any(name not in graph.inputs for name in caches for graph in graphs):
-            # A filled cache would give one side a history that the other never sees.
-            spec = spec.model_copy(update={"kv_cache": "empty"})
-            findings.append(Finding(kind="inputs", message="Only one side takes a KV cache, so it was fed empty."))
-        elif caches and spec.kv_cache == "both" and _one_side_branches(needed, graphs):
-            # With an empty cache, a merged decoder takes the branch that the other side does not have.
-            spec = spec.model_copy(update={"kv_cache": "filled"})
-            findings.append(
-                Finding(kind="inputs", message="Only one side can do without its cache, so it was fed filled.")
-            )
-        cases = [_generate(needed, each, spec, baseline.hints) for each in choose_layouts(needed, spec, baseline.hints)]
-    # Passing through each side's type leaves values that both can hold, as for a float16 build.
-    cases = [_in_types_of(graphs[1], _in_types_of(graphs[0], case)) for case in cases]
-    left, right = ([_stored_for(graph, case, scratch) for case in cases] for graph in graphs)
-    return Feeds([case.name for case in cases], [case.shapes for case in cases], left, right, findings)
-
-
-def _one_side_branches(ports: Sequence[Port], graphs: Sequence[Graph]) -> bool:
-    return any(role_of(port) is Role.USE_CACHE and port.name not in graph.inputs for port in ports for graph in graphs)
+        return spec
+    feeds.findings.append(Finding(kind="inputs", message=f"Only one side {why}, so it was fed {state}."))
+    return spec.model_copy(update={"kv_cache": state})
 
 
 def _shared_ports(baseline: Graph, candidate: Graph) -> tuple[dict[str, Port], list[Finding]]:
@@ -78,9 +148,10 @@ def _shared_ports(baseline: Graph, candidate: Graph) -> tuple[dict[str, Port], l
         name: _merged(port, candidate.inputs.get(name, port)) for name, port in baseline.inputs.items()
     }
     for port in ports.values():
-        if port.dtype not in _FEEDABLE and not port.optional:
+        if any(each.dtype not in _FEEDABLE for each in port.items or [port]) and not port.optional:
             raise UserError(
-                f'the input "{port.name}" is of type {port.dtype}, which cannot be fed. Export it as a tensor.'
+                f'the input "{port.name}" is of type {" of ".join(each.dtype for each in (port, *port.items[-1:]))}, '
+                "which cannot be fed. Export it as a tensor."
             )
     only_baseline, only_candidate = (
         [name for name, port in one.inputs.items() if not port.optional and name not in other.inputs]
@@ -98,6 +169,11 @@ def _shared_ports(baseline: Graph, candidate: Graph) -> tuple[dict[str, Port], l
 
 
 def _merged(port: Port, other: Port) -> Port:
+    if len(port.items) != len(other.items):
+        raise UserError(
+            f'the two models cannot get the same inputs: "{port.name}" is of type {port.dtype} on the baseline and '
+            f"{other.dtype} on the candidate. Export them with types that agree."
+        )
     shape = port.shape if port.shape is not None else other.shape
     if port.shape is not None and other.shape is not None:
         pairs = list(zip(port.shape, other.shape, strict=False))
@@ -108,27 +184,6 @@ def _merged(port: Port, other: Port) -> Port:
             )
         shape = tuple(b if isinstance(b, int) else a for a, b in pairs)
     return replace(port, shape=shape, optional=port.optional and other.optional)
-
-
-def _read(path: Path, ports: Mapping[str, Port], findings: list[Finding]) -> Case:
-    needed = [port for port in ports.values() if not port.optional]
-    case = read_case(path, str(path), lone_name=needed[0].name if len(needed) == 1 else None)
-    arrays, takes = case.tensors, f"The model takes {listing(port.described for port in needed)}."
-    for name in arrays:
-        if name not in ports:
-            raise UserError(f'{path}: the model has no input "{name}". {suggestion(name, ports)} {takes}')
-    if missing := [port.name for port in needed if port.name not in arrays]:
-        raise UserError(f"{path} lacks {listing(missing)}. Save every input under its name. {takes}")
-    for name, array in arrays.items():
-        if not fits(ports[name], array.shape):
-            raise UserError(
-                f'{path}: "{name}" has the shape {list(array.shape)}, but the model takes {ports[name].described}. '
-                "Save it with that shape."
-            )
-        if type_name(array) != ports[name].dtype:
-            message = f'"{name}" was converted from {type_name(array)} to the model\'s {ports[name].dtype}.'
-            findings.append(Finding(kind="inputs", message=message))
-    return case
 
 
 def _converted(array: Array, port: Port, source: str) -> Array:
@@ -144,84 +199,12 @@ def _converted(array: Array, port: Port, source: str) -> Array:
 
 def _in_types_of(graph: Graph, case: Case) -> Case:
     source = "the generated inputs" if case.origin == GENERATED else case.origin
-    own = {
-        name: _converted(case.tensors[name], port, source)
-        for name, port in graph.inputs.items()
-        if name in case.tensors
-    }
+    ports = [each for port in graph.inputs.values() for each in item_ports(port, case.tensors)]
+    own = {port.name: _converted(case.tensors[port.name], port, source) for port in ports if port.name in case.tensors}
     return replace(case, tensors={**case.tensors, **own})
 
 
 def _stored_for(graph: Graph, case: Case, scratch: Path) -> StoredTensors:
     tensors = _in_types_of(graph, case).tensors
-    return Case({name: tensors[name] for name in graph.inputs if name in tensors}).stored(scratch)
-
-
-def _generate(ports: list[Port], layout: Layout, spec: OrtSpec, hints: Hints) -> Case:
-    """Values in a wide type of the right kind, which are then narrowed to each side's."""
-    total = sum(math.prod(max(size, 1) for size in shape) for shape in layout.shapes.values())
-    if total > MAX_GENERATED_ELEMENTS:
-        raise UserError(
-            f"the inputs would have {total:,} elements, over the limit of {MAX_GENERATED_ELEMENTS:,} for generated "
-            "ones. Set smaller dims, or give inputs in a file."
-        )
-    return Case({port.name: _values(port, layout, spec, hints) for port in ports}, name=layout.name)
-
-
-def _values(port: Port, layout: Layout, spec: OrtSpec, hints: Hints) -> Array:
-    random, shape, role = stream_for(port.name, spec.seed), layout.shapes[port.name], role_of(port)
-    if port.dtype == "string":
-        return np.asarray(_WORDS[Values(shape, (0, len(_WORDS) - 1), np.int64).draw(random)], dtype=object)
-    is_float = FORMATS[port.dtype].kind == "float"
-    if between := spec.ranges.get(port.name):
-        return (Values(shape, between) if is_float else _integers(port, *between, shape)).draw(random)
-    if (constant := _constant(role, layout, hints)) is not None:
-        return np.full(shape, constant, FORMATS[port.dtype].dtype)
-    if role is Role.POSITIONS and shape:
-        return np.broadcast_to(layout.past + np.arange(shape[-1]), shape)
-    if role is Role.WAVEFORM:
-        return Values(shape, (-0.5, 0.5)).draw(random)
-    return (Values(shape) if is_float else _integers(port, *_default_range(port, role, hints), shape)).draw(random)
-
-
-def _constant(role: Role, layout: Layout, hints: Hints) -> int | None:
-    total = layout.past + layout.sequence
-    return {
-        Role.MASK: 1,
-        Role.PADDING_MASK: 0,
-        Role.FACTOR: 1,
-        Role.USE_CACHE: int(layout.past > 0),
-        Role.LENGTH: layout.sequence,
-        Role.PAST_LENGTH: layout.past,
-        Role.TOTAL_LENGTH: total,
-        Role.LAST_POSITION: total - 1,
-        Role.SAMPLE_RATE: hints.sample_rate or SAMPLE_RATE,
-    }.get(role)
-
-
-def _default_range(port: Port, role: Role, hints: Hints) -> tuple[int, int]:
-    least, most = _type_range(port)
-    limits = [limit for limit in (port.usage.index_limit, hints.vocab_size if role is Role.TOKENS else None) if limit]
-    if limits:
-        return 0, min(most, min(limits) - 1)
-    if role in (Role.TOKEN_TYPES, Role.POSITIONS):
-        return 0, 0
-    if role is Role.TOKENS:
-        return 0, UNKNOWN_VOCABULARY - 1
-    # Bytes are pixels or quantised values. A wider integer may be a divisor or a count, so it is small and not 0.
-    return (least, most) if most < 256 else (1, 7)
-
-
-def _type_range(port: Port) -> tuple[int, int]:
-    if port.dtype == "bool":
-        return 0, 1
-    limits = ml_dtypes.iinfo(FORMATS[port.dtype].dtype)
-    return int(limits.min), int(limits.max)
-
-
-def _integers(port: Port, low: float, high: float, shape: tuple[int, ...]) -> Values:
-    least, most = _type_range(port)
-    first, last = math.ceil(low), math.floor(high)
-    if not least <= first <= last <= most:
-        raise UserError(f"the range [{low}, {high}] does not fit the input {port.described}. Correct it.")
-    return Values(shape, (first, last), np.uint64 if port.dtype == "uint64" else np.int64)
+    ports = [port for port in graph.inputs.values() if is_given(port, tensors)]
+    return StoredTensors({port.name: stored_input(port, tensors, scratch) for port in ports})

@@ -1,5 +1,6 @@
 """What bitwatch needs to know of an ONNX file, without its weights."""
 
+import re
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -14,6 +15,7 @@ from bitwatch.probes.files.onnx_graphs import MAX_MODEL_BYTES, subgraphs, with_s
 from bitwatch.probes.ort.usage import Usage, find_usage
 
 Dim = int | str
+_POSITION_TABLE = re.compile(r"position_embeddings?\b|embed_positions|\bwpe\b|^cos_cache$")
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,8 @@ class Port:
     shape: tuple[Dim, ...] | None
     optional: bool
     usage: Usage
+    items: tuple["Port", ...] = ()
+    """For a sequence of tensors, its element. For a map, its keys and its values."""
 
     @property
     def described(self) -> str:
@@ -47,6 +51,8 @@ class Graph:
     opset: int | None
     external_sizes: dict[str, int]
     """Each external data file, and the least size that it must have."""
+    most_positions: int | None = None
+    """The rows of its largest table of positions, which no text can be longer than."""
 
 
 def read_graph(path: Path, shown: str) -> Graph:
@@ -60,7 +66,10 @@ def read_graph(path: Path, shown: str) -> Graph:
     usage = find_usage(model.graph, nodes, constants)
     held = [tensor for node in nodes for attribute in node.attribute for tensor in (attribute.t, *attribute.tensors)]
     return Graph(
-        inputs={value.name: _port(value, value.name in defaulted, usage[value.name]) for value in model.graph.input},
+        inputs={
+            value.name: _port(value.name, value.type, value.name in defaulted, usage[value.name])
+            for value in model.graph.input
+        },
         outputs=tuple(value.name for value in model.graph.output),
         op_counts=Counter(node.op_type for node in nodes if node.op_type != "Constant"),
         named_nodes=frozenset((node.name, node.op_type) for node in nodes),
@@ -68,6 +77,10 @@ def read_graph(path: Path, shown: str) -> Graph:
         ir_version=model.ir_version,
         opset=next((entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")), None),
         external_sizes=_external_sizes([*(tensor for graph in graphs for tensor in graph.initializer), *held], shown),
+        most_positions=max(
+            (each.dims[0] for name, each in constants.items() if len(each.dims) == 2 and _POSITION_TABLE.search(name)),
+            default=None,
+        ),
     )
 
 
@@ -90,23 +103,33 @@ def _parse(path: Path, shown: str) -> onnx.ModelProto:
     return model
 
 
-def _port(value: onnx.ValueInfoProto, has_default: bool, usage: Usage) -> Port:
-    optional = value.type.HasField("optional_type")
-    kind = value.type.optional_type.elem_type if optional else value.type
+def _port(name: str, kind: onnx.TypeProto, has_default: bool, usage: Usage) -> Port:
+    if kind.HasField("optional_type"):
+        return _port(name, kind.optional_type.elem_type, True, usage)
     tensor = kind.tensor_type
-    if tensor.elem_type == onnx.TensorProto.STRING:
-        dtype = "string"
-    elif tensor.elem_type in onnx.helper.get_all_tensor_dtypes():
-        dtype = onnx.helper.tensor_dtype_to_np_dtype(tensor.elem_type).name
-    else:
-        dtype = (kind.WhichOneof("value") or "untyped").removesuffix("_type")
+    dtype = _type_named(tensor.elem_type) or (kind.WhichOneof("value") or "untyped").removesuffix("_type")
     shape = tuple(
         dim.dim_value
         if dim.HasField("dim_value") and dim.dim_value >= 0
-        else (dim.dim_param if dim.dim_param not in ("", "?", "-1", "None") else f"{value.name}[{axis}]")
+        else (dim.dim_param if dim.dim_param not in ("", "?", "-1", "None") else f"{name}[{axis}]")
         for axis, dim in enumerate(tensor.shape.dim)
     )
-    return Port(value.name, dtype, shape if tensor.HasField("shape") else None, optional or has_default, usage)
+    items: tuple[Port, ...] = ()
+    if dtype == "sequence":
+        items = (_port(name, kind.sequence_type.elem_type, False, Usage()),)
+    elif dtype == "map":
+        types = {"keys": kind.map_type.key_type, "values": kind.map_type.value_type.tensor_type.elem_type}
+        items = tuple(
+            Port(f"{name}.{part}", _type_named(code) or "untyped", (f"{name}[0]",), False, usage)
+            for part, code in types.items()
+        )
+    return Port(name, dtype, shape if tensor.HasField("shape") else None, has_default, usage, items)
+
+
+def _type_named(code: int) -> str | None:
+    if code == onnx.TensorProto.STRING:
+        return "string"
+    return onnx.helper.tensor_dtype_to_np_dtype(code).name if code in onnx.helper.get_all_tensor_dtypes() else None
 
 
 def _external_sizes(tensors: Iterable[onnx.TensorProto], shown: str) -> dict[str, int]:

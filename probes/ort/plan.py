@@ -4,25 +4,34 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from packaging.specifiers import SpecifierSet
 
+from bitwatch.probes.cases.sets import EvaluationSet
+from bitwatch.probes.cases.text import TOKENIZER, is_text, open_tokenizer
 from bitwatch.probes.errors import Unavailable, UserError, suggestion, tried_once
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.files.location import Location, fetcher
 from bitwatch.probes.files.tensors import SUFFIXES
 from bitwatch.probes.numerics.verdict import matches
+from bitwatch.probes.ort.containers import ports_to_generate
 from bitwatch.probes.ort.dimensions import Role, role_of
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, by_stem, list_parts, open_model
+from bitwatch.probes.ort.prefill import Prefills
 from bitwatch.probes.ort.records import OrtDetails
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import OLDEST_RELEASE, Runtimes, Side
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.tokens import file_beside, takes_text, tokenizer_file
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.environments import Runtime
 from bitwatch.probes.runtimes.packages import list_releases
+
+if TYPE_CHECKING:
+    from tokenizers import CompiledTokenizer
 
 
 @dataclass(frozen=True)
@@ -41,6 +50,12 @@ class Plan:
     candidate: Setup
     feeds: Feeds
 
+    def timed_on(self, case: int) -> "Plan":
+        return Plan(replace(self.baseline, timed_case=case), replace(self.candidate, timed_case=case), self.feeds)
+
+    def fed(self, feeds: Feeds) -> "Plan":
+        return Plan(replace(self.baseline, cases=feeds.baseline), replace(self.candidate, cases=feeds.candidate), feeds)
+
 
 class Planner:
     def __init__(self, job: Job[OrtSpec], context: Context) -> None:
@@ -51,8 +66,18 @@ class Planner:
         )
         self._model: Callable[[Source], Model] = tried_once(lambda source: open_model(source, context))
         self._fetch = tried_once(fetcher(job, context))
+        self._feeds: dict[tuple[str, str], Feeds] = {}
+        self._open_tokenizer = tried_once(open_tokenizer)
 
     def plan(self) -> list[tuple[Cell, Plan | UserError]]:
+        """As `check`, after which the baseline fills any generated KV cache."""
+        planned, prefills = self.check(), Prefills(self._context.scratch)
+        return [
+            (cell, plan.fed(prefills.filled(plan.feeds, plan.baseline)) if isinstance(plan, Plan) else plan)
+            for cell, plan in planned
+        ]
+
+    def check(self) -> list[tuple[Cell, Plan | UserError]]:
         """Raises for what spoils the whole job; what spoils one cell is returned in place of its plan."""
         baseline_parts = self._parts_of(self._spec.baseline)
         self._check_names(baseline_parts)
@@ -88,13 +113,14 @@ class Planner:
         spec = self._spec
         left, right = self._model_of(spec.baseline, cell.part), self._model_of(cell.candidate, cell.part)
         self._check_required_ops(cell, left.graph, right.graph)
-        feeds = prepare_feeds(left, right, self._inputs_file(cell.part), spec, self._context.scratch)
-        runtimes = self._runtime(spec.baseline), self._runtime(cell.candidate)
+        if (key := (cell.part, right.sha256)) not in self._feeds:
+            self._feeds[key] = prepare_feeds(left, right, self.evaluation_set(cell.part), spec, self._context.scratch)
+        feeds, runtimes = self._feeds[key], (self._runtime(spec.baseline), self._runtime(cell.candidate))
         return Plan(
             Setup("baseline", spec.baseline, runtimes[0], left, feeds.baseline, spec.seed, spec.timeout),
             Setup("candidate", cell.candidate, runtimes[1], right, feeds.candidate, spec.seed, spec.timeout),
             feeds,
-        )
+        ).timed_on(feeds.timed[-1])
 
     def _runtime(self, side: Side) -> Runtime | Unavailable:
         try:
@@ -102,16 +128,37 @@ class Planner:
         except Unavailable as error:
             return error
 
-    def _inputs_file(self, part: str) -> Path | None:
-        if self._spec.inputs is None:
-            return None
-        path = self._fetch(self._spec.inputs)
-        if part == WHOLE:
-            return path
+    def evaluation_set(self, part: str) -> EvaluationSet | None:
+        """None where inputs are to be generated. WHOLE gives all that the probe names, even for a model in parts."""
+        paths = {written: self._fetch(written) for written in self._spec.inputs or ()}
+        if part != WHOLE:
+            paths = {written: own for written, path in paths.items() if (own := self._inputs_of_part(path, part))}
+        return EvaluationSet(paths, self.tokenizer) if paths else None
+
+    def tokenizer_path(self) -> Path | None:
+        """The probe's, or else the first that lies beside a side's model."""
+        spec, context = self._spec, self._context
+        if spec.tokenizer:
+            return tokenizer_file(Location.in_job(self._job, spec.tokenizer), context)
+        for written in dict.fromkeys(side.model or spec.model for side in (spec.baseline, *spec.candidates)):
+            if found := file_beside(next(iter(self._parts(written).values())).location, TOKENIZER, context):
+                return found
+        return None
+
+    def tokenizer(self) -> "CompiledTokenizer | None":
+        path = self.tokenizer_path()
+        return self._open_tokenizer(path) if path else None
+
+    def _inputs_of_part(self, path: Path, part: str) -> Path | None:
+        parts = self._parts_of(self._spec.baseline)
+        if is_text(path):
+            takers = [name for name, source in parts.items() if takes_text(self._model(source))]
+            if not takers:
+                raise UserError(f"{path} is text, and no part of the model runs on text alone. Give PART.npz files.")
+            return path if part in takers else None
         if not path.is_dir():
             raise UserError(f"{path} is not a folder. For a model with parts, inputs is a folder of PART.npz files.")
         files = by_stem(file for file in sorted(path.glob("[!.]*")) if file.suffix.lower() in SUFFIXES)
-        parts = self._parts_of(self._spec.baseline)
         for name in files.keys() - parts.keys():
             raise UserError(f"{files[name]} is named after no part of the model. {suggestion(name, parts)}")
         if not files:
@@ -127,6 +174,7 @@ class Planner:
             except UserError:
                 all_opened &= side is not spec.baseline
         ports = [port for graph in graphs for port in graph.inputs.values() if not port.optional]
+        ports = [each for port in ports for each in ports_to_generate(port)]
         inputs = [port.name for port in ports]
         for key, noun, known in (
             ("dims", "dimension", [dim for port in ports for dim in port.shape or () if isinstance(dim, str)]),
@@ -141,6 +189,10 @@ class Planner:
                     raise UserError(f'{key}: {spec.model} has no {noun} "{name}". {suggestion(name, known)}')
         if spec.kv_cache != "both" and all_opened and not any(role_of(port) is Role.CACHE for port in ports):
             raise UserError(f"kv_cache: no input of {spec.model} is a KV cache. Remove the setting.")
+        if spec.tokenizer and not (spec.inputs or spec.generate):
+            raise UserError(
+                "tokenizer is for text, and there is none. Name a .txt or .jsonl file with inputs (--inputs)."
+            )
         if spec.inputs and WHOLE in parts and (spec.dims or spec.shapes or spec.ranges or spec.kv_cache != "both"):
             raise UserError(
                 "dims, shapes, ranges and kv_cache are for generated inputs. Remove them, or the inputs file."

@@ -12,6 +12,10 @@ Role = Literal["baseline", "candidate"]
 class FeedShapes(BaseModel):
     name: str | None
     shapes: dict[str, list[int]]
+    latency_ms: float | None = None
+    """The candidate's. Only the sizes of a sweep are each timed."""
+    baseline_latency_ms: float | None = None
+    latency_ratio: float | None = None
 
 
 class SlowerOp(BaseModel):
@@ -24,6 +28,7 @@ class SlowerOp(BaseModel):
 
 class OrtDetails(Details):
     feeds: list[FeedShapes] = []
+    """Of an evaluation set, only the first cases."""
     provider: str = "CPUExecutionProvider"
     """The candidate's, as are the op types."""
     op_types: list[str] = []

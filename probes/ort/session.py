@@ -14,7 +14,7 @@ from typing import Literal
 import onnx
 from packaging.version import Version
 
-from bitwatch.probes.cases.stored import StoredTensors
+from bitwatch.probes.cases.stored import Spool, StoredTensors
 from bitwatch.probes.errors import Failure, Unavailable, listing, one_line
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import Model
@@ -26,6 +26,8 @@ from bitwatch.probes.runtimes.session import Build, Session
 SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # for numpy, whose idle threads would spin
 NO_SPINNING = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}
+PROFILED_CASES = 3
+PROFILED_CASES_WITH_BRANCHES = 100
 
 # The first release to load each IR version and opset.
 _FIRST_RELEASES = (
@@ -52,6 +54,7 @@ class Setup:
     cases: Sequence[StoredTensors]
     seed: int
     timeout: float
+    timed_case: int = -1
 
 
 @dataclass(frozen=True)
@@ -68,10 +71,9 @@ class Variant:
 
 @contextlib.contextmanager
 def timed_session(setup: Setup, scratch: Path) -> Iterator["OrtSession"]:
-    """On the last case, which for a model with a KV cache is the filled one."""
     with OrtSession(setup, scratch) as session:
         session.load(profile=None)
-        session.feed(setup.cases[-1])
+        session.feed(setup.cases[setup.timed_case])
         yield session
 
 
@@ -180,7 +182,7 @@ def _too_old(version: str, graph: Graph) -> str:
 class SideRun:
     setup: Setup
     folder: Path
-    outcomes: list[StoredTensors | Failure] = field(default_factory=list)
+    outcomes: Sequence[StoredTensors | Failure] = ()
     """One for each case."""
     facts: dict[str, str] = field(default_factory=dict)
     profile: Profile | None = None
@@ -209,10 +211,7 @@ def run_side(setup: Setup, scratch: Path) -> SideRun:
     try:
         with session:
             session.load(profile=run.folder / "profile")
-            run.outcomes = [session.outputs_for(case) for case in setup.cases]
-            if not isinstance(run.outcomes[-1], Failure):
-                session.time_calls(1)  # a warm call, for the time by op
-            run.profile = read_profile(session.end_profile())
+            _run_cases(session, run)
             session.release()
     except Failure as failure:
         # Outputs from a process that then failed are not trusted, and have no profile to say who computed them.
@@ -224,3 +223,21 @@ def run_side(setup: Setup, scratch: Path) -> SideRun:
             idle = dataclasses.replace(idle, message=f"{idle.message}: {placement.fallback_in_words()}")
         run.outcomes = [outcome if isinstance(outcome, Failure) else idle for outcome in run.outcomes]
     return run
+
+
+def _run_cases(session: OrtSession, run: SideRun) -> None:
+    """The profile ends early, since it grows with each call. In a branch, a later case may still fall back."""
+    setup, outcomes = run.setup, Spool[StoredTensors | Failure](run.folder)
+    may_fall_back_later = setup.side.execution_provider.name != CPU and "If" in setup.model.graph.op_counts
+    profiled = PROFILED_CASES_WITH_BRANCHES if may_fall_back_later else PROFILED_CASES
+    for number, case in enumerate(setup.cases):
+        try:
+            outcomes.append(outcome := session.outputs_for(case))
+        except Failure as death:
+            raise dataclasses.replace(death, case=number if len(setup.cases) > 1 else None) from None
+        has_run = not isinstance(outcome, Failure)
+        if run.profile is None and (number + 1 == len(setup.cases) or (has_run and number + 1 >= profiled)):
+            if has_run:
+                session.time_calls(1)  # a warm call, for the time by op
+            run.profile = read_profile(session.end_profile())
+    run.outcomes = outcomes

@@ -1,15 +1,20 @@
 """The keys of an `ort` probe."""
 
+import math
 from collections import Counter
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
+from bitwatch.probes.cases.sets import Sources
 from bitwatch.probes.family import Name, ProbeSpec
 from bitwatch.probes.keys import NonEmpty, Texts, as_sizes
 from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.timing import TimingKeys
+
+MOST_SIZES = 64
+MOST_NEW_TOKENS = 8192
 
 
 def _two_numbers(ends: Any) -> Any:
@@ -32,6 +37,19 @@ def _one_release(baseline: Side) -> Side:
     return baseline
 
 
+def _as_sweep(sizes: Any) -> Any:
+    if sizes in ([], ()):
+        raise ValueError("the list is empty. Give a size, or several such as [8, 64, 512].")
+    return list(sizes) if isinstance(sizes, list | tuple | range) else [sizes]
+
+
+def _few_enough(dims: dict[str, list[int]]) -> dict[str, list[int]]:
+    dims = {name: list(dict.fromkeys(sizes)) for name, sizes in dims.items()}
+    if (count := math.prod(map(len, dims.values()))) > MOST_SIZES:
+        raise ValueError(f"the sizes make {count:,} cases, over the limit of {MOST_SIZES}. Sweep fewer.")
+    return dims
+
+
 Size = Annotated[int, Field(ge=0)]
 Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)]
 
@@ -42,12 +60,21 @@ class OrtSpec(ToleranceKeys, TimingKeys, ProbeSpec):
     candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
     pool: Name | None = None
 
-    inputs: NonEmpty | None = None
+    inputs: Sources | None = None
     tokenizer: NonEmpty | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
-    dims: dict[str, Size] = {}
+    dims: Annotated[dict[str, Annotated[list[Size], BeforeValidator(_as_sweep)]], AfterValidator(_few_enough)] = {}
     shapes: dict[str, Annotated[list[Size], BeforeValidator(as_sizes)]] = {}
     ranges: dict[str, Range] = {}
     kv_cache: Literal["both", "empty", "filled"] = "both"
 
+    generate: int | None = Field(default=None, ge=1, le=MOST_NEW_TOKENS)
+    chat_template: bool = False
+    max_kl: float | None = Field(default=None, ge=0)
+    min_top1: float | None = Field(default=None, ge=0, le=1)
+
     require_on_provider: Texts = []
+
+    @property
+    def swept(self) -> list[str]:
+        return [name for name, sizes in self.dims.items() if len(sizes) > 1]

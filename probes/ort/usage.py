@@ -35,6 +35,8 @@ class Usage:
     sizes: dict[int, int] = field(default_factory=dict)
     """Sizes that weights fix, by axis. -1 is the last."""
     is_cache: bool = False
+    keys: tuple[str | int, ...] = ()
+    """Those that the graph looks for in a map."""
 
 
 def find_usage(
@@ -84,6 +86,9 @@ class _Tracer:
                 usage.sizes[-1] = weights[1 if _attribute(node, "transB", 0) else 0]
             elif position == 0 and node.op_type == "MatMulNBits":
                 usage.sizes[-1] = _attribute(node, "K", 0)
+            elif node.op_type == "DictVectorizer":
+                texts = [key.decode(errors="replace") for each in node.attribute for key in each.strings]
+                usage.keys = (*texts, *(key for each in node.attribute for key in each.ints))
         usage.sizes = {axis: size for axis, size in usage.sizes.items() if size > 0}
         return usage
 

@@ -73,6 +73,9 @@ def read_tensor(entry: Mapping[str, Any]) -> Any:
     file, dtype = Path(entry["file"]), entry["dtype"]
     if dtype == "string":
         return np.array(json.loads(file.read_text()), dtype=object).reshape(entry["shape"])
+    if dtype in ("sequence", "map"):
+        items = [read_tensor({**item, "file": file.parent / item["file"]}) for item in json.loads(file.read_text())]
+        return items if dtype == "sequence" else dict(zip(items[0].tolist(), items[1].tolist()))
     dtype = "u2" if dtype == "bfloat16" else "u1" if dtype.startswith("float8") else dtype
     return np.fromfile(file, dtype).reshape(entry["shape"])
 

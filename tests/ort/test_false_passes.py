@@ -116,7 +116,7 @@ def test_an_outcome_can_be_asserted():
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
-        (["ort", "m.onnx", "--baseline", GOOD, "--candidate", BAD, "--inputs", "a.npz", "--inputs=b.npz"], "--inputs"),
+        (["ort", "m.onnx", "--baseline", GOOD, "--candidate", BAD, "--tokenizer", "a", "--tokenizer=b"], "--tokenizer"),
         (["ort", "m.onnx", "--baseline", GOOD, "--baseline", BAD, "--candidate", BAD], "--baseline"),
         (["ort", "m.onnx", "--baseline", GOOD, "--candidate", BAD, "--dim", "n=1", "--dim", "n=9"], "--dim"),
         (["diff", "a.npy", "b.npy", "--atol", "0", "--atol", "9"], "--atol"),
