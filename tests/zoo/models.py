@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -69,18 +70,31 @@ class Model:
             if not as_exported:
                 _run("convert.py", export, self.precision, folder, *self.files)
             elif self.exporter == "genai":
-                _drop_unused_inputs(folder / self.files[0])
+                _drop_defaults(folder / self.files[0])
 
         return _cached(self.name, ["samples.py", "export.py", "convert.py"], convert)
 
 
-def _drop_unused_inputs(path):
-    """The builder ends `GroupQueryAttention` with two empty inputs, which releases before 1.22 refuse."""
+def build_storyteller(folder):
+    """The demo's int4 language model, which knows only the sentences of recipe/samples.py."""
+    with tempfile.TemporaryDirectory() as scratch:
+        _run("train.py", f"{scratch}/checkpoint")
+        _run("export.py", f"{scratch}/checkpoint", "genai-int4", scratch)
+        onnx.save(onnx.load(f"{scratch}/model.onnx"), folder / "model.onnx")  # with its weights inside
+        _drop_defaults(folder / "model.onnx")
+        for name in ("tokenizer.json", "genai_config.json"):
+            shutil.copy(f"{scratch}/{name}", folder)
+
+
+def _drop_defaults(path):
+    """The builder gives `GroupQueryAttention` two empty inputs and a softcap of 0, which older releases refuse."""
     model = onnx.load(path, load_external_data=False)
     for node in model.graph.node:
         while node.input and not node.input[-1]:
             node.input.pop()
-    path.unlink()  # it is a link to the export's own file
+        for attribute in [each for each in node.attribute if each.name == "softcap" and not each.f]:
+            node.attribute.remove(attribute)
+    path.unlink()  # it may be a link to the export's own file
     path.write_bytes(model.SerializeToString())
 
 
