@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,15 +14,27 @@ from bitwatch.probes.cases.stored import Spool, StoredTensors
 from bitwatch.probes.errors import UserError, listing
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
 from bitwatch.probes.ort.containers import is_given, item_ports, map_keys, ports_to_generate, stored_input
-from bitwatch.probes.ort.dimensions import Layout, Role, choose_layouts, prefill_layouts, role_of
+from bitwatch.probes.ort.dimensions import (
+    DEFAULT_SIZE,
+    Layout,
+    Role,
+    choose_layouts,
+    implied_layout,
+    main_input,
+    prefill_layouts,
+    role_of,
+    sequence_axis,
+)
 from bitwatch.probes.ort.generated import generate_case, padded
 from bitwatch.probes.ort.given import GivenCases
 from bitwatch.probes.ort.graph import Graph, Port
-from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.model import Hints, Model
 from bitwatch.probes.ort.spec import MOST_SIZES, OrtSpec
 from bitwatch.probes.result import Dataset, Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}
+LONGEST_GENERATED = 1100
+"""Tokens. The logits of a longer prompt run to gigabytes."""
 
 
 @dataclass
@@ -78,11 +91,12 @@ def prepare_feeds(
     if given is None:
         _add_generated(feeds, [port for port in ports.values() if not port.optional], baseline, spec)
         return feeds
-    cases, sizes = GivenCases(given, ports, baseline, candidate), []
+    cases, sizes, longest = GivenCases(given, ports, baseline, candidate), [], 0
     for case in cases:
         feeds.add(case)
         sizes.append(sum(array.size for array in case.tensors.values()))
-    findings += cases.findings
+        longest = max(longest, cases.tokens_in(case))
+    findings += [*cases.findings, *_unreached_window(feeds.graphs, longest + (spec.generate or 0))]
     feeds.timed = [sorted(range(len(sizes)), key=sizes.__getitem__)[len(sizes) // 2]]
     types = {name: stored.dtype for name, stored in feeds.baseline[0].files.items()}
     feeds.dataset = given.dataset(feeds.sha256, len(sizes), types)
@@ -106,6 +120,36 @@ def _add_generated(feeds: Feeds, needed: Sequence[Port], baseline: Model, spec: 
             if prefill:
                 feeds.prefills[len(feeds.names)] = prefill
             feeds.add(each)
+    longest, window = max(each.past + each.sequence for each in layouts), _changed_window(feeds.graphs)
+    long = _lengthened(ports, layouts[0], window + DEFAULT_SIZE, hints) if window and not spec.swept else None
+    if long and window and longest - 1 <= window < LONGEST_GENERATED:
+        feeds.add(generate_case(ports, long, spec, hints))
+    else:
+        feeds.findings += _unreached_window(feeds.graphs, longest)
+
+
+def _changed_window(graphs: Sequence[Graph]) -> int | None:
+    """The length past which two exports' attention windows make them differ."""
+    left, right = (Counter(graph.windows) for graph in graphs)
+    return min((left - right) + (right - left), default=None)
+
+
+def _lengthened(ports: Sequence[Port], layout: Layout, tokens: int, hints: Hints) -> Layout | None:
+    main = main_input(ports)
+    if layout.past or not (main and main.shape and isinstance(main.shape[axis := sequence_axis(main)], str)):
+        return None
+    shape = [tokens if at == axis else size for at, size in enumerate(layout.shapes[main.name])]
+    return replace(implied_layout(ports, {main.name: shape}, hints), name="long prompt")
+
+
+def _unreached_window(graphs: Sequence[Graph], longest: int) -> list[Finding]:
+    window = _changed_window(graphs)
+    if window is None or longest > window + 1:
+        return []
+    message = (
+        f"The exports' attention windows differ past {window:,} tokens, and no case is that long. Add one that is."
+    )
+    return [Finding(kind="interface", message=message)]
 
 
 def _prefill_calls(

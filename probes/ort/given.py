@@ -24,8 +24,10 @@ class GivenCases:
         self._implied = ImpliedInputs(self._needed, baseline.hints)
         self._encoder: TextEncoder | None = None
         self._notes: dict[str, None] = {}
-        masks = [port.name for port in self._needed if role_of(port) is Role.MASK and port.name in self._implied.names]
-        self._idle_masks = masks if baseline.sha256 != candidate.sha256 else []
+        self._masks = [
+            port.name for port in self._needed if role_of(port) is Role.MASK and port.name in self._implied.names
+        ]
+        self._idle_masks = self._masks if baseline.sha256 != candidate.sha256 else []
 
     @property
     def findings(self) -> list[Finding]:
@@ -58,6 +60,11 @@ class GivenCases:
                 raise UserError(f"{case.origin} lacks {lacks}. {remedy} {self._takes()}")
             self._idle_masks = [name for name in self._idle_masks if tensors[name].all()]
             yield replace(case, tensors=tensors)
+
+    def tokens_in(self, case: Case) -> int:
+        """Those in its cache too."""
+        masks = [name for name in self._masks if case.tensors[name].ndim]
+        return max((case.tensors[name].shape[-1] for name in masks), default=0)
 
     def _named(self, case: Case) -> Mapping[str, Array]:
         """Tensors with no names of their own go to the model's inputs in order."""

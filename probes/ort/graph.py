@@ -53,6 +53,8 @@ class Graph:
     """Each external data file, and the least size that it must have."""
     most_positions: int | None = None
     """The rows of its largest table of positions, which no text can be longer than."""
+    windows: tuple[int, ...] = ()
+    """The sliding window of each attention node that has one."""
 
 
 def read_graph(path: Path, shown: str) -> Graph:
@@ -80,6 +82,9 @@ def read_graph(path: Path, shown: str) -> Graph:
         most_positions=max(
             (each.dims[0] for name, each in constants.items() if len(each.dims) == 2 and _POSITION_TABLE.search(name)),
             default=None,
+        ),
+        windows=tuple(
+            each.i for node in nodes for each in node.attribute if each.name == "local_window_size" and each.i > 0
         ),
     )
 

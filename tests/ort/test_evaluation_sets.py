@@ -17,7 +17,7 @@ from bitwatch.probes.ort.family import FAMILY
 from bitwatch.probes.ort.plan import Planner
 from bitwatch.probes.ort.spec import OrtSpec
 
-from support import RECENT, cli, findings, one_cell, save_model, strict_json
+from support import PARTS, RECENT, cli, findings, one_cell, save_model, strict_json
 
 WORDS = ["[UNK]", "[PAD]", "the", "cat", "sat", "dog", "ran", "café"]
 TABLE = np.random.default_rng(0).standard_normal((len(WORDS), 4)).astype(np.float32)
@@ -269,6 +269,20 @@ def test_an_export_that_ignores_its_mask_fails_on_generated_inputs(encoder):
         "1> (attention_mask)", "1> (z)"), "other.onnx", initializers={"table": TABLE})  # fmt: skip
     result = one_cell("model.onnx", candidate=f"{RECENT},model=other.onnx")
     assert [row["name"] for row in result.details["cases"] if row["status"] == "mismatch"] == ["padded cache"]
+
+
+def test_a_changed_attention_window_gets_a_case_that_reaches_it():
+    model = onnx.load(PARTS / "llm_decoder.onnx")
+    node = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")
+    kept = [each for each in node.attribute if each.name != "local_window_size"]
+    node.ClearField("attribute")
+    node.attribute.extend([*kept, onnx.helper.make_attribute("local_window_size", 20)])
+    onnx.save(model, "other.onnx")
+    sides = PARTS / "llm_decoder.onnx", RECENT, f"{RECENT},model=other.onnx"
+    result = one_cell(*sides)
+    assert [row["name"] for row in result.details["cases"] if row["status"] == "mismatch"] == ["long prompt"]
+    short = one_cell(*sides, inputs={"inputs_embeds": np.ones((1, 4, 128), "f4")})
+    assert "windows differ past 20 tokens" in findings(short, "interface")
 
 
 def test_a_sweep_has_one_case_for_each_size():
