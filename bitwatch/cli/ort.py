@@ -40,6 +40,11 @@ def ort(
     ranges: Annotated[Many, typer.Option("--range", metavar="INPUT=LOW,HIGH", help="Both ends included.")] = None,
     kv_cache: Annotated[str | None, typer.Option(metavar="both|empty|filled", help="Default: both.")] = None,
     require_on_provider: Annotated[Many, typer.Option(metavar="OP", help="Unverified if it falls back.")] = None,
+    python: Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter of a torch= side.")] = None,
+    requirements: Annotated[
+        Many,
+        typer.Option("--requirements", "--require", metavar="PACKAGE", help="What a torch= side imports."),
+    ] = None,
     exact: options.Exact = False,
     max_ulp: options.MaxUlp = None,
     rtol: options.Rtol = None,
@@ -60,7 +65,8 @@ def ort(
 ) -> None:
     """Run an ONNX model on two sides and compare outputs and speed.
 
-    A SIDE is VERSION[,key=value...], with the keys provider, opt, python, model and name.
+    A SIDE is VERSION[,key=value...], with the keys provider, opt, threads, python, model and name. Or it is
+    outputs=PATH, for stored outputs, or torch=FILE.py:FUNCTION, for the module that was exported.
     """
     from bitwatch import compare_ort
     from bitwatch.cli.tables import finish

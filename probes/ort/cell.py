@@ -14,7 +14,7 @@ from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.plan import Cell, Plan
 from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
 from bitwatch.probes.ort.records import FeedShapes, OrtDetails, SlowerOp
-from bitwatch.probes.ort.session import OrtSession, SideRun, run_side, timed_session
+from bitwatch.probes.ort.session import OrtSession, SideRun, timed_session
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import add_sweep
 from bitwatch.probes.ort.verdict import advice, interface_changes, judge_cell
@@ -44,10 +44,10 @@ class CellRunner:
         spec, scratch = self._spec, self._context.scratch
         progress(f"{spec.name} / {cell.name}: comparing outputs")
         key = plan.baseline.model.sha256, plan.feeds.sha256
-        if key not in self._baselines:
-            self._baselines[key] = run_side(plan.baseline, scratch)
-        runs = self._baselines[key], run_side(plan.candidate, scratch)
-        verdict = judge_cell(*runs, plan.feeds.names, spec)
+        if key not in self._baselines or spec.baseline.is_accepted:  # each cell's series has accepted its own
+            self._baselines[key] = plan.others.run(plan.baseline, scratch)
+        runs = self._baselines[key], plan.others.run(plan.candidate, scratch)
+        verdict = plan.others.judged(runs, spec, lambda left, right: judge_cell(left, right, plan.feeds.names, spec))
         graphs = plan.baseline.model.graph, plan.candidate.model.graph
         verdict.findings += [*plan.feeds.findings, *interface_changes(*graphs), *advice(*graphs, verdict.comparisons)]
         fingerprints: dict[str, str] = {run.setup.role: run.fingerprint for run in runs if run.fingerprint}
@@ -57,13 +57,14 @@ class CellRunner:
             row.text = plan.feeds.texts.get(row.name)
 
         timed: dict[int, list[Pair]] = {}
-        for number in plan.feeds.timed if spec.timing else ():
+        for number in plan.feeds.timed if spec.timing and not plan.others else ():
             if verdict.status not in (Status.CRASH, Status.UNVERIFIED) and not verdict.failure:
                 progress(f"{spec.name} / {cell.name}: timing")
                 timed[number] = self._time(plan, number, verdict)
         result = self._result(cell, verdict, _facts(plan, runs), _details(plan, runs))
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
         result.fingerprints, result.fallbacks = fingerprints, _fallbacks(runs)
+        plan.others.add_to(result)
         add_timings(result, timed.get(plan.feeds.timed[-1], []), spec.max_slowdown)
         slowest = add_sweep(result, timed, spec.max_slowdown) if len(plan.feeds.timed) > 1 else plan.feeds.timed[-1]
         if result.slower and result.timings:
@@ -107,7 +108,7 @@ class CellRunner:
 
 def _fallbacks(runs: tuple[SideRun, SideRun]) -> list[str] | None:
     placements = {run.setup.role: placement for run in runs if (placement := run.placement)}
-    if len(placements) < len(runs):
+    if not placements or len(placements) < sum(run.setup.side.is_onnx_runtime for run in runs):
         return None
     return sorted(
         {f"{node.op} on the {role}" for role, placement in placements.items() for node in placement.fell_back}

@@ -6,12 +6,13 @@ from pathlib import Path
 
 from bitwatch.probes.cases.sets import files_of
 from bitwatch.probes.cases.text import TOKENIZER, is_text
-from bitwatch.probes.errors import Failure
+from bitwatch.probes.errors import Failure, UserError
 from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
 from bitwatch.probes.files.location import local_path
 from bitwatch.probes.ort.cell import CellRunner
 from bitwatch.probes.ort.graph import read_graph
 from bitwatch.probes.ort.model import MANIFEST, models_in, read_manifest
+from bitwatch.probes.ort.other_sides.sides import add_local_files
 from bitwatch.probes.ort.parts import summarize_parts
 from bitwatch.probes.ort.plan import Plan, Planner, plan_again, with_ranges_listed
 from bitwatch.probes.ort.records import OrtCause, OrtDetails
@@ -48,20 +49,29 @@ class OrtFamily(Family[OrtSpec]):
         runner = CellRunner(job, context)
         for cell, plan in Planner(job, context).plan():
             context.prepared[cell.name] = plan
-            yield runner.run(cell, plan) if isinstance(plan, Plan) else runner.unplanned(cell, str(plan))
+            try:
+                result = runner.run(cell, plan) if isinstance(plan, Plan) else runner.unplanned(cell, str(plan))
+            except UserError as error:  # some mistakes in a side show only when it runs
+                if context.strict:
+                    raise
+                result = runner.unplanned(cell, str(error))
+            yield result
 
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return summarize_parts(results)
 
     def explain(self, job: Job[OrtSpec], result: Result, context: Context, inquiry: Inquiry) -> OrtCause:
         from bitwatch.probes.ort.cause.investigation import Investigation  # most runs have nothing to explain
+        from bitwatch.probes.ort.other_sides.cause import explain_other_side
 
+        if cause := explain_other_side(job, result, context, inquiry):
+            return cause
         plan = context.prepared.get(result.cell) or plan_again(job, result, context)
         investigation = Investigation(plan, job.spec, result, Runtimes(job.folder), context.scratch)
         return investigation.run(inquiry)
 
     def files(self, spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
-        return local_files(spec, folder)
+        return add_local_files(local_files(spec, folder), spec, folder)
 
     def examine(self, job: Job[OrtSpec], context: Context) -> Iterator[Check]:
         checked = set()
@@ -71,6 +81,9 @@ class OrtFamily(Family[OrtSpec]):
                 continue
             for setup in (each for each in (plan.baseline, plan.candidate) if each.side.text not in checked):
                 checked.add(setup.side.text)
+                if not setup.side.is_onnx_runtime:
+                    yield plan.others.examine(setup, context.scratch)
+                    continue
                 try:
                     with OrtSession(setup, context.scratch) as session:
                         session.check_provider()

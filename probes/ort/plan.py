@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -20,6 +20,7 @@ from bitwatch.probes.ort.dimensions import Role, role_of
 from bitwatch.probes.ort.feeds import Feeds, prepare_feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE, Model, Source, by_stem, list_parts, open_model
+from bitwatch.probes.ort.other_sides.sides import OtherSides, OtherSidesPlanner
 from bitwatch.probes.ort.prefill import Prefills
 from bitwatch.probes.ort.records import OrtDetails
 from bitwatch.probes.ort.session import Setup
@@ -49,18 +50,22 @@ class Plan:
     baseline: Setup
     candidate: Setup
     feeds: Feeds
+    others: OtherSides = field(default_factory=OtherSides)
 
     def timed_on(self, case: int) -> "Plan":
-        return Plan(replace(self.baseline, timed_case=case), replace(self.candidate, timed_case=case), self.feeds)
+        baseline, candidate = replace(self.baseline, timed_case=case), replace(self.candidate, timed_case=case)
+        return replace(self, baseline=baseline, candidate=candidate)
 
     def fed(self, feeds: Feeds) -> "Plan":
-        return Plan(replace(self.baseline, cases=feeds.baseline), replace(self.candidate, cases=feeds.candidate), feeds)
+        left, right = replace(self.baseline, cases=feeds.baseline), replace(self.candidate, cases=feeds.candidate)
+        return replace(self, baseline=left, candidate=right, feeds=feeds)
 
 
 class Planner:
     def __init__(self, job: Job[OrtSpec], context: Context) -> None:
         self._job, self._spec, self._context = job, job.spec, context
         self._runtimes = Runtimes(job.folder)
+        self._others = OtherSidesPlanner(job, context, self._runtimes)
         self._parts: Callable[[str], dict[str, Source]] = tried_once(
             lambda written: list_parts(Location.in_job(job, written), context)
         )
@@ -111,16 +116,18 @@ class Planner:
 
     def _plan_cell(self, cell: Cell) -> Plan:
         spec = self._spec
-        left, right = self._model_of(spec.baseline, cell.part), self._model_of(cell.candidate, cell.part)
+        baseline = cell.candidate if spec.baseline.is_accepted else spec.baseline  # which has no model of its own
+        left, right = self._model_of(baseline, cell.part), self._model_of(cell.candidate, cell.part)
         self._check_required_ops(cell, left.graph, right.graph)
         if (key := (cell.part, right.sha256)) not in self._feeds:
             self._feeds[key] = prepare_feeds(left, right, self.evaluation_set(cell.part), spec, self._context.scratch)
         feeds, runtimes = self._feeds[key], (self._runtime(spec.baseline), self._runtime(cell.candidate))
-        return Plan(
+        setups = (
             Setup("baseline", spec.baseline, runtimes[0], left, feeds.baseline, spec.seed, spec.timeout),
             Setup("candidate", cell.candidate, runtimes[1], right, feeds.candidate, spec.seed, spec.timeout),
-            feeds,
-        ).timed_on(feeds.timed[-1])
+        )
+        others, feeds = self._others.plan(cell.name, cell.part, setups, feeds)
+        return Plan(*setups, feeds, others).fed(feeds).timed_on(feeds.timed[-1])
 
     def _runtime(self, side: Side) -> Runtime | Unavailable:
         try:

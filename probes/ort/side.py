@@ -1,14 +1,14 @@
 """One side of a cell: a release or a build of ONNX Runtime, and how its session is set up."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import Version
-from pydantic import PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
+from pydantic import Field, PrivateAttr, ValidatorFunctionWrapHandler, field_validator, model_validator
 
 from bitwatch.probes.errors import Unavailable, one_line, suggestion, tried_once
 from bitwatch.probes.family import MAX_NAME_LENGTH, Name
@@ -65,7 +65,9 @@ SESSION_ATTRIBUTES = {
     "enable_mem_reuse": bool,
     "use_deterministic_compute": bool,
 }
-_TEXT_KEYS = ("provider", "opt", "python", "model", "name")
+_TEXT_KEYS = ("provider", "opt", "python", "model", "name", "threads", "outputs", "torch")
+_KEYS_OF_OTHER_SIDES = {"accepted": {"version"}, "outputs": {"outputs", "name"}, "torch": {"torch", "python", "name"}}
+MOST_THREADS = 1024
 _RANGE_SIGNS = (">", "<", "==", "!=", "~=")
 
 
@@ -78,6 +80,7 @@ class Side(Strict):
     python: NonEmpty | None = None
     model: NonEmpty | None = None
     name: Name | None = None
+    threads: int | None = Field(default=None, ge=1, le=MOST_THREADS)
     outputs: NonEmpty | None = None
     torch: NonEmpty | None = None
     provider_options: dict[str, Setting] = {}
@@ -88,7 +91,11 @@ class Side(Strict):
     @classmethod
     def _from_text(cls, data: Any, build: ValidatorFunctionWrapHandler) -> Any:
         if isinstance(data, str):
-            side = build(sides.split_side(data, _TEXT_KEYS))
+            has_paths = data.lstrip().startswith("outputs=")
+            fields: dict[str, Any] = sides.split_side(data, _TEXT_KEYS, has_paths=has_paths)
+            if "threads" in fields and re.fullmatch(r"-?\d{1,9}", fields["threads"]):
+                fields["threads"] = int(fields["threads"])
+            side = build(fields)
             side._written = data.strip()
             return side
         if not isinstance(data, dict | cls):
@@ -98,6 +105,8 @@ class Side(Strict):
     @field_validator("version")
     @classmethod
     def _known_version(cls, version: str) -> str:
+        if version.lower() == sides.ACCEPTED:
+            return sides.ACCEPTED
         if not version.startswith(_RANGE_SIGNS):
             return OrtPackage("onnxruntime").version(version)
         try:
@@ -107,6 +116,13 @@ class Side(Strict):
                 f'"{one_line(version, 80)}" is not a range. Write one such as >=1.20 or >=1.20,<1.25.'
             ) from None
         return version
+
+    @field_validator("torch")
+    @classmethod
+    def _names_a_function(cls, torch: str | None) -> str | None:
+        if torch and not sides.FUNCTION.fullmatch(torch):
+            raise ValueError("name a Python file and the function in it that builds the module, as in model.py:build.")
+        return torch
 
     @field_validator("provider")
     @classmethod
@@ -143,6 +159,13 @@ class Side(Strict):
 
     @model_validator(mode="after")
     def _names_one_runtime(self) -> Self:
+        if kind := self._other_kind:
+            given = {key for key in self.model_fields_set if getattr(self, key) != Side.model_fields[key].default}
+            if idle := sorted(given - _KEYS_OF_OTHER_SIDES[kind]):
+                raise ValueError(f"a side with {kind} does not run ONNX Runtime, so it takes no {idle[0]}. Remove it.")
+            return self
+        if self.threads and "intra_op_num_threads" in self.session:
+            raise ValueError("threads is another name for session.intra_op_num_threads. Keep one of them.")
         if "version" not in self.model_fields_set and not self.python:
             raise ValueError("a side needs a version (such as 1.20.1, latest or installed) or python=PATH.")
         sides.Side(self.version, self.python)
@@ -159,7 +182,15 @@ class Side(Strict):
     @property
     def is_onnx_runtime(self) -> bool:
         """Whether it runs the ONNX model itself, on a release or a build that it names."""
-        return self.version != sides.ACCEPTED and self.outputs is None and self.torch is None
+        return self._other_kind is None
+
+    @property
+    def is_accepted(self) -> bool:
+        return self.version == sides.ACCEPTED
+
+    @property
+    def _other_kind(self) -> str | None:
+        return "accepted" if self.is_accepted else "outputs" if self.outputs else "torch" if self.torch else None
 
     def at_release(self, release: Version) -> "Side":
         """The same settings on a published release."""
@@ -186,7 +217,8 @@ class Side(Strict):
     @property
     def session_settings(self) -> dict[str, Setting]:
         """Attributes as they are, and config entries as the text that ONNX Runtime reads."""
-        return {
+        threads = {"intra_op_num_threads": self.threads} if self.threads else {}
+        return threads | {
             key: str(int(value) if isinstance(value, bool) else value) if "." in key else value
             for key, value in self.session.items()
         }
@@ -194,12 +226,14 @@ class Side(Strict):
     @property
     def text(self) -> str:
         """As written, or a table in the same form."""
-        return self._written or ",".join([self.version, *self._pairs("provider", "opt", "python", "model")])
+        if self.outputs or self.torch:
+            return self._written or ",".join(self._pairs("outputs", "torch", "python"))
+        return self._written or ",".join([self.version, *self._pairs("provider", "opt", "python", "model", "threads")])
 
     @property
     def setup(self) -> str:
         """What sets this side apart from the defaults, other than its version."""
-        return ",".join([self.provider, *self._pairs("opt", "python", "model")])
+        return self._other_kind or ",".join([self.provider, *self._pairs("opt", "python", "model", "threads")])
 
     @property
     def cell_name(self) -> str:
@@ -208,6 +242,25 @@ class Side(Strict):
     def _pairs(self, *keys: str) -> list[str]:
         changed = {key: getattr(self, key) for key in keys if getattr(self, key) != Side.model_fields[key].default}
         return [f"{key}={value}" for key, value in (changed | self.provider_options | self.session).items()]
+
+
+def check_sides(baseline: Side, candidates: Sequence[Side], keys: Collection[str]) -> None:
+    """Raises ValueError for sides that cannot go together, or with the probe's other `keys`."""
+    if any(side.is_accepted for side in candidates):
+        raise ValueError("only the baseline can be accepted. Name a release as the candidate, such as latest.")
+    if baseline.is_accepted and any(side.is_range for side in candidates):
+        raise ValueError(
+            "each release of a range is a series of its own, which accepted would compare only with itself. "
+            "Write latest in place of the range."
+        )
+    if baseline.is_accepted and any(side.outputs for side in candidates):
+        raise ValueError("accepted needs a candidate that can be run. Make the stored outputs the baseline instead.")
+    if "max_slowdown" in keys and not baseline.is_onnx_runtime:
+        raise ValueError(f"max_slowdown cannot be checked: the baseline, {baseline.text}, is not timed. Remove it.")
+    if not any(side.torch for side in (baseline, *candidates)):
+        for key in (key for key in ("python", "requirements", "send") if key in keys):
+            own_build = " For your own build of ONNX Runtime, write python=PATH in the side." if key == "python" else ""
+            raise ValueError(f"{key} is for a side with torch=, and there is none. Remove it.{own_build}")
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -233,6 +286,8 @@ class Runtimes:
         return self._latest(OrtPackage(side.execution_provider.package))
 
     def resolve(self, side: Side) -> Runtime:
+        if not side.is_onnx_runtime:
+            raise Unavailable(f"{side.text} is no release or build of ONNX Runtime.")
         provider, build = side.execution_provider, sides.Side(side.version, side.python)
         if build.is_published and provider.pool == "cuda" and not has_cuda_driver():
             raise Unavailable(

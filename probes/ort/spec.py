@@ -2,16 +2,17 @@
 
 import math
 from collections import Counter
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from bitwatch.probes.cases.sets import Sources
-from bitwatch.probes.family import Name, ProbeSpec
+from bitwatch.probes.family import Name
 from bitwatch.probes.keys import NonEmpty, Texts, as_sizes
 from bitwatch.probes.numerics.verdict import ToleranceKeys
-from bitwatch.probes.ort.side import Side
+from bitwatch.probes.ort.side import Side, check_sides
 from bitwatch.probes.runtimes.timing import TimingKeys
+from bitwatch.probes.runtimes.user_code import CodeSpec
 
 MOST_SIZES = 64
 MOST_NEW_TOKENS = 8192
@@ -54,7 +55,7 @@ Size = Annotated[int, Field(ge=0)]
 Range = Annotated[tuple[int | float, int | float], BeforeValidator(_two_numbers)]
 
 
-class OrtSpec(ToleranceKeys, TimingKeys, ProbeSpec):
+class OrtSpec(ToleranceKeys, TimingKeys, CodeSpec):
     model: str
     baseline: Annotated[Side, AfterValidator(_one_release)]
     candidates: Annotated[list[Side], Field(min_length=1), AfterValidator(_distinct_cells)]
@@ -74,6 +75,11 @@ class OrtSpec(ToleranceKeys, TimingKeys, ProbeSpec):
     min_top1: float | None = Field(default=None, ge=0, le=1)
 
     require_on_provider: Texts = []
+
+    @model_validator(mode="after")
+    def _sides_go_together(self) -> Self:
+        check_sides(self.baseline, self.candidates, [key for key, value in self if value])
+        return self
 
     @property
     def swept(self) -> list[str]:

@@ -1,0 +1,1 @@
+"""Sides that do not run ONNX Runtime: `accepted`, `outputs=` and `torch=`."""

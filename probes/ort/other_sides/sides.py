@@ -1,0 +1,119 @@
+"""The sides of one cell that do not run ONNX Runtime, as the rest of the family deals with them."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from bitwatch.probes.errors import Failure, UserError, tried_once
+from bitwatch.probes.family import Check, Context, Job
+from bitwatch.probes.files.accepted import Series
+from bitwatch.probes.files.local import read_head
+from bitwatch.probes.files.location import Location, local_path
+from bitwatch.probes.files.tensors import SUFFIXES
+from bitwatch.probes.numerics.verdict import Verdict
+from bitwatch.probes.ort.feeds import Feeds
+from bitwatch.probes.ort.model import WHOLE
+from bitwatch.probes.ort.other_sides.accepted import AcceptedOutputs
+from bitwatch.probes.ort.other_sides.base import OtherSide, Pairing, Runs
+from bitwatch.probes.ort.other_sides.outputs import StoredOutputs, stored_files
+from bitwatch.probes.ort.other_sides.pytorch import TorchModule
+from bitwatch.probes.ort.session import Setup, SideRun, run_side
+from bitwatch.probes.ort.side import Runtimes
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.result import Finding, Result, Status
+from bitwatch.probes.runtimes.user_code import code_files
+
+
+@dataclass(frozen=True)
+class OtherSides:
+    by_role: dict[str, OtherSide] = field(default_factory=dict)
+    """Empty where ONNX Runtime is on both sides."""
+
+    def __bool__(self) -> bool:
+        return bool(self.by_role)
+
+    def run(self, setup: Setup, scratch: Path) -> SideRun:
+        side = self.by_role.get(setup.role)
+        return side.run(setup, scratch) if side else run_side(setup, scratch)
+
+    def examine(self, setup: Setup, scratch: Path) -> Check:
+        try:
+            return Check(setup.side.text, True, self.by_role[setup.role].examine(setup, scratch))
+        except (Failure, UserError) as error:
+            return Check(setup.side.text, False, error.sentence if isinstance(error, Failure) else str(error))
+
+    def judged(self, runs: Runs, spec: OrtSpec, judge: Callable[[SideRun, SideRun], Verdict]) -> Verdict:
+        # A re-export that changes an output's type, or loses the cache, has changed what was accepted.
+        foreign = [run.setup.role in self.by_role and not run.setup.side.is_accepted for run in runs]
+        pairing = Pairing(runs, foreign, spec) if any(foreign) else None
+        verdict = judge(*(pairing.runs if pairing else runs))
+        baseline = self.by_role.get("baseline")
+        if verdict.status is Status.MISMATCH and isinstance(baseline, AcceptedOutputs):
+            repeated = baseline.repeated(*runs)
+            verdict = judge(repeated, runs[1]) if repeated else verdict
+        if pairing:
+            pairing.review(verdict)
+        for own, other in (runs, runs[::-1]):
+            if side := self.by_role.get(own.setup.role):
+                side.review(verdict, own, other)
+        if self and spec.max_slowdown:
+            message = f"Only ONNX Runtime is timed, so max_slowdown = {spec.max_slowdown:g} was not checked."
+            verdict.findings.append(Finding(kind="timing", message=message))
+        return verdict
+
+    def add_to(self, result: Result) -> None:
+        for side in self.by_role.values():
+            side.add_to(result)
+
+
+class OtherSidesPlanner:
+    """For one job, whose cells share a baseline unless it is what each one's own series has accepted."""
+
+    def __init__(self, job: Job[OrtSpec], context: Context, runtimes: Runtimes) -> None:
+        self._job, self._context, self._runtimes = job, context, runtimes
+        self._baselines: dict[tuple[str, str], OtherSide] = {}
+        self._fetch = tried_once(lambda written: Location.in_job(job, written).fetch_all(context, SUFFIXES))
+
+    def plan(self, cell: str, part: str, setups: Sequence[Setup], feeds: Feeds) -> tuple[OtherSides, Feeds]:
+        (baseline, candidate), sides = setups, dict[str, OtherSide]()
+        if baseline.side.is_accepted:
+            # `bitwatch doctor` examines a suite without its series.
+            is_examined = self._context.archive is None and not self._context.strict
+            series = None if is_examined else Series(self._job, cell, self._context.archive)
+            accepted = AcceptedOutputs(series, self._job.spec, feeds, self._runtimes, self._context.scratch)
+
+            sides["baseline"], feeds = accepted, accepted.feeds
+        elif not baseline.side.is_onnx_runtime:
+            if (key := (part, feeds.sha256)) not in self._baselines:
+                self._baselines[key] = self._side(baseline, part, feeds)
+            sides["baseline"] = self._baselines[key]
+        if not candidate.side.is_onnx_runtime:
+            sides["candidate"] = self._side(candidate, part, feeds)
+        return OtherSides(sides), feeds
+
+    def _side(self, setup: Setup, part: str, feeds: Feeds) -> OtherSide:
+        side, context = setup.side, self._context
+        if side.torch:
+            written, _, function = side.torch.rpartition(":")
+            return TorchModule(Location.in_job(self._job, written).fetch(context), function, part, setup, self._job)
+        if feeds.dataset is None:
+            of_part = "" if part == WHOLE else f' for the part "{part}"'
+            raise UserError(
+                f"outputs={side.outputs} cannot be set against generated inputs. Name the inputs that the outputs "
+                f"were made from{of_part} with inputs (--inputs)."
+            )
+        return StoredOutputs(self._fetch(str(side.outputs)), part, setup, feeds.names, context.scratch)
+
+
+def add_local_files(files: dict[str, list[Path]], spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:
+    """For `Family.files`. One path may be named twice, as a test_data_set folder is for inputs and for outputs."""
+    own = code_files(spec, folder)
+    code = own.get(spec.send or "", [])
+    for side in (spec.baseline, *spec.candidates):
+        written = side.outputs or (side.torch or "").rpartition(":")[0]
+        if written and (path := local_path(written, folder)):
+            if not path.is_dir():
+                read_head(path, 1)
+            # A function's file travels with the code around it, which it may import or open.
+            own[written] = [*own.get(written, ()), *(stored_files(path) if side.outputs else [path, *code])]
+    return files | {written: list(dict.fromkeys([*files.get(written, ()), *own[written]])) for written in own}
