@@ -26,6 +26,7 @@ class Server(BaseServer):
         # The first lasts as long as the device, the second as one candidate, and the third as its timing.
         self.held, self.trial, self.traced = contextlib.ExitStack(), contextlib.ExitStack(), contextlib.ExitStack()
         self.held.push(self.trial)
+        gc.freeze()  # what is imported stays, so the collection after each trial need not walk it
         return {"version": self.helpers.version(), "location": location_of(self.ttnn)}
 
     def describe_error(self, error: Exception) -> dict[str, Any]:

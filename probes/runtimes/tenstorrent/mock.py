@@ -1,7 +1,7 @@
 """Opening ttnn's mock device on a machine with no card.
 
 The mock runs no kernel, but ttnn builds each one, with a compiler that its wheel lacks. So it gets a runtime root of
-its own, in which the compiler only copies an empty kernel. The cache of those kernels must never meet a card.
+its own, in which the compiler only writes an empty kernel. The cache of those kernels must never meet a card.
 """
 
 import json
@@ -61,7 +61,7 @@ for argument do
 done
 if [ -z "$target" ]; then echo "bitwatch's stand-in, which compiles nothing"; exit; fi
 if [ -n "$dependencies" ]; then printf '%s: %s\\n' "$target" "$0" >"$dependencies"; fi
-exec cp "$0.elf" "$target"
+printf 'KERNEL' >"$target"
 """
 _FIND_PACKAGE = "import importlib.util as u; s = u.find_spec('ttnn'); print('\\n' + ((s and s.origin) or ''))"
 _FROM_THE_WHEEL = ("tt_metal", "ttnn", "runtime/hw")
@@ -98,9 +98,9 @@ def _package_of(python: Sequence[str], folder: Path) -> Path:
 def _make_root(root: Path, package: Path) -> None:
     compiler = root / "runtime/sfpi/compiler/bin/riscv-tt-elf-g++"
     compiler.parent.mkdir(parents=True)
-    compiler.write_text(_COMPILER)
+    # It runs for every kernel, so it writes the bytes itself and starts no other program.
+    compiler.write_text(_COMPILER.replace("KERNEL", "".join(f"\\{byte:03o}" for byte in _empty_kernel())))
     compiler.chmod(0o755)
-    Path(f"{compiler}.elf").write_bytes(_empty_kernel())
     for part in _FROM_THE_WHEEL:
         (root / part).symlink_to(package / part)
 
