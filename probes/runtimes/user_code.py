@@ -1,5 +1,6 @@
 """The keys of a probe that runs the user's own code, and what they come to on whichever machine runs it."""
 
+import functools
 import os
 import sys
 from collections.abc import Sequence
@@ -23,6 +24,7 @@ TORCH = "torch==2.13.0"
 ON_TORCH = ("torch", "torchvision", "timm", "transformers")
 # Small and usual, so that most sides share one environment.
 _BESIDE_TORCH = ("huggingface-hub", "ml-dtypes", "safetensors")
+_distributions = functools.cache(packages_distributions)  # it reads the list of every installed file
 
 
 class CodeSpec(ProbeSpec):
@@ -88,10 +90,12 @@ class Libraries:
 
     def add(self, module: str) -> bool:
         """Whether that adds a requirement."""
+        if module in sys.stdlib_module_names or module == "numpy":
+            return False
         if module in ON_TORCH:
             wanted = {TORCH, *_BESIDE_TORCH, module} - {"torch"}
         else:
-            installed = packages_distributions().get(module, [])[:1]
+            installed = _distributions().get(module, [])[:1]
             wanted = {name.lower().replace("_", "-") for name in installed} - {"bitwatch", "numpy"}
         is_new = not wanted <= self._added
         self._added |= wanted
