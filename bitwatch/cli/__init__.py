@@ -1,5 +1,6 @@
 """The command line: each command imports what it needs only when it runs."""
 
+import atexit
 import gc
 import json
 import signal
@@ -52,6 +53,7 @@ def bitwatch(
 
 def main() -> None:
     gc.set_threshold(50_000)  # this halves the time that start-up spends on collecting
+    atexit.register(gc.freeze)  # or Python walks every object several times on its way out
     turn_telemetry_off()
     show_progress()
     # Ending by an exception removes scratch files and stops servers in good order.
