@@ -12,10 +12,12 @@ from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 import fork_server  # noqa: F401 - it notes the variables before any test changes them
 import store_template
+import warm_sessions
 
 pytest.register_assert_rewrite("released_json")
 turn_telemetry_off()
 store_template.install()
+warm_sessions.install()
 # Hundreds of tests start Python, which would otherwise compile bitwatch, and sometimes torch, each time.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 gc.set_threshold(50_000)  # as the command does
@@ -28,6 +30,7 @@ SLOW_TEST_WEIGHT = 30
 def pytest_configure(config):
     if hasattr(config, "cache"):
         os.environ[store_template.FOLDER_SETTING] = str(config.cache.mkdir("stores"))
+    config.add_cleanup(warm_sessions.allow_servers())
 
 
 @pytest.hookimpl(trylast=True)
@@ -46,6 +49,12 @@ def pytest_collection_modifyitems(items):
 def real_store_creation(monkeypatch):
     """For a test of how a store is made: MLflow's migrations run, as they always do under `support.COMMAND`."""
     monkeypatch.delenv(store_template.FOLDER_SETTING, raising=False)
+
+
+@pytest.fixture
+def cold_sessions(monkeypatch):
+    """For a test of how a side starts: each imports its runtime itself, as it always does under `support.COMMAND`."""
+    monkeypatch.delenv(warm_sessions.FOLDER_SETTING)
 
 
 @pytest.fixture(autouse=True)

@@ -23,6 +23,7 @@ import traceback
 from pathlib import Path
 
 import store_template
+import warm_sessions
 
 # The loader, the interpreter or a preloaded module reads these once. A command that changes one starts afresh.
 READ_AT_START = ("LD_", "PYTHON", "LANG", "LC_", "TZ", "MLFLOW_LOGGING_LEVEL")
@@ -87,6 +88,7 @@ def _preload():
     sys.modules.update(dict.fromkeys(NOT_PRELOADED))
     gc.disable()
     store_template.install()
+    warm_sessions.install()
     import bitwatch.tracking  # its settings for MLflow come before MLflow
 
     names = [module.name for module in pkgutil.walk_packages(bitwatch.__path__, "bitwatch.", lambda name: None)]

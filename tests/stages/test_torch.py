@@ -142,7 +142,7 @@ def test_the_example_suite():
 
 
 @pytest.mark.slow
-def test_a_module_with_lazy_layers_gets_an_input():
+def test_a_module_with_lazy_layers_gets_an_input_and_torch_is_seeded_as_it_is_imported(cold_sessions):
     write("""
         from torch import nn
         def old(): return nn.Sequential(nn.LazyConv2d(2, 3, stride=8), nn.Flatten(), nn.LazyLinear(3))
