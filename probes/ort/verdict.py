@@ -6,13 +6,13 @@ from bitwatch.probes.errors import Failure, listing
 from bitwatch.probes.numerics.verdict import Verdict, judge_cases
 from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.profile import uses_tf32
+from bitwatch.probes.ort.rounding.pins import QUANTISED_WEIGHTS, QUANTISERS
+from bitwatch.probes.ort.rounding.review import Review
+from bitwatch.probes.ort.rounding.second_look import SecondLook
 from bitwatch.probes.ort.session import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.runtimes.session import one_build_by_accident
-
-_QUANTISERS = frozenset({"QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
-_QUANTISED_WEIGHTS = frozenset({"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
 
 
 def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str | None], spec: OrtSpec) -> Verdict:
@@ -32,7 +32,11 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
             )
 
     remedy = _remedy(baseline, feed_names)
-    verdict = judge_cases(feed_names, baseline.outcomes, candidate.outcomes, spec.tolerance_for, remedy, tf32)
+    with SecondLook([baseline.setup, candidate.setup], candidate.folder) as looks:
+        review = Review(baseline, candidate, spec.tolerance_for, looks)
+        outcomes = baseline.outcomes, candidate.outcomes
+        verdict = judge_cases(feed_names, *outcomes, spec.tolerance_for, remedy, tf32, review.look_again)
+    review.tell(verdict, len(feed_names))
     verdict.findings += findings
     if unmet and verdict.comparisons and verdict.status is not Status.CRASH:
         verdict.overrule(Status.UNVERIFIED, f"require_on_provider is not met: {'; '.join(unmet)}.")
@@ -97,18 +101,12 @@ def advice(baseline: Graph, candidate: Graph, comparisons: Sequence[Comparison])
             f"{listing(new, 4)}. If those are the same, export both with the same output names.",
         )
     cosines = [each.cosine for each in wrong if each.cosine is not None]
-    if cosines and (why := _quantisation(baseline, candidate)):
+    quantised = [not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(graph.op_counts) for graph in (baseline, candidate)]
+    if cosines and quantised[0] != quantised[1]:
         yield Finding(
             kind="quantised",
-            message=f"{why} The least cosine here is {min(cosines):.6f}. Check with real inputs, and set min_cosine "
-            "(--min-cosine) to what you can accept.",
+            message=f"Only the {'baseline' if quantised[0] else 'candidate'}'s model is quantised, so it is bound to "
+            f"differ. The least cosine here is {min(cosines):.6f}. To check an upgrade, give both sides the quantised "
+            "model, which needs no tolerance. To hold it against the float model, use real inputs and set a limit: "
+            "max_kl or min_top1 with generate, or else atol.",
         )
-
-
-def _quantisation(*graphs: Graph) -> str | None:
-    quantised = [not (_QUANTISERS | _QUANTISED_WEIGHTS).isdisjoint(graph.op_counts) for graph in graphs]
-    if quantised[0] != quantised[1]:
-        return f"Only the {'baseline' if quantised[0] else 'candidate'}'s model is quantised, so it is bound to differ."
-    if any(not _QUANTISERS.isdisjoint(graph.op_counts) for graph in graphs):
-        return "The model quantises activations, which can magnify a last bit into a whole step, layer after layer."
-    return None

@@ -89,7 +89,7 @@ def test_a_mismatch_of_a_quantised_model_gives_the_cosine_to_allow():
     result = one_cell("float.onnx", candidate=f"{RECENT},model=fine.onnx")
     assert result.status == "mismatch" and "Only the candidate's model" in findings(result, "quantised")
     assert f"{result.comparisons[0].cosine:.6f}" in findings(result, "quantised")
-    assert "whole step" in findings(one_cell("fine.onnx", candidate=f"{RECENT},model=coarse.onnx"), "quantised")
+    assert "It is not rounding" in one_cell("fine.onnx", candidate=f"{RECENT},model=coarse.onnx").reason
     allowed = one_cell("float.onnx", candidate=f"{RECENT},model=fine.onnx", tolerance={"min_cosine": 0.999})
     assert (allowed.status, findings(allowed, "quantised")) == ("close", "")
 

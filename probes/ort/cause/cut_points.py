@@ -108,11 +108,15 @@ class CutPoints:
 
 
 def _inferred_types(runner: Runner, graph: ModelGraph) -> Types:
-    """ONNX Runtime is asked, and not onnx, since only it knows its own ops."""
+    return runner.output_types(showing_every_tensor(graph))
+
+
+def showing_every_tensor(graph: ModelGraph) -> Variant:
+    """To learn their types. ONNX Runtime is asked, and not onnx, since only it knows its own ops."""
     model = onnx.ModelProto()
     model.CopyFrom(graph.model)
     inner = [name for name in graph.producer if name not in graph.outputs]
     model.graph.output.extend(graph.declared.get(name) or onnx.ValueInfoProto(name=name) for name in inner)
     path = graph.path.with_suffix(".typed.onnx")
     path.write_bytes(model.SerializeToString())
-    return runner.output_types(Variant(path, "off", only_to_inspect=True))
+    return Variant(path, "off", only_to_inspect=True)

@@ -50,15 +50,6 @@ def worst(faults: Sequence[Fault]) -> Fault | None:
     return max(faults, key=lambda fault: (_WORST_LAST.index(fault.symptom), fault.size), default=None)
 
 
-def error_size(comparison: Comparison) -> float:
-    if comparison.status is Status.IDENTICAL:
-        return 0.0
-    if comparison.nonfinite_mismatches or comparison.max_abs_error is None:
-        return math.inf
-    scale = max(comparison.baseline_mean_abs or 0, comparison.candidate_mean_abs or 0)
-    return comparison.max_abs_error / scale if scale else 0.0
-
-
 @dataclass(frozen=True)
 class Judge:
     """The cell's own rule, for any tensor."""
@@ -135,7 +126,7 @@ def _mismatch(comparison: Comparison) -> Fault:
         return Fault("shape", reason, comparison.name)
     symptom: Symptom = "nonfinite" if comparison.nonfinite_mismatches else "values"
     off_by_one = "int" in str(comparison.dtype) and comparison.max_abs_error == 1
-    return Fault(symptom, reason, comparison.name, error_size(comparison), is_off_by_one=off_by_one)
+    return Fault(symptom, reason, comparison.name, comparison.error_size, is_off_by_one=off_by_one)
 
 
 def _in_narrower_type(pair: Sequence[Mapping[str, Array]]) -> list[dict[str, Array]]:

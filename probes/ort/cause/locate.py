@@ -8,7 +8,7 @@ from pathlib import Path
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import FORMATS
-from bitwatch.probes.ort.cause.faults import SAME_BITS, WRONG_NUMBERS, Fault, Judge, error_size, worst
+from bitwatch.probes.ort.cause.faults import SAME_BITS, WRONG_NUMBERS, Fault, Judge, worst
 from bitwatch.probes.ort.cause.model_graph import ModelGraph
 from bitwatch.probes.ort.cause.recurrence import Recurrence
 from bitwatch.probes.ort.cause.reduction import LARGE, SMALL, Place, Reducer, Test
@@ -228,7 +228,7 @@ class Locator:
         earlier = self._trials.run(self._model_graph.upstream(before, lambda name: name not in inside), before)
         if earlier is None or (not by_size and self._is_like_whole(earlier)):
             return False
-        sizes = map(error_size, self._judge.compare(earlier.baseline, earlier.candidate))
+        sizes = [each.error_size for each in self._judge.compare(earlier.baseline, earlier.candidate)]
         return LEAST_JUMP * max(sizes, default=0) > size
 
 
@@ -245,7 +245,7 @@ def error_by_depth(trials: Trials, judge: Judge, output: str | None) -> Iterator
     }
     for place in _waists(graph, usable, depths):
         if trial := trials.run_up_to(shown[place]):
-            sizes = [error_size(each) for each in judge.compare(trial.baseline, trial.candidate)]
+            sizes = [each.error_size for each in judge.compare(trial.baseline, trial.candidate)]
             trial.discard()
             if sizes:
                 error = max(sizes) if math.isfinite(max(sizes)) else None

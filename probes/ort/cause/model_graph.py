@@ -1,5 +1,6 @@
 """A model taken apart into its nodes in running order and what flows between them, and some nodes as a model again."""
 
+import copy
 import graphlib
 import heapq
 import tempfile
@@ -39,10 +40,18 @@ class ModelGraph:
         for name in model.graph.external_sizes:
             link_or_copy(model.path.parent / name, self.folder / name)
         self.moved_weights = move_weights and model.path.stat().st_size >= LEAST_BYTES_TO_MOVE
-        self.path = self.folder / f"{uuid.uuid4().hex}.onnx"
-        _save_light(model.path, self.path, self.moved_weights)
-        self.model = onnx.load_model(self.path, load_external_data=False)
+        path = self.folder / f"{uuid.uuid4().hex}.onnx"
+        _save_light(model.path, path, self.moved_weights)
+        self._take_apart(path)
 
+    def edited(self, path: Path) -> "ModelGraph":
+        """Another graph in `folder`, on the same weights."""
+        other = copy.copy(self)
+        other._take_apart(path)
+        return other
+
+    def _take_apart(self, path: Path) -> None:
+        self.path, self.model = path, onnx.load_model(path, load_external_data=False)
         graph = self.model.graph
         self.inputs = {value.name: value for value in graph.input}
         self.outputs = {value.name: value for value in graph.output}
@@ -76,6 +85,12 @@ class ModelGraph:
     def is_fixed(self, name: str) -> bool:
         """Whether it is a weight or a Constant, which every cut that reads it holds."""
         return name in self.weights or name in self.sparse_weights or name in self.literals
+
+    def weight(self, name: str) -> onnx.TensorProto | None:
+        """Of an initializer or a Constant. Its data may be in a file of `folder`."""
+        if name in self.literals:
+            return next((each.t for each in self.literals[name].attribute if each.HasField("t")), None)
+        return self.weights.get(name)
 
     def needs(self, nodes: Collection[int]) -> list[str]:
         """What these nodes read from outside themselves."""
@@ -160,9 +175,11 @@ def _in_running_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
 def _save_light(source: Path, target: Path, move_weights: bool) -> None:
     model = onnx.load_model(source, format="protobuf", load_external_data=False)
     if move_weights:
-        literals = (attribute.t for node in model.graph.node if _is_literal(node) for attribute in node.attribute)
+        nodes = list(with_subgraphs(model.graph.node))
+        graphs = [model.graph, *(graph for node in nodes for graph in subgraphs(node))]
+        literals = (attribute.t for node in nodes if _is_literal(node) for attribute in node.attribute)
         with target.with_suffix(".weights").open("wb") as file:
-            for tensor in (*model.graph.initializer, *literals):
+            for tensor in (*(weight for graph in graphs for weight in graph.initializer), *literals):
                 if len(data := tensor.raw_data) >= LEAST_TENSOR_BYTES:
                     append_data(tensor, data, file, target.with_suffix(".weights").name)
     target.write_bytes(model.SerializeToString())

@@ -10,7 +10,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from bitwatch.probes.errors import Failure, Unavailable, UserError, one_line
-from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Fault, Judge, error_size, worst
+from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, Fault, Judge, worst
 from bitwatch.probes.ort.cause.reduction import Place
 from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.plan import Plan
@@ -169,7 +169,7 @@ class OutputCheck:
             return fault.signature == self.fault.signature or self._cut is None
         pairs = zip(self._candidate.outcomes, run.outcomes, strict=True)
         apart = [
-            error_size(each) for pair in pairs for each in self._judge.compare(*pair) if each.status is Status.MISMATCH
+            each.error_size for pair in pairs for each in self._judge.compare(*pair) if each.status is Status.MISMATCH
         ]
         return all(size < self.fault.size / 2 for size in apart)
 

@@ -1,0 +1,1 @@
+"""The second look, which tells rounding that has grown from layer to layer from a fault."""

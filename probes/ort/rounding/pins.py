@@ -1,0 +1,176 @@
+"""Where a model rounds coarsely, and which tensors to pin so that no rounding passes from one layer to the next."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass, replace
+
+import onnx
+
+from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
+from bitwatch.probes.numerics.formats import FORMATS, NumberFormat
+from bitwatch.probes.ort.cause.cut_points import Types
+from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
+from bitwatch.probes.ort.model import Model
+
+DYNAMIC_QUANTISERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
+QUANTISERS = DYNAMIC_QUANTISERS | {"QuantizeLinear"}
+QUANTISED_WEIGHTS = frozenset({"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
+WHOLE_TENSOR = 0
+"""As a block size: the quantiser has one scale for all that it is given."""
+
+_PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulBnb4"})
+_CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "FusedConv", "NhwcConv"})
+_HALVES = {"tensor(float16)": FORMATS["float16"], "tensor(bfloat16)": FORMATS["bfloat16"]}
+_HALF_CODES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
+_FLOATS = ("tensor(float)", *_HALVES)
+_BYTES = ("tensor(int8)", "tensor(uint8)")
+_INT8_COMPUTE = 4
+_HALF_COMPUTE = {2: FORMATS["float16"], 3: FORMATS["bfloat16"]}
+
+
+@dataclass(frozen=True)
+class Pin:
+    step: float | None = None
+    """For what a static quantiser gives: the distance between two of its levels."""
+    as_float: bool = False
+    """It is such a quantiser's integers, but is shown and fed as the values that they stand for."""
+    block_size: int | None = None
+    """For what a kernel quantises out of sight: how many values share a scale."""
+
+
+def rounds_coarsely(model: Model) -> bool:
+    if not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts):
+        return True
+    return computes_in_half(model)
+
+
+def computes_in_half(model: Model) -> bool:
+    graph = onnx.load_model(model.path, format="protobuf", load_external_data=False).graph
+    nodes = list(with_subgraphs(graph.node))
+    graphs = [graph, *(inner for node in nodes for inner in subgraphs(node))]
+    codes = {value.type.tensor_type.elem_type for value in graph.input}
+    codes |= {tensor.data_type for each in graphs for tensor in each.initializer}
+    codes |= {attribute(node, "to") for node in nodes if node.op_type == "Cast"}
+    return not codes.isdisjoint(_HALF_CODES)
+
+
+def attribute(node: onnx.NodeProto, name: str) -> int:
+    return next((int(each.i) for each in node.attribute if each.name == name), 0)
+
+
+class Rounding:
+    """One model's coarse rounding."""
+
+    def __init__(self, graph: ModelGraph, types: Types, on_cpu: bool) -> None:
+        """`on_cpu`: both sides use the CPU provider, which keeps MatMulNBits in float32 below accuracy level 4."""
+        self.graph, self.types, self._on_cpu = graph, types, on_cpu
+        self._kinds = {name: kind for name, (kind, _) in types.items()}
+        for name, value in graph.inputs.items():
+            self._kinds[name] = f"tensor({onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()})"
+        self._halves = {name for name, kind in self._kinds.items() if kind in _HALVES and self._varies(name)}
+        self._after_halves, self._before_halves = graph.downstream(self._halves), graph.upstream(self._halves)
+        self.pins: dict[str, Pin] = {}
+        """In running order."""
+        for place in sorted(graph.all - graph.from_shapes):
+            for name, pin in self._pins_of(graph.nodes[place]):
+                if self._varies(name) and self.pins.get(name, Pin()) == Pin():
+                    self.pins[name] = pin
+        self.pins = dict(sorted(self.pins.items(), key=lambda item: graph.producer.get(item[0], -1)))
+
+    def layer(self, name: str, pinned: Collection[str]) -> Nodes:
+        """The nodes that compute a tensor from the pins before it."""
+        return self.graph.upstream([name], pinned.__contains__)
+
+    def precision(self, name: str, pinned: Collection[str]) -> NumberFormat | None:
+        """The coarsest type on the way from the pins to a tensor, if that is a half-precision one."""
+        nodes, graph = self.layer(name, pinned) - self.graph.from_shapes, self.graph
+        touched = {each for place in nodes for each in (*graph.reads[place], *graph.nodes[place].output)}
+        formats = [_HALVES[self._kinds[each]] for each in touched & self._halves]
+        if not self._on_cpu:
+            levels = {attribute(graph.nodes[place], "accuracy_level") for place in nodes}
+            formats += [_HALF_COMPUTE[level] for level in levels & _HALF_COMPUTE.keys()]
+        return max(formats, key=lambda number: number.default_tolerance or 0, default=None)
+
+    def _varies(self, name: str) -> bool:
+        return (
+            bool(name) and not self.graph.is_fixed(name) and self.graph.producer.get(name) not in self.graph.from_shapes
+        )
+
+    def _pins_of(self, node: onnx.NodeProto) -> Iterator[tuple[str, Pin]]:
+        op = node.op_type
+        if not node.input or not node.output:
+            return
+        source, result = node.input[0], node.output[0]
+        if op.startswith("QLinear") or op == "QGemm":
+            if self._kinds.get(result) in _BYTES:
+                yield result, Pin(step=1)
+        elif self._kinds.get(source) not in _FLOATS:
+            return
+        elif op == "QuantizeLinear":
+            yield self._static_pin(node)
+        elif op in DYNAMIC_QUANTISERS:
+            yield source, Pin(block_size=WHOLE_TENSOR)
+        elif op == "Cast":
+            yield from self._edge_of_half_precision(source, result)
+        elif op == "Softmax" and source in self._halves:
+            yield source, Pin()
+        elif op in _PRODUCTS | _CONVOLUTIONS and self._is_coarse_layer(node):
+            # OpenVINO quantises the input at every accuracy level.
+            in_int8 = op == "MatMulNBits" and (attribute(node, "accuracy_level") == _INT8_COMPUTE or not self._on_cpu)
+            yield source, Pin(block_size=attribute(node, "block_size") if in_int8 else None)
+            if op in _PRODUCTS and op != "Gemm" and not self._may_fuse_onwards(result):
+                yield result, Pin()
+
+    def _static_pin(self, node: onnx.NodeProto) -> tuple[str, Pin]:
+        """A pin before the quantiser would part it from the op that it fuses with, so the pin comes after it."""
+        graph, result = self.graph, node.output[0]
+        scale = graph.weight(node.input[1])
+        if (
+            scale is None
+            or scale.data_location == onnx.TensorProto.EXTERNAL
+            or "int" not in self._kinds.get(result, "")
+        ):
+            return node.input[0], Pin()
+        if any(graph.nodes[place].op_type == "DequantizeLinear" for place in graph.consumers[result]):
+            return result, Pin(step=float(onnx.numpy_helper.to_array(scale).max()), as_float=True)
+        return (result, Pin(step=1)) if self._kinds[result] in _BYTES else (node.input[0], Pin())
+
+    def _edge_of_half_precision(self, source: str, result: str) -> Iterator[tuple[str, Pin]]:
+        """So that what comes before all of it, or after, is held to float32's tolerance."""
+        graph = self.graph
+        if result in self._halves and source in graph.producer and graph.producer[source] not in self._after_halves:
+            yield source, Pin()
+        leaves = source in self._halves and self._kinds.get(result) == "tensor(float)"
+        if leaves and graph.consumers[result] and graph.producer[result] not in self._before_halves:
+            yield result, Pin()
+
+    def _is_coarse_layer(self, node: onnx.NodeProto) -> bool:
+        """In half precision, or with quantised weights, for which a kernel may quantise its input too."""
+        source, weights = node.input[:2]
+        if self._varies(weights) or self._made_by(source) == "DequantizeLinear":
+            return False
+        is_quantised = node.op_type in QUANTISED_WEIGHTS or self._made_by(weights) == "DequantizeLinear"
+        return source in self._halves or (is_quantised and node.op_type in _PRODUCTS)
+
+    def _may_fuse_onwards(self, name: str) -> bool:
+        """With a bias, a factor or a quantiser."""
+        readers = [self.graph.nodes[place] for place in self.graph.consumers[name]]
+        return not readers or any(
+            node.op_type == "QuantizeLinear"
+            or (node.op_type in ("Add", "Mul", "Div", "BatchNormalization") and not all(map(self._varies, node.input)))
+            for node in readers
+        )
+
+    def _made_by(self, name: str) -> str | None:
+        return self.graph.nodes[self.graph.producer[name]].op_type if name in self.graph.producer else None
+
+
+def shared_pins(baseline: Rounding, candidate: Rounding) -> dict[str, Pin]:
+    """A kernel may quantise only where both models let it: to begin doing so is a change, and not rounding."""
+    shared = {}
+    for name, pin in candidate.pins.items():
+        other = baseline.pins.get(name)
+        if other is None or (name in baseline.graph.producer) != (name in candidate.graph.producer):
+            continue
+        if (other.as_float, other.step is None) == (pin.as_float, pin.step is None):
+            shared[name] = other if other.block_size == pin.block_size else replace(other, block_size=None)
+    return shared

@@ -1,0 +1,103 @@
+"""What second looks make of a cell's mismatches, and how the user is told."""
+
+import functools
+from collections.abc import Callable
+
+from bitwatch.probes.errors import Failure, listing
+from bitwatch.probes.numerics.compare import DEFAULT
+from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.numerics.verdict import Verdict
+from bitwatch.probes.ort.rounding.pins import rounds_coarsely
+from bitwatch.probes.ort.rounding.second_look import Look, SecondLook
+from bitwatch.probes.ort.session import SideRun
+from bitwatch.probes.result import Comparison, Finding, Status
+
+
+class Review:
+    def __init__(
+        self, baseline: SideRun, candidate: SideRun, tolerance_for: Callable[[str], Tolerance], looks: SecondLook
+    ) -> None:
+        self._runs, self._tolerance_for, self._looks = (baseline, candidate), tolerance_for, looks
+        self._excused = self._pins = 0
+        self._largest: Comparison | None = None
+        self._least_cosine = 1.0
+        self._integers: dict[str, int] = {}
+        self._worst: tuple[float, str] | None = None
+        """Of the cases whose mismatch stands: the size of its error, and what the look said."""
+
+    def look_again(self, number: int, comparisons: list[Comparison]) -> list[Comparison]:
+        own_rule = {each.name for each in comparisons if self._tolerance_for(each.name) != DEFAULT}
+        wrong = [each for each in comparisons if each.status is Status.MISMATCH and each.name not in own_rule]
+        if not wrong or not self._applies:
+            return comparisons
+        look = self._look(number, own_rule)
+        if not look.is_rounding:
+            size = max(each.error_size for each in wrong)
+            if self._worst is None or size > self._worst[0]:
+                self._worst = size, in_words(look)
+            return comparisons
+        excused = {each.name: _as_rounding(each) for each in wrong if _may_be_rounding(each)}
+        self._count(list(excused.values()), look)
+        return [excused.get(each.name, each) for each in comparisons]
+
+    def tell(self, verdict: Verdict, cases: int) -> None:
+        if verdict.status is Status.MISMATCH and self._worst:
+            verdict.reason += f" {self._worst[1]}"
+        if verdict.status.fails or (largest := self._largest) is None:
+            return
+        share = f" in {self._excused:,} of {cases:,} cases" if cases > 1 else ""
+        effect = f"{largest.label} moves by up to {largest.max_abs_error:.3g}"
+        if largest.baseline_mean_abs:
+            effect += f", in values of about {largest.baseline_mean_abs:.3g}"
+        effect += f". The least cosine is {self._least_cosine:.6f}."
+        if self._integers:
+            changed = (f"{count:,} in {name}" for name, count in self._integers.items())
+            effect += f" Whole numbers or flags changed with it: {listing(changed, 4)}."
+        message = (
+            f"The outputs differ{share} only by rounding, which this model magnifies: pinned to the same values at "
+            f"{self._pins:,} tensor{'s' * (self._pins != 1)}, every layer agrees. End to end, {effect}"
+        )
+        verdict.findings.insert(0, Finding(kind="rounding", message=message))
+
+    @functools.cached_property
+    def _applies(self) -> bool:
+        models = {run.setup.model.sha256: run.setup.model for run in self._runs}
+        return all(map(rounds_coarsely, models.values()))
+
+    def _look(self, number: int, own_rule: set[str]) -> Look:
+        for run in self._runs:
+            if not run.setup.side.is_onnx_runtime:
+                return Look(doubt=f"the {run.setup.role} does not run on ONNX Runtime here, so it cannot be pinned")
+        outputs = [outcome for run in self._runs if not isinstance(outcome := run.outcomes[number], Failure)]
+        return self._looks.at([run.setup.cases[number].files for run in self._runs], outputs, own_rule)
+
+    def _count(self, excused: list[Comparison], look: Look) -> None:
+        self._excused += bool(excused)
+        self._pins = max(self._pins, look.pins)
+        for each in excused:
+            if self._largest is None or each.error_size > self._largest.error_size:
+                self._largest = each
+            self._least_cosine = min(self._least_cosine, 1 if each.cosine is None else each.cosine)
+            if "float" not in str(each.dtype):
+                self._integers[each.name] = self._integers.get(each.name, 0) + each.differing
+
+
+def in_words(look: Look) -> str:
+    if look.doubt:
+        return f"It may be only rounding, but that cannot be shown: {look.doubt}."
+    first, others = look.partings[0], len(look.partings) - 1
+    where = f" in {look.layer}" if look.layer else ""
+    rest = f" So {'does 1 later tensor' if others == 1 else f'do {others:,} later tensors'}." if others else ""
+    what = f'"{first.tensor}" differs ({first.how})'
+    return f"It is not rounding: given the same inputs, the sides part{where}, where {what}.{rest}"
+
+
+def _may_be_rounding(each: Comparison) -> bool:
+    """Another shape, or a NaN on one side, breaks a caller however it came about."""
+    is_alike = (each.dtype, each.shape) == (each.candidate_dtype, each.candidate_shape)
+    return is_alike and not each.nonfinite_mismatches and each.max_abs_error is not None
+
+
+def _as_rounding(each: Comparison) -> Comparison:
+    reason = f"{each.differing:,} of {each.elements:,} elements differ, by up to {each.max_abs_error:.3g}"
+    return each.model_copy(update={"status": Status.CLOSE, "reason": f"{reason}, from rounding alone"})

@@ -1,0 +1,228 @@
+"""Running a case again with both sides pinned to the baseline's values, so that each layer is compared alone."""
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Self
+
+import numpy as np
+
+from bitwatch.probes.cases.stored import Stored, StoredTensors, store
+from bitwatch.probes.errors import Failure, one_line
+from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors
+from bitwatch.probes.numerics.formats import FORMATS, Array, NumberFormat, type_name
+from bitwatch.probes.numerics.tolerance import judge
+from bitwatch.probes.ort.cause.branches import Branches
+from bitwatch.probes.ort.cause.cut_points import showing_every_tensor
+from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
+from bitwatch.probes.ort.rounding.layers import layer_in_words
+from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
+from bitwatch.probes.ort.rounding.pins import Rounding, shared_pins
+from bitwatch.probes.ort.rounding.steps import beyond_a_step, off_the_ties
+from bitwatch.probes.ort.session import OrtSession, Setup, Variant
+from bitwatch.probes.result import Status
+
+Files = Mapping[str, Stored]
+Loader = Callable[[Path], Variant]
+
+
+@dataclass(frozen=True)
+class Parting:
+    """A layer that gives other values from the same inputs."""
+
+    tensor: str
+    how: str
+    nodes: Nodes
+    """Of the candidate's graph, as `Branches` gives it for the case."""
+
+
+@dataclass(frozen=True)
+class Look:
+    partings: Sequence[Parting] = ()
+    """In running order."""
+    layer: str = ""
+    """The first of them, in words."""
+    doubt: str | None = None
+    """Why nothing can be said."""
+    pins: int = 0
+
+    @property
+    def is_rounding(self) -> bool:
+        return not self.partings and self.doubt is None
+
+
+class SecondLook:
+    """The sessions stay loaded for the length of a `with` block, so each further case costs only its runs."""
+
+    def __init__(
+        self,
+        setups: Sequence[Setup],
+        scratch: Path,
+        graphs: Sequence[ModelGraph] = (),
+        loaders: Sequence[Loader] = (Variant, Variant),
+    ) -> None:
+        """Each sequence is the baseline's, then the candidate's. `loaders` can change a side's optimiser."""
+        self._setups, self._scratch, self._graphs, self._loaders = setups, scratch, graphs, loaders
+        self._stack = contextlib.ExitStack()
+        self._branches: list[Branches] = []
+        self._pairs: dict[tuple[ModelGraph, ...], PinnedPair | Look] = {}
+
+    def __enter__(self) -> Self:
+        self._scratch = Path(self._stack.enter_context(tempfile.TemporaryDirectory(dir=self._scratch)))
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._stack.close()
+
+    def at(self, feeds: Sequence[Files], outputs: Sequence[StoredTensors], leaving_out: Collection[str] = ()) -> Look:
+        """`outputs` are those of the uncut models. Those in `leaving_out` are judged by another rule."""
+        graphs = tuple(each.taken_by(feed) for each, feed in zip(self._branching(), feeds, strict=True))
+        try:
+            if graphs not in self._pairs:
+                sessions = [self._stack.enter_context(OrtSession(setup, self._scratch)) for setup in self._setups]
+                on_cpu = all(setup.side.provider == "cpu" for setup in self._setups)
+                self._pairs[graphs] = PinnedPair(graphs, sessions, self._loaders, on_cpu)
+            if isinstance(pair := self._pairs[graphs], Look):
+                return pair
+            with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+                return pair.look(feeds, outputs, leaving_out, Path(folder))
+        except Failure as failure:
+            look = Look(doubt=f"with pins, the {failure.role} {one_line(failure.message, 300).rstrip('.')}")
+            if failure.kind == "died" or graphs not in self._pairs:
+                self._pairs[graphs] = look
+            return look
+
+    def _branching(self) -> list[Branches]:
+        if not self._branches:
+            models = {setup.model.sha256: setup.model for setup in self._setups}
+            graphs = self._graphs or [ModelGraph(model, self._scratch) for model in models.values()]
+            first = Branches(graphs[0])
+            self._branches = [first, first if graphs[-1] is graphs[0] else Branches(graphs[-1])]
+        return self._branches
+
+
+class PinnedPair:
+    """Both sides, each with its pinned model loaded."""
+
+    def __init__(
+        self, graphs: Sequence[ModelGraph], sessions: Sequence[OrtSession], loaders: Sequence[Loader], on_cpu: bool
+    ) -> None:
+        self._sessions = sessions
+        left = _inspect(graphs[0], sessions[0], on_cpu)
+        self._roundings = left, left if graphs[1] is graphs[0] else _inspect(graphs[1], sessions[1], on_cpu)
+        self._pins = shared_pins(*self._roundings)
+        self._inner = {name: pin for name, pin in self._pins.items() if name in graphs[0].producer}
+        """The others are inputs of the model, which both sides have in common anyway."""
+        self._precisions: dict[tuple[str, bool], NumberFormat | None] = {}
+        paths = {rounding: save_pinned(rounding, self._inner) for rounding in set(self._roundings)}
+        for session, loader, rounding in zip(sessions, loaders, self._roundings, strict=True):
+            session.open(loader(paths[rounding]))
+
+    def look(
+        self, feeds: Sequence[Files], outputs: Sequence[StoredTensors], leaving_out: Collection[str], folder: Path
+    ) -> Look:
+        unused = dict.fromkeys(self._inner, store(np.zeros(1, np.float32), folder))
+        free = [self._run(side, feeds[side], unused, folder, on=False) for side in (0, 1)]
+        for session, own, uncut in zip(self._sessions, free, outputs, strict=True):
+            if changed := self._changed_by_cutting(uncut, own):
+                return Look(doubt=f'cutting the graph at its pins changes the {session.role}\'s own output "{changed}"')
+        values = {name: free[0].files[arriving(name)] for name in self._inner}
+        reshaped = [name for name, kept in values.items() if kept.shape != free[1].files[arriving(name)].shape]
+        if reshaped:
+            return self._found(list(self._partings(free, reshaped[:1])))
+
+        # A decoder's sides may each have been fed a cache of their own, which holds the rounding of earlier steps.
+        feed = {name: feeds[0][name] if _fits(feeds[0].get(name), own) else own for name, own in feeds[1].items()}
+        # A sequence's elements are outputs too, under names of their own.
+        ends = [name for name in dict.fromkeys([*free[0], *free[1]]) if name not in leaving_out]
+        shown = {arriving(name) for name in self._inner}
+        names = [*self._inner, *(name for name in ends if name not in shown and name not in self._inner)]
+        partings = list(self._partings([free[0], self._run(1, feed, values, folder)], names))
+        if partings and self._quantises_out_of_sight(partings[0]):
+            feeds = [self._off_the_ties(each, folder) for each in (feeds[0], feed)]
+            values = self._off_the_ties(values, folder)
+            partings = list(self._partings([self._run(side, feeds[side], values, folder) for side in (0, 1)], names))
+        return self._found(partings)
+
+    def _run(self, side: int, feed: Files, values: Files, folder: Path, on: bool = True) -> StoredTensors:
+        session = self._sessions[side]
+        session.scratch = folder
+        session.feed(StoredTensors({**feed, **pin_inputs(values, folder, on)}))
+        return session.run()
+
+    def _changed_by_cutting(self, uncut: StoredTensors, free: StoredTensors) -> str | None:
+        """The guard. A cut switches off any fusion across it, and that fusion's fault would vanish with it."""
+        for name in uncut:
+            if name not in free or _difference(uncut[name], free[name], self._precision(name, pinned=False)):
+                return name
+        return None
+
+    def _partings(self, runs: Sequence[StoredTensors], names: Sequence[str]) -> Iterator[Parting]:
+        for name in names:
+            shown, pin = (arriving(name), self._inner[name]) if name in self._inner else (name, None)
+            if not all(shown in run for run in runs):
+                how: str | None = "only one side has it"
+            else:
+                left, right = (run[shown] for run in runs)
+                how = _difference(left, right, self._precision(name), pin.step if pin else None)
+            if how:
+                yield Parting(name, how, self._roundings[1].layer(self._tensor_of(name), self._inner))
+
+    def _tensor_of(self, name: str) -> str:
+        producer = self._roundings[1].graph.producer
+        return name if name in producer else name.rpartition("[")[0]
+
+    def _precision(self, name: str, pinned: bool = True) -> NumberFormat | None:
+        """Half precision counts only where both models have it."""
+        if (name, pinned) not in self._precisions:
+            pins = self._inner if pinned else ()
+            formats = [each.precision(self._tensor_of(name), pins) for each in set(self._roundings)]
+            self._precisions[name, pinned] = formats[0] if len(set(formats)) == 1 else None
+        return self._precisions[name, pinned]
+
+    def _quantises_out_of_sight(self, parting: Parting) -> bool:
+        read = self._roundings[1].graph.needs(parting.nodes)
+        return any(self._pins[name].block_size is not None for name in read if name in self._pins)
+
+    def _off_the_ties(self, files: Files, folder: Path) -> dict[str, Stored]:
+        sizes = {name: pin.block_size for name, pin in self._pins.items() if name in files}
+        moved = {name: off_the_ties(files[name].read(), size) for name, size in sizes.items() if size is not None}
+        return {**files, **{name: store(values, folder) for name, values in moved.items()}}
+
+    def _found(self, partings: list[Parting]) -> Look:
+        baseline, candidate = (each.graph for each in self._roundings)
+        nodes = partings[0].nodes if partings else None
+        return Look(partings, layer_in_words(baseline, candidate, nodes) if nodes else "", pins=len(self._inner))
+
+
+def _inspect(graph: ModelGraph, session: OrtSession, on_cpu: bool) -> Rounding:
+    session.open(showing_every_tensor(graph))
+    return Rounding(graph, session.output_types(), on_cpu)
+
+
+def _fits(one: Stored | None, other: Stored) -> bool:
+    return one is not None and replace(one, file=other.file) == other
+
+
+def _difference(left: Array, right: Array, precision: NumberFormat | None, step: float | None = None) -> str | None:
+    """How two tensors differ, if by more than one layer's rounding."""
+    number = FORMATS.get(type_name(left))
+    if number and (left.dtype, left.shape) == (right.dtype, right.shape):
+        if np.array_equal(left.view(number.unsigned), right.view(number.unsigned)):
+            return None
+        if step is not None and (how := beyond_a_step(left, right, step)) is None:
+            return None
+        if number.default_tolerance:
+            coarser = precision if precision and number.bits >= precision.bits else None
+            found, broken = judge(left, right, DEFAULT, coarser)
+            if found.nonfinite_mismatches:
+                return f"{found.nonfinite_mismatches:,} values differ in being NaN or infinite"
+            if broken is None:
+                return None
+            if step is not None:
+                return how
+            return f"by up to {found.max_abs_error:.3g}, in values of about {found.baseline_mean_abs:.3g}"
+    comparison = compare_tensors(left, right)
+    return comparison.reason if comparison.status is Status.MISMATCH else None

@@ -1,0 +1,68 @@
+"""What a quantiser may do to equal inputs, and inputs that leave it no choice."""
+
+import math
+
+import numpy as np
+
+from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
+
+FEW = 0.01
+"""The share of values that may be a step apart in any direction."""
+MANY = 0.25
+"""The share that may be if they amount to no factor, as where an average or a sum often lands on an exact tie."""
+LEAST_FACTOR = 0.01
+"""The integer kernel of Softmax is itself off by 1/255."""
+CHANCE = 4
+"""Standard deviations."""
+NEAR_TIE = 1e-3
+_OPENVINO_GROUP = 32
+_ONE_STEP = 1.25  # levels that are held in float16 are not evenly spaced
+
+
+def beyond_a_step(baseline: Array, candidate: Array, step: float) -> str | None:
+    """How a static quantiser's results differ, if it is not as last bits in its input would make them."""
+    differs = baseline != candidate
+    values = baseline[differs].astype(np.float64)
+    moves = (candidate[differs] - values) / step
+    count = f"{moves.size:,} of {baseline.size:,} quantised values differ"
+    if not (largest := np.abs(moves).max(initial=0)) <= _ONE_STEP:
+        return f"{count}, by up to {largest:.3g} steps"
+    if moves.size <= max(1, FEW * baseline.size):
+        return None
+    if moves.size > MANY * baseline.size:
+        return count
+    middle = float(np.median(baseline))
+    pulls = moves * step * (values - middle)
+    is_chance = abs(np.sign(pulls).sum()) <= CHANCE * math.sqrt(moves.size)
+    is_slight = abs(pulls.sum()) <= LEAST_FACTOR * np.square(baseline.astype(np.float64) - middle).sum()
+    return None if is_chance or is_slight else f"{count}, mostly in one direction"
+
+
+def off_the_ties(values: Array, block_size: int) -> Array:
+    """Nearly the same values, which every sound kernel quantises alike."""
+    if not values.size or not values.ndim or not np.isfinite(values).all():
+        return values
+    return _nudged(values) if block_size == WHOLE_TENSOR else _on_levels(values, block_size)
+
+
+def _nudged(values: Array) -> Array:
+    """One kernel divides by the scale and another multiplies by its inverse, so a near tie may go either way."""
+    low, high = min(float(values.min()), 0), max(float(values.max()), 0)
+    scale = (high - low) / 255 or 1
+    near = (np.abs(values.astype(np.float64) / scale % 1 - 0.5) < NEAR_TIE) & (values != low) & (values != high)
+    return np.where(near, values - np.sign(values) * 4 * NEAR_TIE * scale, values).astype(values.dtype)
+
+
+def _on_levels(values: Array, block_size: int) -> Array:
+    """MatMulNBits may compute in int8 and need not. On values that int8 holds exactly, that makes no difference."""
+    width, group = values.shape[-1], min(block_size, _OPENVINO_GROUP)
+    rows = np.pad(values.reshape(-1, width).astype(np.float64), ((0, 0), (0, -width % block_size)))
+    blocks = rows.reshape(-1, block_size)
+    scales = np.abs(blocks).max(axis=1, keepdims=True) / 127
+    groups = np.rint(blocks / np.where(scales > 0, scales, 1)).reshape(-1, group)
+    # With a full-scale value in each, a kernel that takes smaller groups finds the same scale.
+    peaks = np.arange(len(groups)), np.abs(groups).argmax(axis=1)
+    groups[peaks] = 127 * np.sign(groups[peaks])
+    levels = groups.reshape(blocks.shape) * scales
+    return levels.reshape(rows.shape)[:, :width].reshape(values.shape).astype(values.dtype)
