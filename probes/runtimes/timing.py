@@ -8,7 +8,7 @@ import dataclasses
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol, Self
 
 from pydantic import Field, model_validator
@@ -44,20 +44,46 @@ class Timed(Protocol):
 
 
 Starter = Callable[[], contextlib.AbstractContextManager[Timed]]
+WorkloadsStarter = Callable[[], contextlib.AbstractContextManager[Sequence[Timed]]]
+"""One process with several workloads, such as a language model's first token and its next."""
 
 
 def time_pairs(baseline: Starter, candidate: Starter, count: int, limit: float | None) -> list[Pair]:
     """Time `count` fresh pairs of processes, and more for as long as they leave `limit` undecided."""
+    return time_workloads(_as_one_workload(baseline), _as_one_workload(candidate), count, limit)[0]
+
+
+def time_workloads(
+    baseline: WorkloadsStarter, candidate: WorkloadsStarter, count: int, limit: float | None
+) -> list[list[Pair]]:
+    """The pairs of each workload. They are timed one after the other, and share the cost of loading."""
     order = random.Random(0)
-    pairs: list[Pair] = []
+    rows: list[list[Pair]] = []
     with host_lock():
-        while len(pairs) < count or (limit and is_too_slow(pairs, limit) is None and len(pairs) < count + EXTRA_PAIRS):
+        while len(rows) < count or (
+            limit and _any_too_slow(list(zip(*rows, strict=True)), limit) is None and len(rows) < count + EXTRA_PAIRS
+        ):
             # Whichever starts first finds colder caches, so they take turns.
-            step = -1 if len(pairs) % 2 else 1
+            step = -1 if len(rows) % 2 else 1
             with contextlib.ExitStack() as stack:
                 sides = [stack.enter_context(start()) for start in (baseline, candidate)[::step]][::step]
-                pairs.append(_time_pair(sides, order))
-    return pairs
+                seconds = PAIR_SECONDS / len(sides[0])
+                rows.append([_time_pair(both, order, seconds) for both in zip(*sides, strict=True)])
+    return [list(pairs) for pairs in zip(*rows, strict=True)]
+
+
+def _as_one_workload(start: Starter) -> WorkloadsStarter:
+    @contextlib.contextmanager
+    def started() -> Iterator[list[Timed]]:
+        with start() as side:
+            yield [side]
+
+    return started
+
+
+def _any_too_slow(workloads: Sequence[Sequence[Pair]], limit: float) -> bool | None:
+    answers = {is_too_slow(pairs, limit) for pairs in workloads}
+    return True if True in answers else None if None in answers else False
 
 
 def time_alone(side: Timed, calls: int = 1, most_rounds: int = 30) -> list[float]:
@@ -70,10 +96,10 @@ def time_alone(side: Timed, calls: int = 1, most_rounds: int = 30) -> list[float
     return [call for each in rounds for call in each]
 
 
-def _time_pair(sides: list[Timed], order: random.Random) -> Pair:
+def _time_pair(sides: Sequence[Timed], order: random.Random, seconds: float) -> Pair:
     slowest_ms = max(_warm_up(side) for side in sides)
     calls = max(1, min(MOST_CALLS_A_ROUND, int(1000 * ROUND_SECONDS / slowest_ms)))
-    rounds = max(LEAST_ROUNDS, int(1000 * PAIR_SECONDS / max(2 * calls * slowest_ms, 2000 * ROUND_SECONDS)))
+    rounds = max(LEAST_ROUNDS, int(1000 * seconds / max(2 * calls * slowest_ms, 2000 * ROUND_SECONDS)))
     times: list[list[list[float]]] = [[], []]
     for _ in range(rounds):
         for index in order.sample(range(2), 2):
@@ -105,8 +131,16 @@ class TimingKeys(Strict):
 
 def time_sides(baseline: Starter, candidate: Starter, keys: TimingKeys, verdict: Verdict) -> list[speed.Pair]:
     """A timing that fails gives no pairs, and may overrule the verdict."""
-    try:
+    with failure_judged(keys, verdict):
         return time_pairs(baseline, candidate, keys.timing_pairs, keys.max_slowdown)
+    return []
+
+
+@contextlib.contextmanager
+def failure_judged(keys: TimingKeys, verdict: Verdict) -> Iterator[None]:
+    """A timing that fails within the block goes into the verdict, and is not raised."""
+    try:
+        yield
     except (Failure, Unavailable, OutOfTime) as error:
         failure = error if isinstance(error, Failure) else None
         reason = f"Timing failed: {failure.sentence if failure else error}"
@@ -116,22 +150,45 @@ def time_sides(baseline: Starter, candidate: Starter, keys: TimingKeys, verdict:
             verdict.overrule(Status.UNVERIFIED, reason, failure)
         else:
             verdict.findings.append(Finding(kind="timing", message=reason))
-        return []
 
 
 def add_timings(result: Result, pairs: list[speed.Pair], limit: float | None) -> None:
     """With no pairs, as after a timing that failed, it adds nothing."""
-    if not pairs:
+    if pairs:
+        result.timings = speed.timings(pairs)
+        result.details["timing"] = as_json(_details(pairs))
+        _hold_to_limit(result, {"time": pairs}, limit)
+
+
+def add_generation_timings(result: Result, first: list[Pair], later: list[Pair], limit: float | None) -> None:
+    """From the pairs for the first token and for a later one. The `latency_` figures are the later one's."""
+    result.timings, of_first = speed.timings(later), speed.timings(first)
+    for prefix in ("", "baseline_"):
+        result.timings[f"{prefix}ttft_ms"] = of_first[f"{prefix}latency_ms"]
+        result.timings[f"{prefix}tokens_per_s"] = 1000 / result.timings[f"{prefix}latency_ms"]
+    result.timings |= {f"ttft_ratio{end}": of_first[f"latency_ratio{end}"] for end in ("", "_low", "_high")}
+    details, first_token = _details(later), _details(first)
+    if first_token.verdict == "slower":
+        details.verdict = first_token.verdict
+    result.details["timing"] = as_json(details) | {"first_token": as_json(first_token)}
+    _hold_to_limit(result, {"time to first token": first, "time a token": later}, limit)
+
+
+def _details(pairs: Sequence[Pair]) -> TimingDetails:
+    verdict = speed.speed_verdict(*speed.median_interval([pair.ratio for pair in pairs]))
+    return TimingDetails(verdict=verdict, pairs=[*map(dataclasses.asdict, pairs)])
+
+
+def _hold_to_limit(result: Result, workloads: dict[str, list[Pair]], limit: float | None) -> None:
+    if not limit:
         return
-    result.timings = figures = speed.timings(pairs)
-    verdict = speed.speed_verdict(figures["latency_ratio_low"], figures["latency_ratio_high"])
-    result.details["timing"] = as_json(TimingDetails(verdict=verdict, pairs=[*map(dataclasses.asdict, pairs)]))
-    if limit:
-        result.too_slow = speed.is_too_slow(pairs, limit)
-        measured = f"The candidate's time against the baseline's is {speed.ratio_in_words(figures)}"
-        if result.too_slow:
+    result.too_slow = _any_too_slow(list(workloads.values()), limit)
+    result.speed_unverified |= result.too_slow is None
+    for noun, pairs in workloads.items():
+        too_slow = is_too_slow(pairs, limit)
+        measured = f"The candidate's {noun} against the baseline's is {speed.ratio_in_words(speed.timings(pairs))}"
+        if too_slow:
             result.findings.append(Finding(kind="slowdown", message=f"{measured}: over max_slowdown = {limit:g}."))
-        elif result.too_slow is None:
-            result.speed_unverified = True
+        elif too_slow is None and not result.too_slow:
             message = f"{measured}: {len(pairs)} pairs left max_slowdown = {limit:g} inconclusive."
             result.findings.append(Finding(kind="timing", message=f"{message} Try a quieter machine."))

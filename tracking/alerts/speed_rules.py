@@ -10,7 +10,15 @@ from bitwatch.tracking.alerts.rules import SLOWDOWN, Answer, Clear, finding_text
 from bitwatch.tracking.slowdown.detector import find_slowdown
 
 # The ratio cancels a noisy machine, and the absolute time sees a driver that slows both sides.
-FIGURES = {"latency_ratio": "The candidate's time against the baseline's", "latency_ms": "The candidate's time in ms"}
+FIGURES = {
+    "latency_ratio": "The candidate's time against the baseline's",
+    "latency_ms": "The candidate's time in ms",
+    "ttft_ratio": "The candidate's time to first token against the baseline's",
+    "ttft_ms": "The candidate's time to first token in ms",
+    "tokens_per_s": "The candidate's tokens a second",
+}
+RATES = ("tokens_per_s",)
+"""More of these is better, so they are remembered as their reciprocals."""
 # A window that slid each night would give the search a new first level, and a new chance of a false alarm, each time.
 MOST_TIMINGS, KEPT_TIMINGS = 240, 120
 RECENT_NIGHTS = 3
@@ -18,21 +26,26 @@ LEAST_SECOND_STEP = 1.04
 WORSE_RATIO = 1.25
 GROSS_RATIO = 1.5
 OVER_LIMIT = "over its limit"
+FIRST_TOKEN_OVER_LIMIT = "first token over its limit"
 
 
 def over_limit(result: Result) -> Problem | None:
     if not result.too_slow:
         return None
-    size, reason = result.timings.get("latency_ratio", 0), finding_text(result, [SLOWDOWN])
-    limits = {OVER_LIMIT: WORSE_RATIO * size}
-    return Problem(kind=SLOWDOWN, reason=reason, marks={OVER_LIMIT}, sizes={OVER_LIMIT: size}, limits=limits)
+    sizes = {OVER_LIMIT: result.timings.get("latency_ratio", 0)}
+    if "ttft_ratio" in result.timings:
+        sizes[FIRST_TOKEN_OVER_LIMIT] = result.timings["ttft_ratio"]
+    limits = {name: WORSE_RATIO * size for name, size in sizes.items()}
+    reason = finding_text(result, [SLOWDOWN])
+    return Problem(kind=SLOWDOWN, reason=reason, marks={OVER_LIMIT}, sizes=sizes, limits=limits)
 
 
 def slowdown(result: Result, memory: HardwareMemory, night: str, known: Problem | None) -> Answer:
     has_limit = "max_slowdown" in result.facts
     # A kernel that is rerun from a capture has a time, but no baseline to make a ratio with.
-    if timed := result.timings.get("latency_ms", 0) > 0 and result.timings.get("latency_ratio", 1) > 0:
-        _remember(result, memory, night)
+    figures = {figure: result.timings[figure] for figure in FIGURES if figure in result.timings}
+    if timed := min(figures.values(), default=0) > 0:
+        _remember(result, figures, memory, night)
     problem = over_limit(result)
     if timed and (problem or memory.steps):
         return _measured(problem or Problem(kind=SLOWDOWN, reason=""), memory)
@@ -56,10 +69,11 @@ def accept_speed(memory: HardwareMemory) -> None:
     memory.steps = {}
 
 
-def _remember(result: Result, memory: HardwareMemory, night: str) -> None:
+def _remember(result: Result, measured: dict[str, float], memory: HardwareMemory, night: str) -> None:
     changes = changed_facts(memory.timed_facts, result.facts, result.family) if memory.timed_facts else []
-    figures = {figure: result.timings[figure] for figure in FIGURES if figure in result.timings}
-    if memory.timings and memory.timings[-1].figures.keys() != figures.keys():  # the probe is of another family now
+    figures = {figure: 1 / value if figure in RATES else value for figure, value in measured.items()}
+    # The probe is of another family now, or has begun or ceased to generate.
+    if memory.timings and memory.timings[-1].figures.keys() != figures.keys():
         _drop_before(memory, memory.dropped + len(memory.timings))
         memory.steps = {}
     memory.timings.append(Timing(night=night, figures=figures, over_limit=bool(result.too_slow), changes=changes))
@@ -97,10 +111,7 @@ def _measured(problem: Problem, memory: HardwareMemory) -> Problem:
         problem.limits[f"recent {figure}"] = GROSS_RATIO * max(recent)
     if memory.steps:
         start = max(0, max(step.start for step in memory.steps.values()) - memory.dropped)
-        sentences = [
-            f"{FIGURES[figure]} rose from {step.before:.3g} to {step.after:.3g} (+{step.after / step.before - 1:.0%})."
-            for figure, step in memory.steps.items()
-        ]
+        sentences = [_in_words(figure, step) for figure, step in memory.steps.items()]
         problem.reason = " ".join(
             [problem.reason, f"Slower since night {memory.timings[start].night}.", *sentences]
         ).strip()
@@ -109,6 +120,12 @@ def _measured(problem: Problem, memory: HardwareMemory) -> Problem:
             change for timing in memory.timings[start : start + RECENT_NIGHTS] for change in timing.changes
         ]
     return problem
+
+
+def _in_words(figure: str, step: Step) -> str:
+    verb, before, after = ("fell", 1 / step.before, 1 / step.after) if figure in RATES else ("rose", step.before, step.after)
+    before_text, after_text = (f"{value:.3g}" if value < 999 else f"{value:,.0f}" for value in (before, after))
+    return f"{FIGURES[figure]} {verb} from {before_text} to {after_text} ({after / before - 1:+.0%})."
 
 
 def _drop_before(memory: HardwareMemory, first: int) -> None:
