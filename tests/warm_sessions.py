@@ -70,7 +70,11 @@ def _modules_for(python, arguments, cache):
     script = names[-1] if names[:1] == ["child_loop.py"] else names[0] if names else None
     environment = Path(python[0]).parent.parent
     label = environment.name if environment.parent == cache / "environments" else ""
-    if script in ("serve_session.py", "reproduce.py") and label.startswith("onnxruntime-1") and "-I" in python:
+    if (
+        script in ("serve_session.py", "serve_generation.py", "reproduce.py")
+        and label.startswith("onnxruntime-1")
+        and "-I" in python
+    ):
         return ["numpy", "onnxruntime"]
     if script == "serve_reference.py" and python[0] == sys.executable:
         return ["onnx.reference", "onnx.reference.ops"]

@@ -61,9 +61,9 @@ class CellRunner:
             if verdict.status not in (Status.CRASH, Status.UNVERIFIED) and not verdict.failure:
                 progress(f"{spec.name} / {cell.name}: timing")
                 timed[number] = self._time(plan, number, verdict)
-        result = self._result(cell, verdict, _facts(plan, runs), _details(plan, runs))
+        result = self._result(cell, verdict, cell_facts(plan, runs), cell_details(plan, runs))
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
-        result.fingerprints, result.fallbacks = fingerprints, _fallbacks(runs)
+        result.fingerprints, result.fallbacks = fingerprints, fallbacks(runs)
         plan.others.add_to(result)
         add_timings(result, timed.get(plan.feeds.timed[-1], []), spec.max_slowdown)
         slowest = add_sweep(result, timed, spec.max_slowdown) if len(plan.feeds.timed) > 1 else plan.feeds.timed[-1]
@@ -106,7 +106,7 @@ class CellRunner:
         return self._job.judged(cell.name, verdict, cell_parts=parts, facts=written | facts, details=details)
 
 
-def _fallbacks(runs: tuple[SideRun, SideRun]) -> list[str] | None:
+def fallbacks(runs: tuple[SideRun, SideRun]) -> list[str] | None:
     placements = {run.setup.role: placement for run in runs if (placement := run.placement)}
     if not placements or len(placements) < sum(run.setup.side.is_onnx_runtime for run in runs):
         return None
@@ -115,14 +115,14 @@ def _fallbacks(runs: tuple[SideRun, SideRun]) -> list[str] | None:
     )
 
 
-def _facts(plan: Plan, runs: tuple[SideRun, SideRun]) -> dict[str, str]:
-    facts = {"model_sha256": plan.baseline.model.sha256, "inputs_sha256": plan.feeds.sha256}
+def cell_facts(plan: Plan, runs: tuple[SideRun, SideRun]) -> dict[str, str]:
+    facts = {"model_sha256": plan.baseline.model.sha256, "inputs_sha256": plan.inputs_sha256}
     if plan.candidate.model is not plan.baseline.model:
         facts["candidate_model_sha256"] = plan.candidate.model.sha256
     return facts | {f"{run.setup.role}_{key}": value for run in runs for key, value in run.facts.items()}
 
 
-def _details(plan: Plan, runs: tuple[SideRun, SideRun]) -> OrtDetails:
+def cell_details(plan: Plan, runs: tuple[SideRun, SideRun]) -> OrtDetails:
     graph, feeds = plan.candidate.model.graph, plan.feeds
     return OrtDetails(
         feeds=[FeedShapes(name=name, shapes=shapes) for name, shapes in zip(feeds.names, feeds.shapes, strict=False)],

@@ -10,6 +10,8 @@ from bitwatch.probes.errors import Failure, UserError
 from bitwatch.probes.family import Check, Context, Family, Inquiry, Job
 from bitwatch.probes.files.location import local_path
 from bitwatch.probes.ort.cell import CellRunner
+from bitwatch.probes.ort.generation.cell import NO_SINGLE_CALL, GenerationRunner, single_call
+from bitwatch.probes.ort.generation.plan import GenerationPlanner
 from bitwatch.probes.ort.graph import read_graph
 from bitwatch.probes.ort.model import MANIFEST, models_in, read_manifest
 from bitwatch.probes.ort.other_sides.sides import add_local_files
@@ -46,8 +48,8 @@ class OrtFamily(Family[OrtSpec]):
 
     def run(self, job: Job[OrtSpec], context: Context) -> Iterator[Result]:
         job = with_ranges_listed(job)
-        runner = CellRunner(job, context)
-        for cell, plan in Planner(job, context).plan():
+        runner = (GenerationRunner if job.spec.generate else CellRunner)(job, context)
+        for cell, plan in _planner(job, context).plan():
             context.prepared[cell.name] = plan
             try:
                 result = runner.run(cell, plan) if isinstance(plan, Plan) else runner.unplanned(cell, str(plan))
@@ -66,7 +68,12 @@ class OrtFamily(Family[OrtSpec]):
 
         if cause := explain_other_side(job, result, context, inquiry):
             return cause
-        plan = context.prepared.get(result.cell) or plan_again(job, result, context)
+        if not job.spec.generate:
+            plan = context.prepared.get(result.cell) or plan_again(job, result, context)
+        elif found := single_call(job, result, context):
+            plan, result = found
+        else:
+            return OrtCause(summary=[NO_SINGLE_CALL]).completed()
         investigation = Investigation(plan, job.spec, result, Runtimes(job.folder), context.scratch)
         return investigation.run(inquiry)
 
@@ -75,7 +82,7 @@ class OrtFamily(Family[OrtSpec]):
 
     def examine(self, job: Job[OrtSpec], context: Context) -> Iterator[Check]:
         checked = set()
-        for cell, plan in Planner(with_ranges_listed(job), context).check():
+        for cell, plan in _planner(with_ranges_listed(job), context).check():
             if not isinstance(plan, Plan):
                 yield Check(cell.name, False, str(plan))
                 continue
@@ -95,6 +102,10 @@ class OrtFamily(Family[OrtSpec]):
 
 
 FAMILY = OrtFamily()
+
+
+def _planner(job: Job[OrtSpec], context: Context) -> Planner:
+    return (GenerationPlanner if job.spec.generate else Planner)(job, context)
 
 
 def local_files(spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:

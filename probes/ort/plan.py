@@ -52,6 +52,10 @@ class Plan:
     feeds: Feeds
     others: OtherSides = field(default_factory=OtherSides)
 
+    @property
+    def inputs_sha256(self) -> str:
+        return self.feeds.sha256
+
     def timed_on(self, case: int) -> "Plan":
         baseline, candidate = replace(self.baseline, timed_case=case), replace(self.candidate, timed_case=case)
         return replace(self, baseline=baseline, candidate=candidate)
@@ -236,7 +240,7 @@ def _last_patches(side: Side) -> list[Side]:
     return [side.at_release(release) for release in releases]
 
 
-def plan_again(job: Job[OrtSpec], result: Result, context: Context) -> Plan:
+def plan_again(job: Job[OrtSpec], result: Result, context: Context, planner: type[Planner] = Planner) -> Plan:
     """With the very releases, model and inputs of the result: another's cause would be no explanation of it."""
     job, facts = with_ranges_listed(job), result.facts
     name = OrtDetails.read(result.details).candidate or result.cell
@@ -248,12 +252,12 @@ def plan_again(job: Job[OrtSpec], result: Result, context: Context) -> Plan:
             for side in job.spec.candidates
         ],
     }
-    planned = Planner(replace(job, spec=job.spec.model_copy(update=pinned), cells=(name,)), context).plan()
+    planned = planner(replace(job, spec=job.spec.model_copy(update=pinned), cells=(name,)), context).plan()
     plan = next((plan for cell, plan in planned if cell.name == result.cell), None)
     if isinstance(plan, UserError):
         raise plan
     then = facts["model_sha256"], facts.get("candidate_model_sha256", facts["model_sha256"]), facts["inputs_sha256"]
-    if plan is None or then != (plan.baseline.model.sha256, plan.candidate.model.sha256, plan.feeds.sha256):
+    if plan is None or then != (plan.baseline.model.sha256, plan.candidate.model.sha256, plan.inputs_sha256):
         raise Unavailable("the model, its inputs or the published releases have changed since the cell ran.")
     return plan
 

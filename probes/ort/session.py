@@ -78,8 +78,10 @@ def timed_session(setup: Setup, scratch: Path) -> Iterator["OrtSession"]:
 
 
 class OrtSession(Session):
+    script = SCRIPT
+
     def __init__(self, setup: Setup, scratch: Path) -> None:
-        super().__init__(SCRIPT, setup.role, setup.runtime, setup.timeout, scratch, ONE_THREAD)
+        super().__init__(self.script, setup.role, setup.runtime, setup.timeout, scratch, ONE_THREAD)
         self._setup, self._provider, self._log_start = setup, setup.side.execution_provider, 0
         self.facts: dict[str, str] = {}
 
@@ -203,6 +205,15 @@ class SideRun:
         provider = self.setup.side.execution_provider.name
         return Placement(provider, self.profile.nodes, self.setup.model.graph) if self.profile else None
 
+    @property
+    def idle_provider(self) -> Failure | None:
+        """If the provider that was asked for computed nothing, so that the outputs say nothing of it."""
+        placement = self.placement
+        if placement is None or placement.provider == CPU or placement.ran_a_node:
+            return None
+        instead = f": {placement.fallback_in_words()}" if placement.fell_back else ""
+        return Failure(self.setup.role, "unavailable", f"ran no node on {placement.provider}{instead}")
+
 
 def run_side(setup: Setup, scratch: Path) -> SideRun:
     """Once, in a fresh process."""
@@ -217,10 +228,7 @@ def run_side(setup: Setup, scratch: Path) -> SideRun:
         # Outputs from a process that then failed are not trusted, and have no profile to say who computed them.
         run.outcomes = [failure] * len(setup.cases)
     run.facts, run.build = session.facts, session.build
-    if (placement := run.placement) and placement.provider != CPU and not placement.ran_a_node:
-        idle = Failure(setup.role, "unavailable", f"ran no node on {placement.provider}")
-        if placement.fell_back:
-            idle = dataclasses.replace(idle, message=f"{idle.message}: {placement.fallback_in_words()}")
+    if idle := run.idle_provider:
         run.outcomes = [outcome if isinstance(outcome, Failure) else idle for outcome in run.outcomes]
     return run
 

@@ -81,6 +81,18 @@ class OrtSpec(ToleranceKeys, TimingKeys, CodeSpec):
         check_sides(self.baseline, self.candidates, [key for key, value in self if value])
         return self
 
+    @model_validator(mode="after")
+    def _generation_keys_have_an_effect(self) -> Self:
+        if self.generate and self.kv_cache != "both":
+            raise ValueError("kv_cache has no effect with generate, where each side fills its own cache. Remove it.")
+        given = {"max_kl": self.max_kl, "min_top1": self.min_top1, "chat_template": self.chat_template or None}
+        for key, value in given.items():
+            if value is not None and not self.generate:
+                raise ValueError(
+                    f"{key} is for generated tokens, and none are asked for. Set generate (--generate N), or remove it."
+                )
+        return self
+
     @property
     def swept(self) -> list[str]:
         return [name for name, sizes in self.dims.items() if len(sizes) > 1]

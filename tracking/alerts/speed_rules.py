@@ -123,7 +123,9 @@ def _measured(problem: Problem, memory: HardwareMemory) -> Problem:
 
 
 def _in_words(figure: str, step: Step) -> str:
-    verb, before, after = ("fell", 1 / step.before, 1 / step.after) if figure in RATES else ("rose", step.before, step.after)
+    verb, before, after = (
+        ("fell", 1 / step.before, 1 / step.after) if figure in RATES else ("rose", step.before, step.after)
+    )
     before_text, after_text = (f"{value:.3g}" if value < 999 else f"{value:,.0f}" for value in (before, after))
     return f"{FIGURES[figure]} {verb} from {before_text} to {after_text} ({after / before - 1:+.0%})."
 

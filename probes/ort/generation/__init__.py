@@ -1,0 +1,1 @@
+"""Judging a language model by what it generates. docs/generation.md explains the method."""
