@@ -24,6 +24,14 @@ class Badge:
 
 
 @dataclass(frozen=True)
+class Quote:
+    """A user's or a model's text, with its line breaks. `changed` follows it, and is marked."""
+
+    text: str
+    changed: str = ""
+
+
+@dataclass(frozen=True)
 class Facets:
     """What the front page filters by."""
 
@@ -32,7 +40,7 @@ class Facets:
     is_problem: bool
 
 
-Piece = str | Link | Badge
+Piece = str | Link | Badge | Quote
 Line = Piece | Sequence[Piece]
 
 

@@ -7,6 +7,7 @@ from bitwatch.dashboards.blocks import AlertCard, Badge, Block, Heading, Line, P
 from bitwatch.dashboards.render import render
 from bitwatch.dashboards.runs import speed_of, versions_of
 from bitwatch.dashboards.theme import state_of, urgency
+from bitwatch.probes.cases.effect import effect_in_words
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import Result, Summary
 from bitwatch.tracking.alerts.events import AlertEvent
@@ -27,7 +28,7 @@ def night_page(
             [Badge(state_of(result), link(result.run_id)), *(f" {waiver.how}" for waiver in result.waived)],
             versions_of(result.facts),
             speed_of(result.timings),
-            one_line(result.reason),
+            " ".join([one_line(result.reason), *effect_in_words(result)]),
         ]
         for result in ordered
     ]

@@ -14,7 +14,7 @@ from bitwatch.probes.result import FORMAT, Details, Result, Status
 from bitwatch.probes.runtimes.settings import home_folder
 from bitwatch.tracking.alerts.facts import changed_facts
 from bitwatch.tracking.store.client import Store, store_exists
-from bitwatch.tracking.store.records import RunRecord
+from bitwatch.tracking.store.records import RunRecord, params_of
 from bitwatch.tracking.store.runs import latest_nights, records_by_id, records_of_night
 
 _RUN = re.compile(r"(?:.*/runs/)?([0-9a-f]{6,32})(?:[/?].*)?")
@@ -118,6 +118,7 @@ def _side(store: Store, record: RunRecord, warnings: list[str]) -> RunSide:
     )
     if isinstance(result := result_or_error(store, record), Result):
         side.cause, side.fingerprint = result.cause_in_words, result.fingerprints.get("candidate")
+        side.facts |= result.facts
         side.op_time_ms = Details.read(result.details).op_time_ms.get("candidate", {})
     else:
         warnings.append(result)
@@ -130,7 +131,7 @@ def _pair(a: RunSide | None, b: RunSide | None) -> RunPair:
         # A cell that could not run knows few facts, which is no change in them.
         known = a.facts.keys() & b.facts.keys() if Status.UNVERIFIED in (a.status, b.status) else a.facts | b.facts
         old, new = ({key: side.facts[key] for key in side.facts if key in known} for side in (a, b))
-        pair.changes = changed_facts(old, new, b.family)
+        pair.changes = changed_facts(params_of(old), params_of(new), b.family)
         pair.same_outputs = a.fingerprint == b.fingerprint if a.fingerprint and b.fingerprint else None
     return pair
 

@@ -29,7 +29,7 @@ from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
 from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
 from bitwatch.tracking.slowdown.detector import find_slowdown
-from bitwatch.tracking.store.records import RunRecord
+from bitwatch.tracking.store.records import RunRecord, params_of
 
 MOST_FLAGS = 8
 STRIP_NIGHTS = 60
@@ -52,7 +52,8 @@ class Timeline:
         """A night that could not run knows few facts, which is no change in them."""
         ran = [record for record in self._records if record.status != "unverified"]
         pairs = ((old, new) for old, new in itertools.pairwise(ran) if old.facts != new.facts)
-        return [(new, changed_facts(old.facts, new.facts, new.family)) for old, new in pairs]
+        found = ((new, changed_facts(params_of(old.facts), params_of(new.facts), new.family)) for old, new in pairs)
+        return [(record, changes) for record, changes in found if changes]
 
     def statuses(self) -> Figure:
         nights, runs = self._nights[-STRIP_NIGHTS:], self.series.by_night

@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator, Sequence
 
-from bitwatch.dashboards.blocks import Block, Chart, Charts, Figure, Heading, Legend, chart
+from bitwatch.dashboards.blocks import Block, Chart, Charts, Figure, Heading, Legend, Link, Text, chart
+from bitwatch.dashboards.evaluation import worst_few
 from bitwatch.dashboards.figures import (
     Point,
     Square,
@@ -15,12 +16,23 @@ from bitwatch.dashboards.figures import (
     version_order,
 )
 from bitwatch.dashboards.history import Series, SuiteHistory
-from bitwatch.dashboards.runs import device_of, latest_square, link_to, op_times, placement, speed_of, square_of
+from bitwatch.dashboards.runs import (
+    badge_of,
+    device_of,
+    latest_square,
+    link_to,
+    op_times,
+    placement,
+    speed_of,
+    square_of,
+)
 from bitwatch.dashboards.theme import MISSING, state_of, urgency
+from bitwatch.probes.cases.effect import effect_in_words
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.store.records import RunRecord
 
 _RELEASE = "ONNX Runtime release"
+MOST_CASES = 3
 
 
 def blocks(suite: SuiteHistory) -> Iterator[Block]:
@@ -43,9 +55,18 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
             Chart("Time by op", times, "From the latest night's profiles."),
             Chart("Op placement", places, "The nodes that ran, after optimisation."),
         ]
-        if any(each.figures for each in charts):
+        worst = [block for each in series for block in _worst(each)]
+        if worst or any(each.figures for each in charts):
             yield Heading(probe, 3)
+            yield from worst
             yield Charts(charts)
+
+
+def _worst(series: Series) -> Iterator[Block]:
+    if series.result and series.state != MISSING and (table := worst_few(series.result, MOST_CASES)):
+        effect = " ".join([series.result.reason, *effect_in_words(series.result)])
+        yield Text([Link(series.latest.cell, series.page), " ", badge_of(series.latest), f" {effect}"])
+        yield table
 
 
 def _row(record: RunRecord) -> str:

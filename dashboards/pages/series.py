@@ -1,9 +1,25 @@
 """A page for each series."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from operator import itemgetter
 
-from bitwatch.dashboards.blocks import AlertCard, Badge, Block, Charts, Heading, Items, Line, Page, Table, Text, chart
+from bitwatch.dashboards.blocks import (
+    AlertCard,
+    Badge,
+    Block,
+    Chart,
+    Charts,
+    Heading,
+    Items,
+    Line,
+    Link,
+    Page,
+    Table,
+    Text,
+    chart,
+)
+from bitwatch.dashboards.evaluation import evaluation_blocks
 from bitwatch.dashboards.history import Series
 from bitwatch.dashboards.pages.captures import ulp_histogram
 from bitwatch.dashboards.pages.stages import error_by_depth
@@ -11,7 +27,8 @@ from bitwatch.dashboards.runs import badge_of, link_to, op_times, placement, spe
 from bitwatch.dashboards.theme import MISSING
 from bitwatch.dashboards.timelines import Timeline
 from bitwatch.probes.errors import one_line
-from bitwatch.tracking.store.ui import run_link
+from bitwatch.tracking.store.records import model_versions
+from bitwatch.tracking.store.ui import model_link, run_link
 
 MOST_ROWS, MOST_FINDINGS = 30, 20
 
@@ -44,13 +61,37 @@ def _history(timeline: Timeline) -> Iterator[Block]:
         yield Charts([chart("Elements that differ", differing), chart("Largest difference", largest)])
     elif compared:
         yield Text(f"No element differed in any run that compared outputs, of which there are {len(compared):,}.")
+    yield from _evaluation_history(timeline)
     yield chart("L1", timeline.of_metrics("Peak L1 a core (KiB)", {"L1": lambda of: of["peak_l1_bytes"] / 1024}))
+
+
+def _evaluation_history(timeline: Timeline) -> Iterator[Block]:
+    def drawn(title: str, unit: str, names: Mapping[str, str]) -> Chart:
+        return chart(title, timeline.of_metrics(unit, {name: itemgetter(key) for key, name in names.items()}))
+
+    def by_side(metric: str) -> dict[str, str]:
+        return {metric: "candidate", f"baseline_{metric}": "baseline"}
+
+    agreement = timeline.of_metrics("Tokens (%)", {"top-1 agreement": lambda of: 100 * of["top1_agreement"]})
+    charts = [
+        drawn("KL divergence", "KL (nats)", {"kl_mean": "mean", "kl_p99": "99th percentile"}),
+        chart("Top-1 agreement", agreement),
+        drawn("Time to first token", "Time (ms)", by_side("ttft_ms")),
+        drawn("Tokens a second", "Speed (tokens/s)", by_side("tokens_per_s")),
+    ]
+    counts = {"cases_failed": "cases that fail", "texts_changed": "texts that changed"}
+    measured = [record.metrics for record in timeline.series.records]
+    if any(each.get("cases", 0) > 1 and any(map(each.get, counts)) for each in measured):
+        charts.insert(0, drawn("Cases", "Cases (count)", counts))
+    yield Charts(charts)
 
 
 def _latest(series: Series) -> Iterator[Block]:
     record, link = series.latest, link_to(series.latest)
     yield Heading(f"Latest run: night {record.night}")
     yield Text([badge_of(record), f" {record.reason}"])
+    for role, model in model_versions(record.facts).items():
+        yield Text([f"Registered {role}: ", Link(f"{model.name}, version {model.version}", model_link(model))])
     if (result := series.result) is None:
         yield Text(f"Its particulars cannot be read: {series.read_error}", "warning")
         return
@@ -59,13 +100,14 @@ def _latest(series: Series) -> Iterator[Block]:
     if len(findings) > MOST_FINDINGS:
         findings[MOST_FINDINGS:] = [f"And {len(findings) - MOST_FINDINGS} more, in the run's result.json."]
     yield Items([*(each for each in result.cause_in_words if each not in said), *findings])
+    yield from evaluation_blocks(result)
     if record.family == "stages":
         yield error_by_depth(result, link)
     histogram = chart("ULP histogram", ulp_histogram({record.night: record}))
     yield Charts(
         [chart("Time by op", op_times(result, link)), chart("Op placement", placement(result, link)), histogram]
     )
-    yield Table(("Fact", "Value"), sorted(record.facts.items()), folded_as="What it ran with")
+    yield Table(("Fact", "Value"), sorted((record.facts | result.facts).items()), folded_as="What it ran with")
 
 
 def _tables(series: Series, timeline: Timeline) -> Iterator[Block]:

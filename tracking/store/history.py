@@ -44,15 +44,15 @@ def _update(store: Store, experiments: list[str], known: _Cache) -> bool:
     """Whether it is now whole. A run that was uploaded late, restored or purged shows in the count."""
     now = time.time()
     newest = max((each.finished_at for each in known.records.values() if each.finished_at <= now), default=0)
-    start_ms = int(1000 * max(0, newest - OVERLAP_SECONDS))
+    since_ms = int(1000 * max(0, newest - OVERLAP_SECONDS))
     deleted = {run.info.run_id for run in store.search(experiments, IN_A_SERIES, deleted=True)}
     older = {
         run_id: each
         for run_id, each in known.records.items()
-        if round(1000 * each.finished_at) < start_ms and run_id not in deleted and each.experiment_id in experiments
+        if round(1000 * each.finished_at) < since_ms and run_id not in deleted and each.experiment_id in experiments
     }
-    known.records = older | _search(store, experiments, f"{IN_A_SERIES} and attributes.start_time >= {start_ms}")
-    return store.has_exactly(len(older), experiments, f"{IN_A_SERIES} and attributes.start_time < {start_ms}")
+    known.records = older | _search(store, experiments, f"{IN_A_SERIES} and attributes.end_time >= {since_ms}")
+    return store.has_exactly(len(older), experiments, f"{IN_A_SERIES} and attributes.end_time < {since_ms}")
 
 
 def _load(cache: Path) -> _Cache | None:

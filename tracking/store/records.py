@@ -6,9 +6,11 @@ import json
 import re
 import time
 import uuid
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
+from urllib.parse import quote
 
 from pydantic import BaseModel, Field
 
@@ -17,6 +19,8 @@ from bitwatch.probes.result import Result, Status
 
 OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory", "bitwatch-nights", "bitwatch-one-off")
 ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, NIGHTS_EXPERIMENT, ONE_OFF_EXPERIMENT = OWN_EXPERIMENTS
+MOST_BUILD_INFO = 100
+_MODEL_VERSION = re.compile(r"models:/(.+)/([0-9]+)")
 
 
 @functools.lru_cache(1024)
@@ -76,7 +80,44 @@ class RunRecord:
     too_slow: bool
     speed_unverified: bool
     facts: dict[str, str]
+    """Its params."""
     metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class ModelVersion:
+    """In MLflow's model registry."""
+
+    name: str
+    version: str
+
+    @property
+    def page(self) -> str:
+        """From the address of the UI."""
+        return f"#/models/{quote(self.name, safe='')}/versions/{self.version}"
+
+
+def model_versions(facts: Mapping[str, str]) -> dict[str, ModelVersion]:
+    """By the fact that names each, such as `model` or `candidate`."""
+    return {
+        key.removesuffix("_resolved"): ModelVersion(*parts.groups())
+        for key, value in facts.items()
+        if key.endswith("_resolved") and (parts := _MODEL_VERSION.fullmatch(value))
+    }
+
+
+def params_of(facts: Mapping[str, str]) -> dict[str, str]:
+    """The facts, with build info short enough for MLflow's compare view. Earlier runs have it in full."""
+    return {key: _shortened(value) if key.endswith("_build_info") else value for key, value in facts.items()}
+
+
+def _shortened(text: str) -> str:
+    """Its first items, and a hash that still tells apart two builds which differ only in a later compiler flag."""
+    if len(text) <= MOST_BUILD_INFO:
+        return text
+    ending = f" ... {digest(text)[:8]}"
+    start = text[: MOST_BUILD_INFO - len(ending)]
+    return (start.rpartition(", ")[0] or start) + ending
 
 
 def metrics_of(result: Result) -> dict[str, float]:

@@ -10,9 +10,10 @@ from mlflow.entities import Metric, Param, Run
 from pydantic import ValidationError
 
 from bitwatch.probes.errors import one_line
-from bitwatch.probes.result import FORMAT, Cause, Result, Status
+from bitwatch.probes.result import FORMAT, Cause, Details, Result, Status
 from bitwatch.probes.runtimes.settings import without_password
 from bitwatch.tracking.store.client import MAX_RUN_NAME_LENGTH, WHOLE, Store, StoreError, storable
+from bitwatch.tracking.store.evaluation import log_dataset, log_tables
 from bitwatch.tracking.store.records import (
     ALERTS_EXPERIMENT,
     MEMORY_EXPERIMENT,
@@ -22,7 +23,9 @@ from bitwatch.tracking.store.records import (
     digest,
     installed_family,
     metrics_of,
+    params_of,
 )
+from bitwatch.tracking.store.registry import link_models
 
 RESULT_FILE = "result.json"
 MAX_REPRODUCER_BYTES = 256 << 20
@@ -52,12 +55,16 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
         store.client.log_batch(
             run_id,
             metrics=[Metric(key, value, when, 0) for key, value in metrics_of(result).items()],
-            params=[Param(key, storable(value)) for key, value in result.facts.items()],
+            params=[Param(key, storable(value)) for key, value in params_of(result.facts).items()],
         )
         _log_files(store, run_id, result, artifacts)
+        details = Details.read(result.details)
+        if details.dataset:
+            log_dataset(store, run_id, details.dataset)
+        tags = log_tables(store, run_id, details) | link_models(store, run_id, result.facts)
         # The UI ticks every finished run green, so the name carries the status.
-        tags = _verdict(result) | _cause(result) | {"mlflow.runName": _run_name(result.status_in_words, night, result)}
-        store.set_tags(run_id, tags)
+        tags["mlflow.runName"] = _run_name(result.status_in_words, night, result)
+        store.set_tags(run_id, tags | _verdict(result) | _cause(result))
         store.client.set_terminated(run_id, "FINISHED", when)
 
 
@@ -235,7 +242,7 @@ def record_of(run: Run) -> RunRecord:
         result_id=tags.get("result", run.info.run_id),
         **{key: tags.get(key, "") for key in ("series", "suite", "family", "probe", "cell", "pool", "night", "reason")},
         cell_parts=parts or _parts_of_stored(tags.get("family", ""), tags.get("cell", ""), run.data.params),
-        finished_at=run.info.start_time / 1000,
+        finished_at=run.info.end_time / 1000,
         status=Status(tags["status"]) if tags["status"] in set(Status) else Status.UNVERIFIED,
         too_slow=tags.get("too_slow") == "true",
         speed_unverified=tags.get("speed_unverified") == "true",

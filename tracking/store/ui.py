@@ -13,6 +13,7 @@ from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.server import LOOPBACK, free_port, serving
 from bitwatch.probes.runtimes.settings import DEFAULT_UI_PORT, home_folder, without_password
 from bitwatch.tracking.store.client import Store, store_exists
+from bitwatch.tracking.store.records import ModelVersion
 from bitwatch.tracking.store.runs import newest_experiment
 
 LINKS_SETTING = "BITWATCH_MLFLOW_URL"
@@ -36,6 +37,10 @@ def runs_link(store: Store, port: int = DEFAULT_UI_PORT) -> str:
 
 def run_link(experiment_id: str, run_id: str) -> str:
     return f"{ui_address()}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
+
+
+def model_link(model: ModelVersion) -> str:
+    return f"{ui_address()}/{model.page}"
 
 
 def mlflow_server(store: Store, port: int) -> contextlib.AbstractContextManager[Child]:
