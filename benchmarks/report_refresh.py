@@ -62,7 +62,8 @@ def store_a_year(store: Store, suite: Suite, result: Result) -> None:
                     chosen = ", ".join("?1" if column == "run_uuid" else f'"{column}"' for column in columns)
                     query = f"insert into {table} select {chosen} from {table} where run_uuid = ?2"
                     database.execute(query, [each.id, originals[0]])
-                database.execute("update runs set start_time = ? where run_uuid = ?", [int(1000 * when) + at, each.id])
+                query = "update runs set start_time = ?1, end_time = ?1 where run_uuid = ?2"
+                database.execute(query, [int(1000 * when) + at, each.id])
                 tags = {"result": each.id, "night": tonight.label, "cell": each.cell, "status": each.status.value}
                 tags |= {"series": tonight.series_of(each), "reason": each.reason}
                 for table, values in (

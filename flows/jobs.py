@@ -1,6 +1,7 @@
 """Running jobs on this machine."""
 
 import contextlib
+import functools
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +23,9 @@ if TYPE_CHECKING:
 @contextlib.contextmanager
 def job_context(strict: bool = False, archive: Archive | None = None) -> Iterator[Context]:
     with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
-        yield Context(Path(scratch), _fetch_artifact, strict, archive=archive)
+        resolved: dict[str, str] = {}
+        fetch = functools.partial(_fetch_artifact, resolved=resolved)
+        yield Context(Path(scratch), fetch, strict, archive=archive, resolved=resolved)
 
 
 def run_here(job: Job[Any], keep: Callable[[Result], None], archive: Archive | None = None) -> JobOutcome:
@@ -59,8 +62,8 @@ class LocalExecutor:
         return contextlib.nullcontext()
 
 
-def _fetch_artifact(uri: str, folder: Path) -> Path:
+def _fetch_artifact(uri: str, folder: Path, resolved: dict[str, str]) -> Path:
     # MLflow takes seconds to import, and most jobs do without.
-    from bitwatch.tracking.store.client import fetch_artifact
+    from bitwatch.tracking.store.registry import fetch_artifact
 
-    return fetch_artifact(uri, folder)
+    return fetch_artifact(uri, folder, resolved)

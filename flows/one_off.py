@@ -3,6 +3,7 @@
 import contextlib
 import math
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -31,7 +32,9 @@ def diff_files(
     track: bool = False,
 ) -> Outcome:
     """Compare two tensor files. `dtype` names the one-byte type of .npy data that numpy saved as raw bytes."""
+    started_at = time.time()
     outcome = Outcome(results=[_diff_result(Path(baseline), Path(candidate), tolerance, dtype)])
+    outcome.results[0].started_at = started_at
     with _tracking(outcome, track) as keep:
         keep(outcome.results[0])
     return outcome

@@ -4,7 +4,9 @@ import abc
 import functools
 import hashlib
 import math
+import os
 import re
+import time
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -116,6 +118,8 @@ class Context:
     """Where `run` may leave what `explain` would otherwise prepare again, should it get the same context."""
     archive: Archive | None = None
     """None outside a suite."""
+    resolved: dict[str, str] = field(default_factory=dict)
+    """For each registered model that `fetch_artifact` has fetched, the URI of the version that it came to."""
 
 
 @dataclass(frozen=True)
@@ -210,14 +214,18 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
     with no_time_limit():
         family, facts = family_named(job.spec.family), machine_facts()
     results: list[Result] = []
+    started_at = time.time()
 
     def add(result: Result) -> None:
-        result.facts, result.job = result.facts | facts, job.key
+        nonlocal started_at
+        result.started_at, result.finished_at = started_at, time.time()
+        result.facts, result.job = result.facts | _model_versions(result.facts, context.resolved) | facts, job.key
         result.findings += context.findings
         _withhold_unchecked_pass(job.spec, result)
         results.append(result)
         keep(result)
         progress(f"{result.probe} / {result.cell}: {result.status}")
+        started_at = time.time()
 
     complete = True
     for outcome in _results_or_error(family, job, context):
@@ -235,6 +243,16 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
                 result.findings.append(Finding(kind=summary.kind, message=summary.message))
                 keep(result)
     return JobOutcome(results, summaries, complete)
+
+
+def _model_versions(facts: Mapping[str, str], resolved: Mapping[str, str]) -> dict[str, str]:
+    """A URI may stand in a side, among its other settings, or have a file's path after it."""
+    return {
+        f"{key}_resolved": version
+        for key in ("model", "baseline", "candidate")
+        for uri, version in resolved.items()
+        if re.search(rf"{re.escape(uri)}(?![\w-])", os.path.expandvars(facts.get(key, "")))
+    }
 
 
 def _withhold_unchecked_pass(spec: ProbeSpec, result: Result) -> None:

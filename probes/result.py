@@ -274,6 +274,8 @@ class Result(BaseModel):
     """It only stands for a cell whose job ended early, or never began."""
     waived: list[Waiver] = []
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    started_at: float | None = None
+    """When the job began, or gave the result before this one. None where that is not known."""
     finished_at: float = Field(default_factory=time.time)
     run_id: str | None = None
     attachments: dict[str, Path] = Field(default={}, exclude=True)

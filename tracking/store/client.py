@@ -18,7 +18,7 @@ from mlflow.entities import Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
 from mlflow.utils.search_utils import SearchUtils
 
-from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.errors import Unavailable, one_line
 from bitwatch.probes.runtimes.settings import home_folder, named_store, sqlite_uri, without_password
 from bitwatch.tracking.store.records import digest
 from bitwatch.tracking.store.schema import open_database, sqlite_file
@@ -195,16 +195,3 @@ class Store:
                 if most or not (token := page.token):
                     break
         return list(runs.values())
-
-
-def fetch_artifact(uri: str, folder: Path) -> Path:
-    try:
-        store = Store()
-        with store.failing_clearly(), contextlib.ExitStack() as stack:
-            # For models:/ URIs, MLflow ignores the store that it is passed and reads this variable.
-            if not os.environ.get("MLFLOW_TRACKING_URI"):
-                os.environ["MLFLOW_TRACKING_URI"] = store.uri
-                stack.callback(os.environ.pop, "MLFLOW_TRACKING_URI")
-            return Path(download_artifacts(uri, dst_path=str(folder), tracking_uri=store.uri))
-    except StoreError as error:
-        raise UserError(f"{uri} cannot be fetched. {error} Check the URI and MLFLOW_TRACKING_URI.") from None

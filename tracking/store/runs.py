@@ -47,7 +47,8 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
     earlier = store.search([experiment], f"tags.`bitwatch.result` = '{result.id}'", most=1) if again else []
     with store.failing_clearly():
         name = _run_name("uploading", night, result)
-        run = earlier[0] if earlier else store.client.create_run(experiment, when, _identity(night, result), name)
+        start = min(when, int(1000 * (result.started_at or result.finished_at)))  # a clock can be set back
+        run = earlier[0] if earlier else store.client.create_run(experiment, start, _identity(night, result), name)
         result.run_id = run_id = run.info.run_id
         if run.info.status == "FINISHED":
             _log_files(store, run_id, result, artifacts)  # a verdict across cells may have added a finding
