@@ -67,7 +67,7 @@ def latest_square(series: Series, label: str = "") -> Square:
 
 
 def op_times(result: Result, link: str) -> Figure | None:
-    times = {_named(result, role): each for role, each in Details.read(result.details).op_time_ms.items() if each}
+    times = {side_name(result, role): each for role, each in Details.read(result.details).op_time_ms.items() if each}
     return times_side_by_side(times, dict.fromkeys(times, link))
 
 
@@ -78,7 +78,7 @@ def times_side_by_side(times: Mapping[str, Mapping[str, float]], links: Mapping[
 
 def placement(result: Result, link: str) -> Figure | None:
     counts = {
-        f"{_named(result, role)} on {provider.removesuffix('ExecutionProvider')}": ops
+        f"{side_name(result, role)} on {provider.removesuffix('ExecutionProvider')}": ops
         for role, providers in Details.read(result.details).placement.items()
         for provider, ops in providers.items()
     }
@@ -86,7 +86,7 @@ def placement(result: Result, link: str) -> Figure | None:
     return paired_bars(folded, lambda *_: link, "Nodes (count)", rows)
 
 
-def _named(result: Result, role: str) -> str:
+def side_name(result: Result, role: str) -> str:
     return f"{role} {result.facts.get(f'{role}_version', '')}".strip()
 
 

@@ -21,6 +21,19 @@ def replay_lines(result: Result) -> list[str]:
     return lines
 
 
+def sweep_lines(result: Result) -> list[str]:
+    if result.family != "ort":
+        return []
+    from bitwatch.probes.ort.records import OrtDetails
+
+    return [
+        f"  at {one_line(feed.name, 100)}: {feed.latency_ms:.3g} ms, against the baseline's "
+        f"{feed.baseline_latency_ms:.3g} ms ({feed.latency_ratio:.2f}x)"
+        for feed in OrtDetails.read(result.details).feeds
+        if feed.latency_ms and feed.baseline_latency_ms and feed.latency_ratio
+    ]
+
+
 def program_lines(result: Result) -> list[str]:
     if result.family != "pte":
         return []

@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from bitwatch.cli.case_lines import case_lines, text_lines
-from bitwatch.cli.family_lines import program_lines, replay_lines
+from bitwatch.cli.family_lines import program_lines, replay_lines, sweep_lines
 from bitwatch.cli.terminal import print_json, printable
 from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.cases.effect import effect_in_words
@@ -82,7 +82,7 @@ def _result_lines(result: Result, tensors: bool, with_cause: bool) -> list[str]:
     unsaid = [sentence for sentence in result.cause_in_words if not any(sentence in line for line in lines)]
     if unsaid and with_cause:
         lines += ["  cause:", *(f"    {sentence}" for sentence in unsaid)]
-    return lines + _timing_lines(result) + (_profile_lines(details) if tensors else [])
+    return lines + _timing_lines(result) + sweep_lines(result) + (_profile_lines(details) if tensors else [])
 
 
 def print_table(table: Table) -> None:

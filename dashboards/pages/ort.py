@@ -12,6 +12,7 @@ from bitwatch.dashboards.figures import (
     hover_of,
     labelled_axis,
     line,
+    paired_bars,
     status_map,
     version_order,
 )
@@ -23,12 +24,15 @@ from bitwatch.dashboards.runs import (
     link_to,
     op_times,
     placement,
+    side_name,
     speed_of,
     square_of,
 )
 from bitwatch.dashboards.theme import MISSING, state_of, urgency
 from bitwatch.probes.cases.effect import effect_in_words
 from bitwatch.probes.files.ordering import grouped
+from bitwatch.probes.ort.records import OrtDetails
+from bitwatch.probes.result import Result
 from bitwatch.tracking.store.records import RunRecord
 
 _RELEASE = "ONNX Runtime release"
@@ -49,9 +53,11 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
         results = {each.latest.cell: (each.result, link_to(each.latest)) for each in series if each.result}
         times = {cell: drawn for cell, given in results.items() if (drawn := op_times(*given))}
         places = {cell: drawn for cell, given in results.items() if (drawn := placement(*given))}
+        sizes = {cell: drawn for cell, given in results.items() if (drawn := time_by_size(*given))}
         note = "Medians, with a bar up to the 90th percentile. Points may come from different nights."
         charts = [
             chart("Time by release", timings_by_version(by_probe[probe]), note),
+            Chart("Time by size", sizes, "Medians, from the latest night."),
             Chart("Time by op", times, "From the latest night's profiles."),
             Chart("Op placement", places, "The nodes that ran, after optimisation."),
         ]
@@ -104,6 +110,20 @@ def _matrix(records: Sequence[RunRecord], missing: Sequence[Series]) -> Figure |
         versions.append("latest night")
         squares = [[*drawn, absent.get(row)] for row, drawn in zip(rows, squares, strict=True)]
     return status_map(rows, labelled_axis(_RELEASE, versions), squares)
+
+
+def time_by_size(result: Result, link: str) -> Figure | None:
+    """For a sweep. Each size is labelled with its ratio, which the bars of a small size are too short to show."""
+    timed = {
+        f"{feed.name} ({feed.latency_ratio:.2f}x)": (feed.baseline_latency_ms, feed.latency_ms)
+        for feed in OrtDetails.read(result.details).feeds
+        if feed.latency_ms and feed.baseline_latency_ms and feed.latency_ratio
+    }
+    times = {
+        side_name(result, role): {size: pair[at] for size, pair in timed.items()}
+        for at, role in enumerate(("baseline", "candidate"))
+    }
+    return paired_bars(times, lambda *_: link, "Time a call (ms)", list(timed))
 
 
 def timings_by_version(records: Sequence[RunRecord]) -> Figure | None:

@@ -22,6 +22,7 @@ from bitwatch.dashboards.blocks import (
 from bitwatch.dashboards.evaluation import evaluation_blocks
 from bitwatch.dashboards.history import Series
 from bitwatch.dashboards.pages.captures import ulp_histogram
+from bitwatch.dashboards.pages.ort import time_by_size
 from bitwatch.dashboards.pages.stages import error_by_depth
 from bitwatch.dashboards.runs import badge_of, link_to, op_times, placement, speed_of, time_in_words, versions_of
 from bitwatch.dashboards.theme import MISSING
@@ -101,6 +102,8 @@ def _latest(series: Series) -> Iterator[Block]:
         findings[MOST_FINDINGS:] = [f"And {len(findings) - MOST_FINDINGS} more, in the run's result.json."]
     yield Items([*(each for each in result.cause_in_words if each not in said), *findings])
     yield from evaluation_blocks(result)
+    if record.family == "ort":
+        yield chart("Time by size", time_by_size(result, link))
     if record.family == "stages":
         yield error_by_depth(result, link)
     histogram = chart("ULP histogram", ulp_histogram({record.night: record}))
