@@ -34,13 +34,13 @@ def tensor_lines(comparisons: Sequence[Comparison], is_brief: bool = False) -> l
 
 def names_in_words(names: Iterable[str]) -> str:
     """Names that differ only in a layer's number are joined, as a shell would write them: `present.{3..29}.key`."""
-    layers: dict[tuple[str, str], list[int]] = {}
+    layers: dict[tuple[str, str | None], list[int]] = {}
     for name in dict.fromkeys(names):
         if parts := _NUMBERED.fullmatch(name):
             layers.setdefault((parts[1], parts[3] or ""), []).append(int(parts[2]))
         else:
-            layers.setdefault((name, ""), [])
-    said = [f"{start}{span}{end}" for (start, end), numbers in layers.items() for span in _spans(numbers) or [""]]
+            layers[name, None] = []
+    said = [start + span + (end or "") for (start, end), numbers in layers.items() for span in _spans(numbers) or [""]]
     return listing(one_line(each, 80) for each in said)
 
 

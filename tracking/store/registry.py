@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -58,6 +59,8 @@ def link_models(store: Store, run_id: str, facts: Mapping[str, str]) -> dict[str
 def _logged_model(store: Store, model: ModelVersion) -> str | None:
     """None for a version that was registered from plain artifacts, or that has since been deleted."""
     with contextlib.suppress(MlflowException):
-        if model_id := store.client.get_model_version(model.name, model.version).model_id:
-            return str(store.client.get_logged_model(model_id).model_id)
+        # MLflow's own registry does not keep a version's `model_id`, but its source is models:/ID.
+        source = store.client.get_model_version(model.name, model.version).source or ""
+        if logged := re.fullmatch("models:/([^/@]+)", source):
+            return str(store.client.get_logged_model(logged[1]).model_id)
     return None

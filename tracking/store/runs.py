@@ -53,10 +53,12 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path, agai
         if run.info.status == "FINISHED":
             _log_files(store, run_id, result, artifacts)  # a verdict across cells may have added a finding
             return
+        # MLflow refuses to change a param, and an earlier release may have begun the run with its own form of one.
+        params = {key: value for key, value in params_of(result.facts).items() if key not in run.data.params}
         store.client.log_batch(
             run_id,
             metrics=[Metric(key, value, when, 0) for key, value in metrics_of(result).items()],
-            params=[Param(key, storable(value)) for key, value in params_of(result.facts).items()],
+            params=[Param(key, storable(value)) for key, value in params.items()],
         )
         _log_files(store, run_id, result, artifacts)
         details = Details.read(result.details)
