@@ -1,6 +1,7 @@
 """What a person reads: the verdict, what it means, and the worst case."""
 
 import numpy as np
+from evaluation_support import evaluated
 
 from bitwatch.cli.tables import print_outcome
 from bitwatch.cli.tensor_lines import names_in_words
@@ -9,7 +10,6 @@ from bitwatch.probes.numerics.tolerance import DEFAULT
 from bitwatch.probes.numerics.verdict import judge_cases
 from bitwatch.probes.result import Details, Finding, TextPair
 
-from evaluation_support import evaluated
 from page_support import HOSTILE, cell
 from support import cli
 
@@ -64,7 +64,8 @@ def test_the_meaning_comes_before_the_worst_case_and_texts_stay_text(capsys):
     assert lines[:11] == [
         "p / c: mismatch. It is mismatch.",
         "  rounding: Only rounding.",
-        "  1 of 4 cases fails. 3 of 4 generated texts changed. Top-1 agreement is 99.9%. KL divergence is 0.0031 on average.",
+        "  1 of 4 cases fails. 3 of 4 generated texts changed. "
+        "Top-1 agreement is 99.9%. KL divergence is 0.0031 on average.",
         "  inputs: A note.",
         f'  worst case, line 4: "{HOSTILE}"',
         f'  prompt: "{HOSTILE}" (they part at token 2)',
