@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from bitwatch.cli.tensor_lines import names_in_words, tensor_lines
+from bitwatch.cli.tensor_lines import MOST_IN_FULL, names_in_words, tensor_lines
 from bitwatch.probes.cases.effect import has_changed, parting_in_words, shared_start, worst_texts_first
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import CaseRow, Result, Status, TextPair
@@ -16,7 +16,8 @@ LETTERS_BEFORE_PARTING = 60
 def case_lines(result: Result, cases: Sequence[CaseRow], tensors: bool) -> list[str]:
     """With `tensors`, the worst case's outputs too. A result that has no cases gives only its tensors."""
     if not cases:
-        return tensor_lines(result.comparisons, is_brief=result.family == "ort") if tensors else []
+        is_brief = result.family == "ort" and len(result.comparisons) > MOST_IN_FULL
+        return tensor_lines(result.comparisons, is_brief) if tensors else []
     worst = cases[0]
     if worst.status is Status.IDENTICAL or (worst.status.agrees and not tensors):
         return []
@@ -24,7 +25,8 @@ def case_lines(result: Result, cases: Sequence[CaseRow], tensors: bool) -> list[
     lines = [f"  worst case, {one_line(worst.name, 100)}{text}"]
     own = [each for each in result.comparisons if each.feed == worst.name]
     if tensors:
-        lines += [f"  {line}" for line in tensor_lines([each.model_copy(update={"feed": None}) for each in own], True)]
+        unnamed = [each.model_copy(update={"feed": None}) for each in own]
+        lines += [f"  {line}" for line in tensor_lines(unnamed, is_brief=True)]
     shown = {each.name for each in own if each.status.fails}
     others = [each.name for each in result.comparisons if each.status.fails and each.name not in shown]
     if failing := [one_line(case.name, 60) for case in cases[1:] if case.status.fails]:

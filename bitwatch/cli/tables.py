@@ -20,7 +20,7 @@ from bitwatch.probes.result import Details, Result
 from bitwatch.probes.runtimes.speed import ratio_in_words
 from bitwatch.tracking.alerts.messages import entries
 
-_SUMMARIES = ("parts_verdict", "fastest")
+_SAID_ELSEWHERE = ("parts_verdict", "fastest", "cases")
 COLOURS = {0: "green", 1: "bold red", 3: "yellow"}
 _TIMINGS = {
     "ttft_ms": "first token {:.3g} ms",
@@ -69,7 +69,7 @@ def _tally(results: Sequence[Result]) -> str:
 def _result_lines(result: Result, tensors: bool, with_cause: bool) -> list[str]:
     """The verdict, what it means, the worst case, the cause, and then the times."""
     details = Details.read(result.details)
-    findings = [each for each in result.findings if each.kind not in _SUMMARIES]
+    findings = [each for each in result.findings if each.kind not in _SAID_ELSEWHERE]
     lines = [f"{result.probe} / {result.cell}: {result.status_in_words}. {result.reason}"]
     lines += [f"  {each.kind}: {each.message}" for each in findings if each.kind == "rounding"]
     if effect := effect_in_words(result):

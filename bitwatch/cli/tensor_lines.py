@@ -14,15 +14,15 @@ _NUMBERED = re.compile(r"(\D*)(0|[1-9][0-9]{0,8})(\D.*)?")
 
 
 def tensor_lines(comparisons: Sequence[Comparison], is_brief: bool = False) -> list[str]:
-    """The worst first. The others of each status keep the model's order, which is the order in which errors spread.
+    """First the one that the verdict names. The others of each status keep the model's order, in which errors spread.
 
     `is_brief` is for a model's outputs: a decoder has two a layer, which would bury the verdict.
     """
-    worst = max(comparisons, key=lambda each: (each.status.severity, each.error_size), default=None)
+    worst = max(comparisons, key=lambda each: (each.status.severity, each.max_abs_error or 0), default=None)
     ordered = sorted(comparisons, key=lambda each: (each is not worst, -each.status.severity))
-    most, in_full = (3, 1) if is_brief and len(ordered) > MOST_IN_FULL else (MOST_TENSORS, MOST_IN_FULL)
-    lines = [line for each in ordered[:in_full] for line in (_summary(each), *_measurements(each))]
-    lines += map(_summary, ordered[in_full:most])
+    most, in_full = (3, 1) if is_brief else (MOST_TENSORS, MOST_IN_FULL)
+    lines = [line for each in ordered[:in_full] for line in (_summary(each, is_brief), *_measurements(each))]
+    lines += [_summary(each, is_brief) for each in ordered[in_full:most]]
     if rest := ordered[most:]:
         counts = []
         for status, count in Counter(each.status for each in rest).items():
@@ -52,9 +52,12 @@ def _spans(numbers: Iterable[int]) -> list[str]:
     return spans
 
 
-def _summary(each: Comparison) -> str:
+def _summary(each: Comparison, is_brief: bool) -> str:
     kind = f"{each.dtype} {each.shape}" if each.dtype else f"{each.candidate_dtype} {each.candidate_shape}"
-    return f"  {each.label}, {kind}: {each.status}, {each.reason}"
+    reason = each.reason
+    if is_brief and each.max_abs_error and not each.nonfinite_mismatches:
+        reason = f"{each.differing:,} of {each.elements:,} elements differ, by up to {each.max_abs_error:.3g}"
+    return f"  {each.label}, {kind}: {each.status}, {reason}"
 
 
 def _measurements(each: Comparison) -> list[str]:

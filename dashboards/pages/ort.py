@@ -70,7 +70,7 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
 
 def _worst(series: Series) -> Iterator[Block]:
     if series.result and series.state != MISSING and (table := worst_few(series.result, MOST_CASES)):
-        effect = " ".join([series.result.reason, *effect_in_words(series.result)])
+        effect = " ".join(effect_in_words(series.result)) or series.result.reason
         yield Text([Link(series.latest.cell, series.page), " ", badge_of(series.latest), f" {effect}"])
         yield table
 

@@ -10,9 +10,7 @@ from bitwatch.probes.result import Details, Result, TextPair
 def effect_in_words(result: Result) -> list[str]:
     measures, sentences = result.measures, []
     if (cases := measures.get("cases", 0)) > 1 and (failed := measures.get("cases_failed")):
-        count = f"{failed:,.0f} of {cases:,.0f} cases"
-        if count not in result.reason:
-            sentences.append(f"{count} {'fails' if failed == 1 else 'fail'}.")
+        sentences.append(f"{failed:,.0f} of {cases:,.0f} cases {'fails' if failed == 1 else 'fail'}.")
     if "texts_changed" in measures:
         prompts = len(Details.read(result.details).texts)
         texts = f"{prompts:,} generated text{'' if prompts == 1 else 's'}"

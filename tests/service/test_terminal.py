@@ -3,10 +3,10 @@
 import numpy as np
 from evaluation_support import evaluated
 
+from bitwatch import Tolerance
 from bitwatch.cli.tables import print_outcome
 from bitwatch.cli.tensor_lines import names_in_words
 from bitwatch.flows.outcome import Outcome
-from bitwatch.probes.numerics.tolerance import DEFAULT
 from bitwatch.probes.numerics.verdict import judge_cases
 from bitwatch.probes.result import Details, Finding, TextPair
 
@@ -31,14 +31,14 @@ def test_a_decoder_with_many_cases_fits_one_screen_and_names_every_output_that_f
         return right | {name: right[name] + np.float32(error) for name, error in errors.items()}
 
     names = [f"line {line}" for line in range(50)]
-    verdict = judge_cases(names, [right] * 50, [*map(wrong, range(50))], lambda _: DEFAULT)
+    verdict = judge_cases(names, [right] * 50, [*map(wrong, range(50))], lambda _: Tolerance())
     verdict.cases[0].text = "The worst sentence."
     result = cell(comparisons=verdict.comparisons, measures=verdict.measures, details=Details(cases=verdict.cases))
     result.status, result.reason = verdict.status, verdict.reason
     lines = printed(capsys, result)
     assert len(lines) <= 20 and len(result.comparisons) < 50 * 61
     assert lines[0].startswith("p / c: mismatch.") and "40 of 50 cases" in lines[0]
-    assert lines[1] == '  worst case, line 7: "The worst sentence."'
+    assert lines[1:3] == ["  40 of 50 cases fail.", '  worst case, line 7: "The worst sentence."']
     assert (
         "    and 58 more: 52 mismatch (present.{4..29}.key, present.{4..29}.value), 6 identical; --json has all"
         in lines
