@@ -9,7 +9,6 @@ from pathlib import Path
 
 import mlflow.data
 import pytest
-from evaluation_support import WORST_FIRST, evaluated
 from mlflow import MlflowClient
 
 from bitwatch import compare_runs, run_suite, write_report
@@ -18,6 +17,7 @@ from bitwatch.tracking.store import runs
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.history import read_history
 
+from evaluation_support import WORST_FIRST, evaluated
 from page_support import HOSTILE, cell, stored_night
 from support import CASES, GOOD, probe_table, save_model, write_suite
 

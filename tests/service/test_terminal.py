@@ -1,7 +1,6 @@
 """What a person reads: the verdict, what it means, and the worst case."""
 
 import numpy as np
-from evaluation_support import evaluated
 
 from bitwatch import Tolerance
 from bitwatch.cli.tables import print_outcome
@@ -10,6 +9,7 @@ from bitwatch.flows.outcome import Outcome
 from bitwatch.probes.numerics.verdict import judge_cases
 from bitwatch.probes.result import Details, Finding, TextPair
 
+from evaluation_support import evaluated
 from page_support import HOSTILE, cell
 from support import cli
 
