@@ -16,6 +16,7 @@ from bitwatch.probes.ort.generation.prompts import Prompts
 from bitwatch.probes.ort.generation.scores import Scores, has_lost_step, is_near_tie, joined, score
 from bitwatch.probes.ort.generation.session import ENCODER, GenerationRun, Generator, Trace
 from bitwatch.probes.ort.generation.steps import Step, first_difference, look_at, step_in_words, telling_steps
+from bitwatch.probes.ort.rounding.pins import rounds_coarsely
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Comparison, Finding, Status, TextPair
 
@@ -143,10 +144,7 @@ class GenerationJudge:
         if not is_alike or each.nonfinite_mismatches or self._spec.tolerance_for(each.name) != DEFAULT:
             return False
         if self._rounds_coarsely is None:
-            self._rounds_coarsely = all(
-                any("Quantize" in op or "NBits" in op for op in side.setup.model.graph.op_counts)
-                for side in self._sides
-            )
+            self._rounds_coarsely = all(any(map(rounds_coarsely, side.model.parts.values())) for side in self._sides)
         return self._rounds_coarsely
 
     def _telling_steps(self, number: int, baseline: Trace, candidate: Trace) -> list[Step]:
