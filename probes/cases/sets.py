@@ -65,6 +65,13 @@ class EvaluationSet:
                     raise UserError(f"{path} takes the inputs over the limit of {MOST_CASES:,} cases. Use a sample.")
                 yield _within(source, case) if len(self.paths) > 1 else case
 
+    def of_numbers(self) -> Iterator[Case]:
+        """For a family that has no tokenizer."""
+        for case in self:
+            if case.text is not None:
+                raise UserError(f"{case.origin} is text, which only ort can tokenize. Save the token ids as tensors.")
+            yield case
+
     def _cases_in(self, path: Path) -> Iterator[Case]:
         if not path.is_dir():
             yield from read_lines(path) if is_text(path) else [read_case(path, str(path))]

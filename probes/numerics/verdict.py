@@ -208,16 +208,20 @@ class Tally:
         # Empty outputs are a fair answer to one case, such as a picture with nothing in it to detect.
         if status.agrees and any(map(_holds_no_number, main)):
             status, reason = Status.UNVERIFIED, proves_nothing(comparisons, "output", main) or reason
-        row = CaseRow(name=name or "inputs", status=status, reason=reason)
-        top = max(comparisons, key=lambda each: (each.status.severity, each.error_size), default=None)
-        if top:
-            row.output, row.max_abs_error, row.cosine = top.name, top.max_abs_error, top.cosine
-            row.outputs_failed = sum(each.status.fails for each in comparisons)
-        self._keep(name, row, top.error_size if top else 0, comparisons, main)
+        self._keep(name, *_row(name, status, reason, comparisons), comparisons, main)
 
     def add_obstacle(self, name: str | None, verdict: Verdict) -> None:
-        row = CaseRow(name=name or "inputs", status=verdict.status, reason=verdict.reason)
-        self._keep(name, row, math.inf, [], obstacle=verdict)
+        """Its comparisons are those that were made in spite of it."""
+        row, _ = _row(name, verdict.status, verdict.reason, verdict.comparisons)
+        self._keep(name, row, math.inf, verdict.comparisons, obstacle=verdict)
+
+    def add_judged(self, name: str | None, verdict: Verdict) -> None:
+        """For a family that has rules of its own, and gives its verdict on the `worst` case to `count_into`."""
+        self._keep(name, *_row(name, verdict.status, verdict.reason, verdict.comparisons), [])
+
+    @property
+    def worst(self) -> CaseRow:
+        return max(self._rows)[1]
 
     def add_unchecked(self, name: str | None, reason: str) -> None:
         """For a case that another's obstacle kept from being checked."""
@@ -253,6 +257,9 @@ class Tally:
             [each for case in in_order for each in case.main],
             [case.obstacle for case in sorted(self._kept, reverse=True) if case.obstacle][:MOST_OBSTACLES],
         )
+        return self.count_into(verdict)
+
+    def count_into(self, verdict: Verdict) -> Verdict:
         rows = [row for _, row in sorted(self._rows, reverse=True)]
         verdict.cases, verdict.case_counts = rows if self._is_named else [], self._counts
         total, alike = self._counts.total(), self._counts[verdict.status]
@@ -262,6 +269,17 @@ class Tally:
             else:
                 verdict.reason = f"{rows[0].reason} {alike:,} of {total:,} cases: {verdict.status}."
         return verdict
+
+
+def _row(name: str | None, status: Status, reason: str, comparisons: Sequence[Comparison]) -> tuple[CaseRow, float]:
+    """And the size of its error."""
+    row = CaseRow(name=name or "inputs", status=status, reason=reason)
+    top = max(comparisons, key=lambda each: (each.status.severity, each.error_size), default=None)
+    if top is None:
+        return row, 0
+    row.output, row.max_abs_error, row.cosine = top.name, top.max_abs_error, top.cosine
+    row.outputs_failed = sum(each.status.fails for each in comparisons)
+    return row, top.error_size
 
 
 def judge_failure(baseline: object, candidate: object, remedy: str) -> Verdict:
