@@ -80,7 +80,7 @@ def _modules_for(python, arguments, cache):
         return ["onnx.reference", "onnx.reference.ops"]
     if script == "serve_side.py" and python[0] == sys.executable:
         return ["numpy.random"]
-    if script == "serve_side.py" and label.startswith("requirements-"):
+    if script in ("serve_side.py", "serve_module.py") and label.startswith("requirements-"):
         return ["numpy.random", *(["torch"] if any(environment.glob("lib/*/site-packages/torch")) else [])]
     return None
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import gc
 import inspect
@@ -9,14 +10,15 @@ import os
 import random
 import re
 import sys
+import textwrap
 import traceback
 from pathlib import Path
-from typing import Any, Iterator, Mapping
+from typing import Any, Iterator, Mapping, Sequence
 
 from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, load_script, location_of
 
 PROBES = Path(__file__).parents[2]
-CACHE = "past_key_values"
+CACHE_NAMES = ("past_key_values", "cache")  # transformers has used both
 CACHE_INPUT = re.compile(r"past_key_values\.(\d+)\.(key|value)")
 # Inputs that only an export has.
 EXPORT_ONLY = ("use_cache_branch",)
@@ -27,6 +29,8 @@ class MistakeError(Exception):
 
 
 class Server(BaseServer):
+    loose: Sequence[str] = ()
+
     def hello(self) -> dict[str, Any]:
         import torch
 
@@ -55,8 +59,8 @@ class Server(BaseServer):
         if not callable(model):
             raise MistakeError(f"it gave a {type(model).__name__}. Have it return the module.")
         if isinstance(model, self.torch.nn.Module):
-            for module in model.modules():  # what torch.export makes refuses eval()
-                module.training = False
+            with contextlib.suppress(NotImplementedError):  # what torch.export makes is fixed in its mode
+                model.eval()
         self.model, self.float_type = model, self.eager.float_type_of(model)
         self.device = next((each.device for each in getattr(model, "parameters", list)()), None)
         return {}
@@ -68,30 +72,36 @@ class Server(BaseServer):
         except (ValueError, TypeError):  # a traced module has none
             self.positional, self.named = list(tensors.values()), {}
             return {}
-        if CACHE in signature.parameters:
-            tensors = self._with_cache(tensors)
-        self.positional, self.named = _arguments(signature, tensors)
+        for name in CACHE_NAMES:
+            if name in signature.parameters:
+                tensors = self._with_cache(tensors, name)
+        self.positional, self.named = arguments_for(signature, tensors)
+        self.loose = [name for name in self.named if name not in signature.parameters]
         return {}
 
-    def _with_cache(self, tensors: dict[str, Any]) -> dict[str, Any]:
+    def loose_inputs(self) -> dict[str, Any]:
+        """Those that went to **kwargs, where the module may have ignored them."""
+        return {"names": self.loose}
+
+    def _with_cache(self, tensors: dict[str, Any], name: str) -> dict[str, Any]:
         """An export has a tensor for each layer's keys and values, where the module takes one object."""
         layers = sorted({int(found[1]) for found in map(CACHE_INPUT.fullmatch, tensors) if found})
         if not layers:
             return tensors
-        pairs = tuple(tuple(tensors.pop(f"{CACHE}.{layer}.{kind}") for kind in ("key", "value")) for layer in layers)
+        pairs = tuple(tuple(tensors.pop(f"past_key_values.{at}.{kind}") for kind in ("key", "value")) for at in layers)
         if not any(each.__module__.startswith("transformers.") for each in type(self.model).__mro__):
-            return {**tensors, CACHE: pairs}
+            return {**tensors, name: pairs}
         import transformers
 
         cache = transformers.DynamicCache()
         for layer, (keys, values) in enumerate(pairs):
             if keys.numel():
                 cache.update(keys, values, layer)
-        return {**tensors, CACHE: cache}
+        return {**tensors, name: cache}
 
     def run(self, folder: str, **_: Any) -> dict[str, Any]:
-        leaves = dict(_leaves("", self.model(*self.positional, **self.named)))
-        return {"outputs": [self.eager.write(name or "0", value, folder) for name, value in leaves.items()]}
+        outputs = leaves("", self.model(*self.positional, **self.named))
+        return {"outputs": [self.eager.write(name or "[0]", value, folder) for name, value in outputs]}
 
     def describe_error(self, error: Exception) -> dict[str, Any]:
         if isinstance(error, (MistakeError, Unsupported)):
@@ -104,58 +114,56 @@ class Server(BaseServer):
         return {"error": f"{type(error).__name__}: {error}{where}", "missing": missing and missing.partition(".")[0]}
 
 
-def _arguments(signature: inspect.Signature, tensors: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
+def arguments_for(signature: inspect.Signature, tensors: dict[str, Any]) -> tuple[list[Any], dict[str, Any]]:
     """Inputs that are named after parameters go to those, and the rest, in order, to the parameters that are left."""
     parameters, kind = signature.parameters, inspect.Parameter
     kinds = {each.kind for each in parameters.values()}
     names = [name for name, each in parameters.items() if each.kind in (kind.POSITIONAL_OR_KEYWORD, kind.KEYWORD_ONLY)]
+    tensors = {name: tensor for name, tensor in tensors.items() if name in names or name not in EXPORT_ONLY}
     named = {name: tensor for name, tensor in tensors.items() if name in names}
-    rest = {name: tensor for name, tensor in tensors.items() if name not in named and name not in EXPORT_ONLY}
+    rest = {name: tensor for name, tensor in tensors.items() if name not in named}
     free = [name for name in names if name not in named]
-    lacks_one = any(parameters[name].default is kind.empty for name in free)
+    needed = [name for name in free if parameters[name].default is kind.empty]
     positional = []
-    if kind.VAR_KEYWORD in kinds and not lacks_one and (named or kinds == {kind.VAR_KEYWORD}):
+    if kind.VAR_KEYWORD in kinds and not needed and (named or kinds == {kind.VAR_KEYWORD}):
         named.update(rest)
-    elif not named:
-        positional = list(rest.values())
-    elif len(rest) <= len(free):
+    elif named and len(rest) <= len(free):
         named.update(zip(free, rest.values()))
     else:
-        positional = list(tensors.values())
-        named = {}
+        positional, named = list(tensors.values()), {}
     try:
         signature.bind(*positional, **named)
+        for name in named:
+            if not name.isidentifier():
+                raise TypeError(f"no parameter is for {name}")
     except TypeError as error:
+        shown = textwrap.shorten(", ".join(tensors), 200, placeholder=" ...")
         raise MistakeError(
-            f"the module takes ({', '.join(parameters)}), and the ONNX model's inputs are ({', '.join(tensors)}): "
-            f"{error}. Wrap it in a module that takes those, by name or in that order."
+            f"the module takes ({', '.join(parameters)}), and the ONNX model's inputs are ({shown}): {error}. "
+            "Wrap it in a module that takes those, by name or in that order."
         ) from None
     return positional, named
 
 
-def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
+def leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
     """In the order in which an exporter flattens them, each named by its path, and a cache as optimum names it."""
     items: Any
-    if hasattr(value, "get_seq_length"):  # one of transformers' caches, or in its older releases the tuple below
-        layers = getattr(value, "layers", None)
-        name, value = CACHE, value if layers is None else [(layer.keys, layer.values) for layer in layers]
-    if name == CACHE and value is not None:
-        for number, layer in enumerate(value):
-            kinds = (
-                ("key", "value")
-                if len(layer) == 2
-                else ("decoder.key", "decoder.value", "encoder.key", "encoder.value")
-            )
-            yield from ((f"present.{number}.{kind}", each) for kind, each in zip(kinds, layer))
+    if hasattr(value, "get_seq_length") or (name == CACHE_NAMES[0] and isinstance(value, (tuple, list))):
+        layers = [(each.keys, each.values) for each in value.layers] if hasattr(value, "layers") else value
+        for number, layer in enumerate(layers):
+            tensors = [each for each in layer if each is not None]
+            halves = ("",) if len(tensors) == 2 else ("decoder.", "encoder.")
+            yield from zip((f"present.{number}.{half}{kind}" for half in halves for kind in ("key", "value")), tensors)
         return
     if isinstance(value, Mapping):
         items = value.items()
     elif dataclasses.is_dataclass(value):
         items = ((each.name, getattr(value, each.name)) for each in dataclasses.fields(value))
     elif isinstance(value, (tuple, list)):
-        items = zip(getattr(value, "_fields", range(len(value))), value)
+        # An exporter names outputs by bare numbers, which are not their positions.
+        items = zip(getattr(value, "_fields", [at if name else f"[{at}]" for at in range(len(value))]), value)
     else:
         yield from () if value is None else [(name, value)]
         return
     for key, item in items:
-        yield from _leaves(f"{name}.{key}" if name else str(key), item)
+        yield from leaves(f"{name}.{key}" if name else str(key), item)

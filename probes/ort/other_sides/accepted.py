@@ -4,6 +4,7 @@ It moves only when someone accepts an alert. Were a passing night to move it, sm
 """
 
 import hashlib
+import itertools
 import json
 import shutil
 import tempfile
@@ -24,6 +25,7 @@ from bitwatch.probes.ort.dimensions import fits
 from bitwatch.probes.ort.feeds import Feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.other_sides.base import GivenRun, OtherSide
+from bitwatch.probes.ort.rounding.pins import rounds_coarsely
 from bitwatch.probes.ort.session import Setup, SideRun, run_side
 from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
@@ -97,7 +99,7 @@ class AcceptedOutputs(OtherSide):
     def repeated(self, own: SideRun, other: SideRun) -> SideRun | None:
         """The accepted release on tonight's model, if that gives the accepted bits. Stored outputs cannot be pinned."""
         side = other.setup.side
-        if not (self.record and side.is_onnx_runtime):
+        if not (self.record and side.is_onnx_runtime and rounds_coarsely(other.setup.model)):
             return None
         if (then := self.record.facts.get("version")) in (None, other.facts.get("version")):
             return None
@@ -116,7 +118,8 @@ class AcceptedOutputs(OtherSide):
     def review(self, verdict: Verdict, own: SideRun, other: SideRun) -> None:
         verdict.findings += self._findings
         new = [name or "inputs" for name, at in zip(self.feeds.names, self._matches, strict=True) if at is None]
-        failure = next((each for each in other.outcomes[: self._own] if isinstance(each, Failure)), None)
+        tonights = itertools.islice(other.outcomes, self._own)
+        failure = next((each for each in tonights if isinstance(each, Failure)), None)
         if self._series and failure is None and (new or verdict.status.fails):
             self._kept = self._series.keep({_FILE: self._write(other, verdict.status.fails)}, verdict.findings)
             self._mark = _mark_of(other, self.feeds)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bitwatch.probes.cases.stored import Spool, StoredTensors, store
 from bitwatch.probes.errors import Failure, listing
+from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.formats import FORMATS, converted
 from bitwatch.probes.numerics.verdict import ToleranceKeys, Verdict
 from bitwatch.probes.ort.session import Setup, SideRun
@@ -49,9 +50,9 @@ def is_cache_output(name: str) -> bool:
 class Pairing:
     """What was given up to compare two runs: precision that only one has, and a KV cache that only one gives."""
 
-    def __init__(self, runs: Runs, partial: Sequence[bool], tolerances: ToleranceKeys) -> None:
-        """`partial` says of each side whether it may lack the cache."""
-        self._partial, self._tolerances = partial, tolerances
+    def __init__(self, runs: Runs, partial: Sequence[bool], tolerances: ToleranceKeys, in_half: bool = False) -> None:
+        """`partial` says of each side whether it may lack the cache. `in_half` takes float32 outputs for float16."""
+        self._partial, self._tolerances, self._in_half = partial, tolerances, in_half
         self._rounded: dict[str, str] = {}
         self._left_out: dict[str, None] = {}
         folder = runs[1].folder
@@ -72,12 +73,16 @@ class Pairing:
                     self._left_out[name] = None
                     del other[name]
         for name in sides[0].keys() & sides[1].keys():
-            types = [side[name].dtype for side in sides]
-            if (common := _common_type(*types)) and not self._tolerances.tolerance_for(name).exact:
-                side = sides[types[0] == common]
-                if (values := converted(side[name].read(), common)) is not None:
-                    side[name] = store(values, folder)
-                    self._rounded[name] = f"{name} ({types[0]} and {types[1]}, as {common})"
+            types, tolerance = [side[name].dtype for side in sides], self._tolerances.tolerance_for(name)
+            common = _common_type(*types)
+            if self._in_half and tolerance == DEFAULT and set(types) <= {"float32", "float64"}:
+                common = "float16"
+            if common is None or tolerance.exact:
+                continue
+            values = [cast for side in sides if (cast := converted(side[name].read(), common)) is not None]
+            if len(values) == len(sides):
+                sides[0][name], sides[1][name] = (store(each, folder) for each in values)
+                self._rounded[name] = f"{name} ({' and '.join(dict.fromkeys(types))}, as {common})"
         return [StoredTensors(side) for side in sides]
 
     def review(self, verdict: Verdict) -> None:
@@ -85,7 +90,8 @@ class Pairing:
             message = f"Only one side has the KV cache, so these were not compared: {listing(self._left_out, 4)}."
             verdict.findings.append(Finding(kind="outputs", message=message))
         if self._rounded:
-            message = f"Outputs of two types were compared in one: {listing(sorted(self._rounded.values()), 4)}."
+            why = "The model computes in half precision" if self._in_half else "The sides' types differ"
+            message = f"{why}, so these were compared in one type: {listing(sorted(self._rounded.values()), 4)}."
             verdict.findings.append(Finding(kind="outputs", message=message))
             if verdict.status is Status.IDENTICAL:
                 verdict.status, verdict.reason = Status.CLOSE, "The outputs are equal once they have one type."

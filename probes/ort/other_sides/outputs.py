@@ -155,15 +155,19 @@ def _outputs_at(place: Path, graph: Graph, inputs: StoredTensors) -> dict[str, A
     for file in _files_of_case(place):
         tensors, numbered = TensorFile(file), _ONNX_TEST_FILE.fullmatch(file.name)
         for name, array in tensors.items():
+            # Such a file with no name of its own gets the file's, and a model's output_1 may be its first.
             if numbered and numbered[1] == "input":
-                _check_input(
-                    file, name if name in graph.inputs else "".join(fed[int(numbered[2]) :][:1]), array, inputs
-                )
+                by_place = fed[int(numbered[2])] if int(numbered[2]) < len(fed) else name
+                _check_input(file, name if name in fed and name != file.stem else by_place, array, inputs)
+            elif numbered and name == file.stem:
+                unnamed.append(array)
             elif _output_of(name, graph):
                 if named.setdefault(name, array) is not array:
                     raise UserError(f'{place} has "{name}" twice, so it holds several cases, for one input. {_REMEDY}')
             elif _ITEM.sub("", name) in graph.inputs or name in graph.inputs:
                 _check_input(file, name, array, inputs)
+            elif tensors.single and len(fed) == 1 and name.lower() in ("input", "inputs"):
+                _check_input(file, fed[0], array, inputs)
             elif tensors.single or re.fullmatch(r"arr_\d+", name):
                 unnamed.append(array)
             else:

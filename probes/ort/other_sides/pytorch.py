@@ -4,10 +4,10 @@ import contextlib
 import importlib.util
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from bitwatch.probes.cases.stored import Spool, Stored, StoredTensors
+from bitwatch.probes.cases.stored import Spool, StoredTensors
 from bitwatch.probes.errors import Failure, Unavailable, UserError, listing
 from bitwatch.probes.family import Job
 from bitwatch.probes.files.local import read_head, sha256_of
@@ -33,6 +33,7 @@ class TorchModule(OtherSide):
         python = setup.side.python or job.spec.python
         self._python = python and named_interpreter(python, job.folder)
         self._libraries, self._unexported = Libraries(), dict[str, None]()
+        self._loose: list[str] = []
         if job.spec.requirements or not importlib.util.find_spec("torch"):
             for module in {"torch"} | imports & set(ON_TORCH):  # at once, to save building twice
                 self._libraries.add(module)
@@ -48,6 +49,7 @@ class TorchModule(OtherSide):
                     if isinstance(found, Failure):
                         self._refuse_mistake(found)
                     outcomes.append(found if isinstance(found, Failure) else self._named(found, setup.model.graph))
+                self._loose = session.ask("ending", "loose_inputs")["names"]
             run.outcomes = outcomes
         except Failure as failure:
             run.outcomes = [failure] * len(setup.cases)
@@ -58,6 +60,9 @@ class TorchModule(OtherSide):
             return f"{self._function} builds its module in PyTorch {session.build and session.build.version}."
 
     def review(self, verdict: Verdict, own: SideRun, other: SideRun) -> None:
+        if self._loose and verdict.status.fails:
+            message = f"The module has no parameter for {listing(self._loose, 4)}, which went to its **kwargs."
+            verdict.findings.append(Finding(kind="inputs", message=message))
         if self._unexported:
             message = f"The module also returns {listing(self._unexported, 4)}, which the ONNX model lacks."
             verdict.findings.append(Finding(kind="outputs", message=message))
@@ -98,20 +103,27 @@ class TorchModule(OtherSide):
             raise UserError(f"{self._file}:{self._function}{part}: {failure.reply['error']}")
 
     def _named(self, outputs: StoredTensors, graph: Graph) -> StoredTensors:
-        """By name where the module gives the model's names, and the rest in order."""
-        own = dict(outputs.files)
-        wanted = [name for name in graph.outputs if not is_cache_output(name) or any(map(is_cache_output, own))]
-        if not any(map(is_cache_output, wanted)):
-            own = {name: each for name, each in own.items() if not is_cache_output(name)}
-        unnamed = [name for name in graph.outputs if name not in own]
-        spare = [name for name in own if name not in graph.outputs]
-        if len(unnamed) != len(spare):
-            unnamed = [name for name in unnamed if name in wanted]
-        if unnamed and len(unnamed) != len(spare):
+        try:
+            pairs, unexported = pair_outputs(list(outputs), graph.outputs)
+        except ValueError:
             raise UserError(
-                f"{self._file}:{self._function} returns {listing(own, 6)}, which cannot be paired with the model's "
+                f"{self._file}:{self._function} returns {listing(outputs, 6)}, which cannot be paired with the model's "
                 f"outputs, {listing(graph.outputs, 6)}. Return as many in that order, or a dict with those names."
-            )
-        self._unexported |= dict.fromkeys(() if unnamed else spare)
-        paired: dict[str, Stored] = own | {name: own[saved] for name, saved in zip(unnamed, spare, strict=False)}
-        return StoredTensors({name: paired[name] for name in graph.outputs if name in paired})
+            ) from None
+        self._unexported |= dict.fromkeys(unexported)
+        return StoredTensors({name: outputs.files[own] for name, own in pairs.items()})
+
+
+def pair_outputs(returned: Sequence[str], exported: Sequence[str]) -> tuple[dict[str, str], list[str]]:
+    """The module's name for each ONNX output, and its names that are left. Raises ValueError if that needs a guess."""
+    unnamed = [name for name in exported if name not in returned]
+    spare = [name for name in returned if name not in exported]
+    if len(unnamed) != len(spare):
+        # Either side may do without the cache.
+        if not any(map(is_cache_output, returned)):
+            unnamed = [name for name in unnamed if not is_cache_output(name)]
+        if not any(map(is_cache_output, exported)):
+            spare = [name for name in spare if not is_cache_output(name)]
+    in_order = dict(zip(unnamed, spare, strict=bool(unnamed)))
+    pairs = {name: in_order.get(name, name) for name in exported if name in returned or name in in_order}
+    return pairs, [] if unnamed else spare

@@ -17,11 +17,14 @@ from bitwatch.probes.ort.other_sides.accepted import AcceptedOutputs
 from bitwatch.probes.ort.other_sides.base import OtherSide, Pairing, Runs
 from bitwatch.probes.ort.other_sides.outputs import StoredOutputs, stored_files
 from bitwatch.probes.ort.other_sides.pytorch import TorchModule
+from bitwatch.probes.ort.rounding.pins import QUANTISED_WEIGHTS, QUANTISERS, computes_in_half
 from bitwatch.probes.ort.session import Setup, SideRun, run_side
 from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.user_code import code_files
+
+Judge = Callable[[SideRun, SideRun], Verdict]
 
 
 @dataclass(frozen=True)
@@ -42,21 +45,21 @@ class OtherSides:
         except (Failure, UserError) as error:
             return Check(setup.side.text, False, error.sentence if isinstance(error, Failure) else str(error))
 
-    def judged(self, runs: Runs, spec: OrtSpec, judge: Callable[[SideRun, SideRun], Verdict]) -> Verdict:
-        # A re-export that changes an output's type, or loses the cache, has changed what was accepted.
-        foreign = [run.setup.role in self.by_role and not run.setup.side.is_accepted for run in runs]
-        pairing = Pairing(runs, foreign, spec) if any(foreign) else None
-        verdict = judge(*(pairing.runs if pairing else runs))
+    def judged(self, runs: Runs, spec: OrtSpec, judge: Judge) -> Verdict:
         baseline = self.by_role.get("baseline")
-        if verdict.status is Status.MISMATCH and isinstance(baseline, AcceptedOutputs):
-            repeated = baseline.repeated(*runs)
-            verdict = judge(repeated, runs[1]) if repeated else verdict
-        if pairing:
-            pairing.review(verdict)
+        if not self:
+            return judge(*runs)
+        if isinstance(baseline, AcceptedOutputs):
+            # Nothing is paired: a re-export that changes an output's type, or loses the cache, has changed.
+            verdict = judge(*runs)
+            if verdict.status is Status.MISMATCH and (repeated := baseline.repeated(*runs)):
+                verdict = judge(repeated, runs[1])
+        else:
+            verdict = _judged_when_paired(runs, spec, judge)
         for own, other in (runs, runs[::-1]):
             if side := self.by_role.get(own.setup.role):
                 side.review(verdict, own, other)
-        if self and spec.max_slowdown:
+        if spec.max_slowdown:
             message = f"Only ONNX Runtime is timed, so max_slowdown = {spec.max_slowdown:g} was not checked."
             verdict.findings.append(Finding(kind="timing", message=message))
         return verdict
@@ -64,6 +67,24 @@ class OtherSides:
     def add_to(self, result: Result) -> None:
         for side in self.by_role.values():
             side.add_to(result)
+
+
+def _judged_when_paired(runs: Runs, spec: OrtSpec, judge: Judge) -> Verdict:
+    partial = [not run.setup.side.is_onnx_runtime for run in runs]
+    pairing = Pairing(runs, partial, spec)
+    verdict = judge(*pairing.runs)
+    models = [run.setup.model for run in runs if run.setup.side.is_onnx_runtime and verdict.status is Status.MISMATCH]
+    if any(map(computes_in_half, models)):
+        pairing = Pairing(runs, partial, spec, in_half=True)
+        verdict = judge(*pairing.runs)
+    pairing.review(verdict)
+    if any(not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts) for model in models):
+        message = (
+            "The ONNX model is quantised, so it is bound to differ from float outputs, and may from another runtime's. "
+            "Set a limit such as atol (--atol), or check the float model."
+        )
+        verdict.findings.append(Finding(kind="quantised", message=message))
+    return verdict
 
 
 class OtherSidesPlanner:

@@ -5,6 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from zoo.faults import plant, wrong_scale
+from zoo.models import MODELS
+from zoo.recipe.samples import sentences
 
 from bitwatch import UserError, accept_alerts, diagnose, list_alerts, run_suite
 from bitwatch.tracking.alerts.archive import StoredArchive
@@ -113,6 +116,21 @@ def test_an_upgrade_is_explained_against_the_accepted_release():
     cause = night.last.results[0].cause
     assert cause["summary"][0] == f"Since the outputs were accepted, ONNX Runtime has gone from {GOOD} to {BAD}."
     assert cause["optimizers"] == ["Pad_Fusion"]
+
+
+def test_a_quantised_model_passes_an_upgrade_and_fails_with_a_wrong_scale():
+    def upgraded(model, release):
+        candidates = [f"{release},name=next"]
+        write_suite(table("int8", "ort", model=str(model), baseline="accepted", candidates=candidates, inputs="s.txt"))
+        night()
+        return night.last.results[0]
+
+    model = MODELS["tiny-bert-int8"]
+    Path("s.txt").write_text("\n".join(sentences(40)))
+    upgraded(model.path, GOOD)
+    healthy = upgraded(model.path, RECENT)
+    assert (healthy.status, "only by rounding" in findings(healthy, "rounding")) == ("close", True)
+    assert upgraded(plant(wrong_scale, model)[0], RECENT).status == "mismatch"
 
 
 def test_it_needs_a_suite():

@@ -79,6 +79,7 @@ def test_files_with_other_names_are_paired_in_order():
 
 
 def test_the_model_zoos_folders_are_inputs_and_outputs_on_a_worker_too(tmp_path):
+    save_model(TWO.replace("y", "output_1").replace("z", "output_2"))  # as Keras names them
     for number in range(2):
         save_pb(f"zoo/test_data_set_{number}/input_0.pb", X[number])
         for at, array in enumerate(made_of(X[number]).values()):
@@ -133,6 +134,18 @@ def test_another_precision_gets_the_coarser_tolerance_and_is_never_identical():
     assert [result.status for result in results] == ["close", "close", "mismatch"]
     assert "y (float32 and float16, as float16)" in findings(results[0], "outputs")
     assert against("double.npz", tolerance="exact").status == "mismatch"
+
+
+def test_a_model_that_computes_in_half_precision_gets_its_tolerance():
+    graph = "g (float[n] x) => (float[n] y) { h = Cast <to = 10> (x) s = Mul(h, w) y = Cast <to = 1> (s) }"
+    save_model(graph, initializers={"w": np.float16(1.2347)})
+    save("x.npz", x=(x := np.linspace(1, 2, 50, dtype=np.float32)))
+    save("right.npz", y=x * 1.2347)
+    save("wrong.npz", y=x * 1.26)
+    sides = ["outputs=right.npz", "outputs=wrong.npz"]
+    results = compare_ort("model.onnx", RECENT, sides, inputs="x.npz").results
+    assert [result.status for result in results] == ["close", "mismatch"]
+    assert "computes in half precision" in findings(results[0], "outputs")
 
 
 def test_a_decoders_cache_may_be_left_out_and_a_sequence_needs_no_length():
