@@ -84,8 +84,8 @@ def shifted_block_scales(graph):
 
 
 def wrong_zero_point(graph):
-    """Off by one step, in the layer's last projection."""
-    node = graph.middle_products()[-1]
+    """Off by one step. Not in the last projection: there it moves all channels alike, which a LayerNorm undoes."""
+    node = graph.middle_products()[-2]
     if node.op_type == "MatMulNBits":
         graph.edit(node.input[3], lambda pairs: pairs ^ 0x11)
     else:
