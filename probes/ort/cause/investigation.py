@@ -1,18 +1,21 @@
 """The steps from a failing cell to its cause, each within a share of the time."""
 
 import contextlib
+import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from bitwatch.probes.errors import Unavailable
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.family import Inquiry, reproducer_folder
 from bitwatch.probes.ort.cause.faults import CRASHES, WRONG_NUMBERS, Judge, behaves_alike, worst
+from bitwatch.probes.ort.cause.layer_search import LayerSearch
 from bitwatch.probes.ort.cause.locate import Effects, Locator, error_by_depth
+from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 from bitwatch.probes.ort.cause.oracles import ROLES, Oracles, side_that_looks_wrong
 from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
 from bitwatch.probes.ort.cause.reduction import SMALL, Place
@@ -24,6 +27,10 @@ from bitwatch.probes.ort.cause.wording import findings_in_words
 from bitwatch.probes.ort.cause.workarounds import Workarounds
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.records import OrtCause, OrtDetails, Release, Role
+from bitwatch.probes.ort.rounding.pins import rounds_coarsely
+from bitwatch.probes.ort.rounding.review import in_words
+from bitwatch.probes.ort.rounding.second_look import Files, Look, SecondLook
+from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS, Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Result
@@ -84,22 +91,22 @@ class Investigation:
             self._cause.finished.append(name)
 
     def _explain(self, folder: Path) -> None:
-        cause, whole, trials, exhibit = self._cause, None, None, None
+        cause, whole, trials, look = self._cause, None, None, None
         with self._step("nodes", "cutting the graph down", 0.6):
-            whole = recur(self._runners, self._result, self._judge, self._scratch)
+            whole = self._recur()
             cause.unsteady = whole.unsteady
             if whole.fault is None:
                 cause.nondeterministic = whole.unsteady != ["baseline"]
                 self._notes.append(f"It is nondeterministic: it did not happen again in {FRESH_RUNS + 1} more runs.")
                 return
             cause.symptom = whole.fault.symptom
-            trials = self._trials(whole)
-            effects = Effects(trials, whole, self._judge)
-            locator = Locator(trials, self._judge, effects)
-            try:
-                self._locate(locator, trials, effects)
-            finally:
-                exhibit = self._exhibit = self._note_place(locator, trials)
+            look, graphs = self._look(whole)
+            trials = self._trials(whole, graphs)
+            if look:
+                self._search_layers(look, trials)
+            else:
+                self._search_graph(whole, trials)
+        exhibit = self._exhibit
         if whole is None or trials is None or whole.fault is None:
             cause.unfinished += ["opinions", "optimizers", "reproducer"]
             return
@@ -108,21 +115,96 @@ class Investigation:
                 for opinion in Oracles(exhibit.trial, self._judge, self._runners, self._runtimes).ask(self._versions):
                     cause.opinions.append(opinion)
         cause.looks_wrong = side_that_looks_wrong(cause)
-        with self._step("optimizers", "disabling optimiser passes", 0.5):
-            cures = Workarounds(whole, exhibit.trial if exhibit else None, self._judge, self._repeats, self._scratch)
-            cures.find(cause, {role: self._model_name(role) for role in ROLES})
+        # With no node at fault in such a model, a pass that "cured" it would only be one that rounds otherwise.
+        if exhibit or not look:
+            with self._step("optimizers", "disabling optimiser passes", 0.5):
+                cases = {setup.role: setup.cases for setup in (self._plan.baseline, self._plan.candidate)}
+                cut = exhibit.trial if exhibit else None
+                cures = Workarounds(whole, cut, self._judge, self._repeats, self._scratch, cases, self._rounds)
+                cures.find(cause, {role: self._model_name(role) for role in ROLES})
         if exhibit:
             with self._step("reproducer", "writing the reproducer", 0.5):
                 self._reproduce(exhibit, folder)
-        if cause.symptom in WRONG_NUMBERS and (cause.builds_up or cause.only_place is False):
+        if cause.symptom in WRONG_NUMBERS and (cause.builds_up or (cause.only_place is False and not look)):
             with self._step("depth", "measuring error by depth", 0.5):
                 for point in error_by_depth(trials, self._judge, whole.fault.tensor):
                     cause.error_by_depth.append(point)
 
-    def _trials(self, whole: Recurrence) -> Trials:
+    @functools.cached_property
+    def _rounds(self) -> bool:
+        return rounds_coarsely(self._plan.baseline.model, self._plan.candidate.model)
+
+    def _recur(self) -> Recurrence:
+        """On the worst case alone, unless the fault needs the calls before it."""
+        names, rows = self._plan.feeds.names, OrtDetails.read(self._result.details).cases
+        if len(names) > 1 and rows and rows[0].name in names:
+            setups, at = [runner.setup for runner in self._runners], names.index(rows[0].name)
+            for runner, setup in zip(self._runners, setups, strict=True):
+                runner.setup = replace(setup, cases=[setup.cases[at]])
+            own = {"comparisons": [each for each in self._result.comparisons if each.feed == rows[0].name]}
+            if (whole := recur(self._runners, self._result.model_copy(update=own), self._judge, self._scratch)).fault:
+                return whole
+            for runner, setup in zip(self._runners, setups, strict=True):
+                runner.setup = setup
+        return recur(self._runners, self._result, self._judge, self._scratch)
+
+    def _look(self, whole: Recurrence) -> tuple[Look | None, Sequence[ModelGraph]]:
+        """The second look, where rounding could be taken for the fault; and the graphs to search."""
+        sides = whole.baseline, whole.candidate
+        setups, graphs = [side.runner.setup for side in sides], [side.graph for side in sides]
+        feeds = [setup.cases[whole.feed].files for setup in setups]
+        outputs = [outcome for side in sides if not isinstance(outcome := side.outcomes[whole.feed], Failure)]
+        with SecondLook(setups, self._scratch, graphs) as looks:
+            opened = looks.graphs_for(feeds)
+            may_be_rounding = self._cause.symptom == "values" and not whole.unsteady and self._rounds
+            if may_be_rounding and self._judge.by_default.faults(*outputs):
+                return looks.at(feeds, outputs), opened
+        # The fault may lie in the If itself.
+        return None, opened if list(opened) != graphs and self._fails_alike(whole, opened, feeds) else graphs
+
+    def _fails_alike(self, whole: Recurrence, graphs: Sequence[ModelGraph], feeds: Sequence[Files]) -> bool:
         left, right = (
-            Subject(side.runner, side.graph, side.runner.setup.cases[whole.feed].files)
-            for side in (whole.baseline, whole.candidate)
+            runner.run(Variant(graph.path), [feed], self._scratch)[0]
+            for runner, graph, feed in zip(self._runners, graphs, feeds, strict=True)
+        )
+        return any(whole.fault and fault.is_like(whole.fault) for fault in self._judge.faults(left, right))
+
+    def _search_layers(self, look: Look, trials: Trials) -> None:
+        cause, search = self._cause, LayerSearch(trials, self._judge)
+        if look.is_rounding:
+            cause.builds_up = True
+            self._notes.append("It is only rounding, which the probe's own tolerance does not allow.")
+            return
+        try:
+            search.locate(look)
+        finally:
+            cause.cuts_tried, self._exhibit = trials.count, search.place
+            self._name_nodes(trials, search.place.trial.nodes if search.place else frozenset())
+        if search.place is None:
+            self._notes += [
+                in_words(look),
+                "No short cut of the graph shows more than rounding, so no nodes are named.",
+            ]
+        elif look.partings:
+            cause.only_place = len(look.partings) == 1
+
+    def _search_graph(self, whole: Recurrence, trials: Trials) -> None:
+        effects = Effects(trials, whole, self._judge)
+        locator = Locator(trials, self._judge, effects)
+        try:
+            self._locate(locator, trials, effects)
+        finally:
+            self._exhibit = self._note_place(locator, trials)
+
+    def _name_nodes(self, trials: Trials, nodes: Nodes) -> None:
+        graph = trials.candidate.graph
+        self._cause.nodes = [graph.name(node) for node in sorted(nodes)]
+        self._cause.ops = [graph.nodes[node].op_type for node in sorted(nodes)]
+
+    def _trials(self, whole: Recurrence, graphs: Sequence[ModelGraph]) -> Trials:
+        left, right = (
+            Subject(runner, graph, runner.setup.cases[whole.feed].files)
+            for runner, graph in zip(self._runners, graphs, strict=True)
         )
         self._cause.graph_nodes = len(right.graph.nodes)
         if self._cause.two_models:
@@ -161,11 +243,7 @@ class Investigation:
         if cause.two_models and place.trial.nodes == graph.all and len(graph.all) > SMALL:
             self._notes.append("No nodes can be named: two models are cut at the tensor names that they share.")
         elif not cause.builds_up:
-            nodes = sorted(place.trial.nodes | locator.magnifier)
-            cause.nodes, cause.ops = (
-                [graph.name(node) for node in nodes],
-                [graph.nodes[node].op_type for node in nodes],
-            )
+            self._name_nodes(trials, place.trial.nodes | locator.magnifier)
         faults = self._judge.faults(place.trial.baseline, place.trial.candidate)
         if not locator.magnifier and (fault := worst([fault for fault in faults if fault.symptom == cause.symptom])):
             return Place(place.trial, fault)

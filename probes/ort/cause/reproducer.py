@@ -1,6 +1,7 @@
 """A folder that shows a fault with nothing but numpy and onnxruntime, and a bug report to go with it."""
 
 import contextlib
+import json
 import platform
 import pprint
 import re
@@ -14,13 +15,14 @@ import numpy as np
 import onnx
 from google.protobuf.message import Message
 
+from bitwatch.probes.cases.stored import Stored, StoredTensors
 from bitwatch.probes.errors import Failure, listing, markdown_text, one_line
 from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
 from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.ort.cause.model_graph import append_data, element_type
 from bitwatch.probes.ort.cause.reduction import Place
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
-from bitwatch.probes.ort.cause.trials import Piece
+from bitwatch.probes.ort.cause.trials import CONTAINERS, Piece
 from bitwatch.probes.ort.cause.wording import SYMPTOMS, findings_in_words
 from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
 from bitwatch.probes.ort.records import OrtCause
@@ -102,7 +104,10 @@ def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelPro
     model, feed = copy_of(piece), {}
     graph = model.graph
     for value in graph.input:
-        if stored := piece.cut.feed.get(value.name):
+        stored = piece.cut.feed.get(value.name)
+        if stored and stored.dtype in CONTAINERS:
+            feed |= _items(value.name, stored)
+        elif stored:
             array = stored.read()
             if stored.dtype in RAW_TYPES:
                 inner, value.name = value.name, f"{value.name} (float32)"
@@ -128,6 +133,18 @@ def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelPro
             ):
                 value.CopyFrom(inferred)
     return model, feed
+
+
+def _items(name: str, container: Stored) -> dict[str, Array]:
+    entries = json.loads(container.file.read_text())
+    names = (
+        [f"{name}[{at}]" for at in range(len(entries))]
+        if container.dtype == "sequence"
+        else [f"{name}.keys", f"{name}.values"]
+    )
+    named = [entry | {"name": own} for entry, own in zip(entries, names, strict=True)]
+    items = StoredTensors.listed(named, container.file.parent)
+    return {own: array.astype(str) if array.dtype.hasobject else array for own, array in items.items()}
 
 
 def _save_arrays(path: Path, arrays: Mapping[str, Array]) -> None:

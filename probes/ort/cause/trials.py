@@ -18,6 +18,7 @@ from bitwatch.probes.ort.session import Variant
 
 # Up to this many nodes, one run that shows every tensor is cheaper than a run for each later cut.
 FEW_NODES = 64
+CONTAINERS = ("sequence", "map")
 
 
 @dataclass(frozen=True)
@@ -182,7 +183,7 @@ class Trials:
         return {name for name in graph.needs(nodes) if graph.producer.get(name) in folded}
 
     def _shapes(self, graph: ModelGraph, nodes: Nodes, values: Mapping[str, Stored]) -> dict[str, Shape]:
-        fed = [name for name in graph.needs(nodes) if name in values]
+        fed = [name for name in graph.needs(nodes) if name in values and values[name].dtype not in CONTAINERS]
         if self.fixed_shapes:
             return {name: values[name].shape for name in fed}
         return {name: self.cut_points.open_shape(name, values[name].shape) for name in fed if name not in graph.inputs}

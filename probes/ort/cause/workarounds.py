@@ -6,18 +6,20 @@ import math
 import re
 import tempfile
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
-from bitwatch.probes.cases.stored import Stored
+from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure
+from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.ort.cause.faults import Judge
-from bitwatch.probes.ort.cause.recurrence import Recurrence
+from bitwatch.probes.ort.cause.recurrence import Recurrence, Whole
 from bitwatch.probes.ort.cause.reduction import by_removal, keeping
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.child.serve_session import LEVELS
 from bitwatch.probes.ort.records import OrtCause, Role
+from bitwatch.probes.ort.rounding.second_look import Files, Loader, SecondLook
 from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.ort.side import Side
 
@@ -71,8 +73,8 @@ class Workload:
 
     runner: Runner
     model: Path
-    feeds: Sequence[Mapping[str, Stored]]
-    is_cured: Callable[[list[Outcome]], bool]
+    feeds: Sequence[Files]
+    is_cured: Callable[[Variant, list[Outcome]], bool]
     repeats: int
     scratch: Path
 
@@ -86,7 +88,7 @@ class Workload:
 
     def _is_cured_once(self, variant: Variant) -> bool:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            return self.is_cured(self.runner.run(variant, self.feeds, Path(folder)))
+            return self.is_cured(variant, self.runner.run(variant, self.feeds, Path(folder)))
 
 
 def least_cure(workload: Workload) -> list[str]:
@@ -138,8 +140,19 @@ def _already_disabled(side: Side) -> list[str]:
 
 
 class Workarounds:
-    def __init__(self, whole: Recurrence, cut: Trial | None, judge: Judge, repeats: int, scratch: Path) -> None:
+    def __init__(
+        self,
+        whole: Recurrence,
+        cut: Trial | None,
+        judge: Judge,
+        repeats: int,
+        scratch: Path,
+        cases: Mapping[Role, Sequence[StoredTensors]],
+        rounds: bool,
+    ) -> None:
+        """`whole` may have run fewer than the cell's `cases`. With `rounds`, a second look may excuse what is left."""
         self._whole, self._cut, self._judge, self._repeats, self._scratch = whole, cut, judge, repeats, scratch
+        self._cases, self._rounds = cases, rounds
 
     def find(self, cause: OrtCause, model_names: dict[Role, str]) -> None:
         """Fills in the cause as it goes, so that a set which is not yet confirmed survives the end of the time."""
@@ -150,10 +163,10 @@ class Workarounds:
             whole, passes = self._whole_workload(role), []
             if self._cut and (passes := least_cure(self._cut_workload(self._cut, role))) and not cause.optimizers:
                 cause.optimizers, cause.optimizers_side = passes, role
-                cause.workaround = workaround(model_names[role], whole.runner.setup.side, passes)
             if not (passes and whole.cured_by(passes)):
-                passes = least_cure(whole) if passes or cause.only_place is False or not self._cut else []
-            if passes:
+                lies_elsewhere = (cause.only_place is False or not self._cut) and not self._rounds
+                passes = least_cure(whole) if passes or lies_elsewhere else []
+            if passes and self._cures_other_cases(role, passes):
                 side = whole.runner.setup.side
                 cause.optimizers, cause.optimizers_side, cause.cures_whole_model = passes, role, True
                 cause.workaround = workaround(model_names[role], side, passes)
@@ -169,24 +182,64 @@ class Workarounds:
             return
         if self._cut and not self._cut_workload(self._cut, role).cured_by(opt="off"):
             return
-        if level := next((level for level in reversed(lower) if whole.cured_by(opt=level)), None):
+        cures = (
+            level for level in reversed(lower) if whole.cured_by(opt=level) and self._cures_other_cases(role, opt=level)
+        )
+        if level := next(cures, None):
             cause.optimizers_side, cause.cures_whole_model = role, True
             cause.workaround = f"options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.{LEVELS[level]}"
 
+    def _cures_other_cases(self, role: Role, passes: Sequence[str] = (), opt: str | None = None) -> bool:
+        own, other = self._sides(role)
+        if len(own.outcomes) == len(self._cases[role]):
+            return True
+        with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
+            feeds = {each: [case.files for case in cases] for each, cases in self._cases.items()}
+            expected = other.runner.run(Variant(other.graph.path), feeds[other.runner.setup.role], Path(folder))
+            return self._against(role, feeds, expected).cured_by(passes, opt)
+
     def _whole_workload(self, role: Role) -> Workload:
-        own, other = (self._whole.baseline, self._whole.candidate)[:: 1 if role == "baseline" else -1]
-        feeds = [case.files for case in own.runner.setup.cases]
+        setups = [side.runner.setup for side in self._sides(role)]
+        feeds = {setup.role: [case.files for case in setup.cases] for setup in setups}
+        return self._against(role, feeds, self._sides(role)[1].outcomes)
 
-        def is_cured(outcomes: list[Outcome]) -> bool:
-            return all(_agree(self._judge, role, *pair) for pair in zip(outcomes, other.outcomes, strict=True))
+    def _against(self, role: Role, feeds: Mapping[Role, Sequence[Files]], expected: list[Outcome]) -> Workload:
+        own, step = self._sides(role)[0], 1 if role == "baseline" else -1
+        sides = self._whole.baseline, self._whole.candidate
 
-        return Workload(own.runner, own.graph.path, feeds, is_cured, self._repeats, self._scratch)
+        def is_cured(variant: Variant, outcomes: list[Outcome]) -> bool:
+            loaders: list[Loader] = [lambda path: replace(variant, model=path, log_passes=False), Variant]
+            setups, graphs = [side.runner.setup for side in sides], [side.graph for side in sides]
+            with SecondLook(setups, self._scratch, graphs, loaders[::step]) as looks:
+                return all(
+                    _agree(self._judge, role, *pair)
+                    or self._is_rounding(looks, [feeds["baseline"][at], feeds["candidate"][at]], pair[::step])
+                    for at, pair in enumerate(zip(outcomes, expected, strict=True))
+                )
+
+        return Workload(own.runner, own.graph.path, feeds[role], is_cured, self._repeats, self._scratch)
+
+    def _is_rounding(self, looks: SecondLook, feeds: Sequence[Files], outcomes: Sequence[Outcome]) -> bool:
+        """As the cell itself would be excused."""
+        outputs = [outcome for outcome in outcomes if not isinstance(outcome, Failure)]
+        if not self._rounds or len(outputs) < 2:
+            return False
+        for fault in self._judge.faults(*outputs):
+            if fault.symptom != "values" or self._judge.tolerance_for(fault.tensor or "") != DEFAULT:
+                return False
+        own_rule = [name for name in outputs[0] if self._judge.tolerance_for(name) != DEFAULT]
+        return looks.at(feeds, outputs, own_rule).is_rounding
+
+    def _sides(self, role: Role) -> tuple[Whole, Whole]:
+        """Its own, and the other."""
+        whole = self._whole
+        return (whole.baseline, whole.candidate) if role == "baseline" else (whole.candidate, whole.baseline)
 
     def _cut_workload(self, cut: Trial, role: Role) -> Workload:
         runner, judge = getattr(self._whole, role).runner, self._judge.for_cut(cut.baseline, cut.candidate)
         piece, other = (cut.pieces[0], cut.candidate) if role == "baseline" else (cut.pieces[1], cut.baseline)
 
-        def is_cured(outcomes: list[Outcome]) -> bool:
+        def is_cured(_: Variant, outcomes: list[Outcome]) -> bool:
             return _agree(judge, role, piece.renamed(outcomes[0]), other)
 
         return Workload(runner, piece.path, [piece.cut.feed], is_cured, self._repeats, self._scratch)

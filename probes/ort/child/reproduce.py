@@ -37,6 +37,12 @@ def run(side: dict[str, Any]) -> dict[str, Any]:
         sys.exit(3)
     with np.load(HERE / side["inputs"]) as file:
         feed = {name: array.astype(object) if array.dtype.kind == "U" else array for name, array in file.items()}
+    for each in session.get_inputs():  # the file holds a sequence or a map in parts
+        if each.type.startswith("seq"):
+            names = [f"{each.name}[{at}]" for at in range(len(feed))]
+            feed[each.name] = [feed.pop(name) for name in names if name in feed]
+        elif each.type.startswith("map"):
+            feed[each.name] = dict(zip(*(feed.pop(f"{each.name}.{part}").tolist() for part in ("keys", "values"))))
     values = session.run(None, feed)
     session.run(None, feed)  # some crashes need a warm call
     return dict(pair for output, value in zip(session.get_outputs(), values) for pair in tensors(output.name, value))

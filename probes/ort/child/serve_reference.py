@@ -22,8 +22,10 @@ class Server(BaseServer):
         return {}
 
     def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        # onnx has taught numpy the narrow floats.
-        self.inputs = {each["name"]: read_tensor(each).view(each["dtype"].replace("string", "O")) for each in inputs}
+        self.inputs = {each["name"]: read_tensor(each) for each in inputs}
+        for each in inputs:
+            if "float" in each["dtype"]:  # onnx has taught numpy the narrow ones
+                self.inputs[each["name"]] = self.inputs[each["name"]].view(each["dtype"])
         return {}
 
     def call(self) -> dict[str, Any]:

@@ -13,13 +13,24 @@ MOST_NAMED = 6
 _NOTABLE = re.compile("MatMul|Gemm|Conv|Attention|Norm|Softmax|Pool|LSTM|GRU")
 
 
-def layer_in_words(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes) -> str:
+def layer_in_words(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes, own_nodes: Nodes) -> str:
     """The candidate's nodes that the baseline's file has otherwise, or else those that do the work, and the last."""
-    places = [] if baseline is candidate else [each for each in sorted(nodes) if _is_changed(baseline, candidate, each)]
+    places = sorted(changed_nodes(baseline, candidate, nodes))
     if not 0 < len(places) <= MOST_NAMED:
-        notable = [place for place in sorted(nodes) if _NOTABLE.search(candidate.nodes[place].op_type)]
-        places = sorted({*(notable or sorted(nodes - candidate.from_shapes))[1 - MOST_NAMED :], max(nodes)})
+        notable = [place for place in own_nodes if _NOTABLE.search(candidate.nodes[place].op_type)]
+        places = sorted({*sorted(notable or own_nodes - candidate.from_shapes)[1 - MOST_NAMED :], max(nodes)})
     return listing(f"{candidate.name(place)} ({candidate.nodes[place].op_type})" for place in places)
+
+
+def changed_nodes(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes) -> Nodes:
+    """In op, attributes or weights. A node that only prepares a weight is given as those that use it."""
+    if baseline is candidate:
+        return frozenset()
+    changed = frozenset(place for place in nodes if _is_changed(baseline, candidate, place))
+    while prepared := changed & candidate.constant:
+        users = (candidate.consumers[name] & nodes for name in candidate.writes(prepared))
+        changed = (changed - prepared).union(*users)
+    return changed
 
 
 def _is_changed(baseline: ModelGraph, candidate: ModelGraph, place: int) -> bool:

@@ -1,5 +1,7 @@
 """Where a model rounds coarsely, and which tensors to pin so that no rounding passes from one layer to the next."""
 
+import functools
+import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 
@@ -23,6 +25,7 @@ _HALVES = {"tensor(float16)": FORMATS["float16"], "tensor(bfloat16)": FORMATS["b
 _HALF_CODES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _FLOATS = ("tensor(float)", *_HALVES)
 _BYTES = ("tensor(int8)", "tensor(uint8)")
+_NORMALISES = re.compile("Pow|ReduceMean|Normalization")
 _INT8_COMPUTE = 4
 _HALF_COMPUTE = {2: FORMATS["float16"], 3: FORMATS["bfloat16"]}
 
@@ -37,10 +40,12 @@ class Pin:
     """For what a kernel quantises out of sight: how many values share a scale."""
 
 
-def rounds_coarsely(model: Model) -> bool:
-    if not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts):
-        return True
-    return computes_in_half(model)
+def rounds_coarsely(*models: Model) -> bool:
+    """Whether each has quantisers, quantised weights or half precision."""
+    return all(
+        not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts) or computes_in_half(model)
+        for model in {model.sha256: model for model in models}.values()
+    )
 
 
 def computes_in_half(model: Model) -> bool:
@@ -51,6 +56,26 @@ def computes_in_half(model: Model) -> bool:
     codes |= {tensor.data_type for each in graphs for tensor in each.initializer}
     codes |= {attribute(node, "to") for node in nodes if node.op_type == "Cast"}
     return not codes.isdisjoint(_HALF_CODES)
+
+
+def closed_quantisers(graph: ModelGraph) -> Nodes:
+    """Nodes that quantise their own results: a recurrent layer, or a loop or function with a quantiser in it."""
+    bodies = {(each.domain, each.name): each.node for each in graph.model.functions}
+
+    def holds_one(node: onnx.NodeProto) -> bool:
+        inner = [
+            *(each for body in subgraphs(node) for each in body.node),
+            *bodies.get((node.domain, node.op_type), ()),
+        ]
+        return node.op_type == "DynamicQuantizeLSTM" or any(quantises(each) or holds_one(each) for each in inner)
+
+    return frozenset(place for place, node in enumerate(graph.nodes) if holds_one(node))
+
+
+def quantises(node: onnx.NodeProto) -> bool:
+    """Whether it rounds what it reads or gives to whole steps, or may."""
+    op = node.op_type
+    return op in QUANTISERS or op.startswith(("QLinear", "QGemm")) or attribute(node, "accuracy_level") == _INT8_COMPUTE
 
 
 def attribute(node: onnx.NodeProto, name: str) -> int:
@@ -67,7 +92,7 @@ class Rounding:
         for name, value in graph.inputs.items():
             self._kinds[name] = f"tensor({onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()})"
         self._halves = {name for name, kind in self._kinds.items() if kind in _HALVES and self._varies(name)}
-        self._after_halves, self._before_halves = graph.downstream(self._halves), graph.upstream(self._halves)
+        self._after_halves = graph.downstream(self._halves)
         self.pins: dict[str, Pin] = {}
         """In running order."""
         for place in sorted(graph.all - graph.from_shapes):
@@ -80,8 +105,18 @@ class Rounding:
         """The nodes that compute a tensor from the pins before it."""
         return self.graph.upstream([name], pinned.__contains__)
 
+    def lacks_pins(self, name: str, pinned: Collection[str]) -> bool:
+        """Whether rounding can still grow on the way from those pins to a tensor."""
+        return any(each in self.pins and each != name for each in self.graph.writes(self.layer(name, pinned)))
+
+    @functools.cached_property
+    def closed_quantisers(self) -> Nodes:
+        return closed_quantisers(self.graph)
+
     def precision(self, name: str, pinned: Collection[str]) -> NumberFormat | None:
         """The coarsest type on the way from the pins to a tensor, if that is a half-precision one."""
+        if self._on_cpu and not self._halves:
+            return None
         nodes, graph = self.layer(name, pinned) - self.graph.from_shapes, self.graph
         touched = {each for place in nodes for each in (*graph.reads[place], *graph.nodes[place].output)}
         formats = [_HALVES[self._kinds[each]] for each in touched & self._halves]
@@ -135,12 +170,14 @@ class Rounding:
         return (result, Pin(step=1)) if self._kinds[result] in _BYTES else (node.input[0], Pin())
 
     def _edge_of_half_precision(self, source: str, result: str) -> Iterator[tuple[str, Pin]]:
-        """So that what comes before all of it, or after, is held to float32's tolerance."""
+        """So that the parts in float32 are held to float32's tolerance."""
         graph = self.graph
         if result in self._halves and source in graph.producer and graph.producer[source] not in self._after_halves:
             yield source, Pin()
         leaves = source in self._halves and self._kinds.get(result) == "tensor(float)"
-        if leaves and graph.consumers[result] and graph.producer[result] not in self._before_halves:
+        readers = [graph.nodes[place].op_type for place in graph.consumers[result]]
+        # A Cast that only widens the input of a normalisation is fused with it.
+        if leaves and readers and not any(_NORMALISES.search(op) for op in readers):
             yield result, Pin()
 
     def _is_coarse_layer(self, node: onnx.NodeProto) -> bool:

@@ -19,7 +19,8 @@ class Review:
     ) -> None:
         self._runs, self._tolerance_for, self._looks = (baseline, candidate), tolerance_for, looks
         self._excused = self._pins = 0
-        self._largest: Comparison | None = None
+        self._largest: dict[str, Comparison] = {}
+        """By output."""
         self._least_cosine = 1.0
         self._integers: dict[str, int] = {}
         self._worst: tuple[float, str] | None = None
@@ -43,8 +44,11 @@ class Review:
     def tell(self, verdict: Verdict, cases: int) -> None:
         if verdict.status is Status.MISMATCH and self._worst:
             verdict.reason += f" {self._worst[1]}"
-        if verdict.status.fails or (largest := self._largest) is None:
+        if verdict.status.fails or not self._largest:
             return
+        # A model's first output is its main one. Those after it are often only its cache.
+        order = {name: at for at, name in enumerate(self._runs[0].setup.model.graph.outputs)}
+        largest = min(self._largest.values(), key=lambda each: order.get(each.name, len(order)))
         share = f" in {self._excused:,} of {cases:,} cases" if cases > 1 else ""
         effect = f"{largest.label} moves by up to {largest.max_abs_error:.3g}"
         if largest.baseline_mean_abs:
@@ -53,16 +57,15 @@ class Review:
         if self._integers:
             changed = (f"{count:,} in {name}" for name, count in self._integers.items())
             effect += f" Whole numbers or flags changed with it: {listing(changed, 4)}."
-        message = (
-            f"The outputs differ{share} only by rounding, which this model magnifies: pinned to the same values at "
-            f"{self._pins:,} tensor{'s' * (self._pins != 1)}, every layer agrees. End to end, {effect}"
-        )
+        shown = "they are within the tolerance of the precision that it computes in"
+        if self._pins:
+            shown = f"pinned to the same values at {self._pins:,} tensor{'s' * (self._pins > 1)}, every layer agrees"
+        message = f"The outputs differ{share} only by the model's coarse rounding: {shown}. End to end, {effect}"
         verdict.findings.insert(0, Finding(kind="rounding", message=message))
 
     @functools.cached_property
     def _applies(self) -> bool:
-        models = {run.setup.model.sha256: run.setup.model for run in self._runs}
-        return all(map(rounds_coarsely, models.values()))
+        return rounds_coarsely(*(run.setup.model for run in self._runs))
 
     def _look(self, number: int, own_rule: set[str]) -> Look:
         for run in self._runs:
@@ -75,8 +78,8 @@ class Review:
         self._excused += bool(excused)
         self._pins = max(self._pins, look.pins)
         for each in excused:
-            if self._largest is None or each.error_size > self._largest.error_size:
-                self._largest = each
+            if each.error_size >= self._largest.get(each.name, each).error_size:
+                self._largest[each.name] = each
             self._least_cosine = min(self._least_cosine, 1 if each.cosine is None else each.cosine)
             if "float" not in str(each.dtype):
                 self._integers[each.name] = self._integers.get(each.name, 0) + each.differing
@@ -87,7 +90,7 @@ def in_words(look: Look) -> str:
         return f"It may be only rounding, but that cannot be shown: {look.doubt}."
     first, others = look.partings[0], len(look.partings) - 1
     where = f" in {look.layer}" if look.layer else ""
-    rest = f" So {'does 1 later tensor' if others == 1 else f'do {others:,} later tensors'}." if others else ""
+    rest = f" They part again in {others:,} later place{'s' * (others > 1)}." if others else ""
     what = f'"{first.tensor}" differs ({first.how})'
     return f"It is not rounding: given the same inputs, the sides part{where}, where {what}.{rest}"
 

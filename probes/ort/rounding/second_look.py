@@ -2,11 +2,12 @@
 
 import contextlib
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+import ml_dtypes
 import numpy as np
 
 from bitwatch.probes.cases.stored import Stored, StoredTensors, store
@@ -17,7 +18,7 @@ from bitwatch.probes.numerics.tolerance import judge
 from bitwatch.probes.ort.cause.branches import Branches
 from bitwatch.probes.ort.cause.cut_points import showing_every_tensor
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
-from bitwatch.probes.ort.rounding.layers import layer_in_words
+from bitwatch.probes.ort.rounding.layers import changed_nodes, layer_in_words
 from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
 from bitwatch.probes.ort.rounding.pins import Rounding, shared_pins
 from bitwatch.probes.ort.rounding.steps import beyond_a_step, off_the_ties
@@ -35,13 +36,15 @@ class Parting:
     tensor: str
     how: str
     nodes: Nodes
-    """Of the candidate's graph, as `Branches` gives it for the case."""
+    """Of the candidate's graph: all that lead to the tensor from the pins before it."""
+    own_nodes: Nodes
+    """Those that lead to no earlier pin. A residual stream reaches back through many layers."""
 
 
 @dataclass(frozen=True)
 class Look:
     partings: Sequence[Parting] = ()
-    """In running order."""
+    """In running order, and without those that an earlier one leads to."""
     layer: str = ""
     """The first of them, in words."""
     doubt: str | None = None
@@ -78,7 +81,7 @@ class SecondLook:
 
     def at(self, feeds: Sequence[Files], outputs: Sequence[StoredTensors], leaving_out: Collection[str] = ()) -> Look:
         """`outputs` are those of the uncut models. Those in `leaving_out` are judged by another rule."""
-        graphs = tuple(each.taken_by(feed) for each, feed in zip(self._branching(), feeds, strict=True))
+        graphs = self.graphs_for(feeds)
         try:
             if graphs not in self._pairs:
                 sessions = [self._stack.enter_context(OrtSession(setup, self._scratch)) for setup in self._setups]
@@ -94,13 +97,14 @@ class SecondLook:
                 self._pairs[graphs] = look
             return look
 
-    def _branching(self) -> list[Branches]:
+    def graphs_for(self, feeds: Sequence[Files]) -> tuple[ModelGraph, ...]:
+        """With the branches that this case takes in the place of their Ifs."""
         if not self._branches:
             models = {setup.model.sha256: setup.model for setup in self._setups}
             graphs = self._graphs or [ModelGraph(model, self._scratch) for model in models.values()]
             first = Branches(graphs[0])
             self._branches = [first, first if graphs[-1] is graphs[0] else Branches(graphs[-1])]
-        return self._branches
+        return tuple(each.taken_by(feed) for each, feed in zip(self._branches, feeds, strict=True))
 
 
 class PinnedPair:
@@ -131,19 +135,17 @@ class PinnedPair:
         values = {name: free[0].files[arriving(name)] for name in self._inner}
         reshaped = [name for name, kept in values.items() if kept.shape != free[1].files[arriving(name)].shape]
         if reshaped:
-            return self._found(list(self._partings(free, reshaped[:1])))
+            return self._found(self._partings(free, list(self._inner), only=reshaped[0]))
 
-        # A decoder's sides may each have been fed a cache of their own, which holds the rounding of earlier steps.
-        feed = {name: feeds[0][name] if _fits(feeds[0].get(name), own) else own for name, own in feeds[1].items()}
         # A sequence's elements are outputs too, under names of their own.
         ends = [name for name in dict.fromkeys([*free[0], *free[1]]) if name not in leaving_out]
         shown = {arriving(name) for name in self._inner}
         names = [*self._inner, *(name for name in ends if name not in shown and name not in self._inner)]
-        partings = list(self._partings([free[0], self._run(1, feed, values, folder)], names))
+        partings = self._partings([free[0], self._run(1, feeds[1], values, folder)], names)
         if partings and self._quantises_out_of_sight(partings[0]):
-            feeds = [self._off_the_ties(each, folder) for each in (feeds[0], feed)]
+            feeds = [self._off_the_ties(each, folder) for each in feeds]
             values = self._off_the_ties(values, folder)
-            partings = list(self._partings([self._run(side, feeds[side], values, folder) for side in (0, 1)], names))
+            partings = self._partings([self._run(side, feeds[side], values, folder) for side in (0, 1)], names)
         return self._found(partings)
 
     def _run(self, side: int, feed: Files, values: Files, folder: Path, on: bool = True) -> StoredTensors:
@@ -155,20 +157,36 @@ class PinnedPair:
     def _changed_by_cutting(self, uncut: StoredTensors, free: StoredTensors) -> str | None:
         """The guard. A cut switches off any fusion across it, and that fusion's fault would vanish with it."""
         for name in uncut:
-            if name not in free or _difference(uncut[name], free[name], self._precision(name, pinned=False)):
+            if name not in free:
+                return name
+            left, right = uncut[name], free[name]
+            if not _same_bits(left, right) and _difference(left, right, self._precision(name, pinned=False)):
                 return name
         return None
 
-    def _partings(self, runs: Sequence[StoredTensors], names: Sequence[str]) -> Iterator[Parting]:
-        for name in names:
-            shown, pin = (arriving(name), self._inner[name]) if name in self._inner else (name, None)
-            if not all(shown in run for run in runs):
-                how: str | None = "only one side has it"
-            else:
-                left, right = (run[shown] for run in runs)
-                how = _difference(left, right, self._precision(name), pin.step if pin else None)
-            if how:
-                yield Parting(name, how, self._roundings[1].layer(self._tensor_of(name), self._inner))
+    def _partings(self, runs: Sequence[StoredTensors], names: Sequence[str], only: str | None = None) -> list[Parting]:
+        differences = {name: how for name in ([only] if only else names) if (how := self._how(runs, name))}
+        rounding, partings, seen, suspect = self._roundings[1], [], set[int](), set[int]()
+        for name in names if differences else ():
+            nodes = rounding.layer(self._tensor_of(name), self._inner)
+            own = nodes - seen or nodes
+            if name in differences and suspect.isdisjoint(nodes):
+                partings.append(Parting(name, differences[name], nodes, own))
+                suspect |= own - rounding.graph.from_shapes
+            seen |= nodes
+        return partings
+
+    def _how(self, runs: Sequence[StoredTensors], name: str) -> str | None:
+        shown, step = (arriving(name), self._inner[name].step) if name in self._inner else (name, None)
+        if not all(shown in run for run in runs):
+            return "only one side has it"
+        left, right = (run[shown] for run in runs)
+        if _same_bits(left, right):
+            return None
+        precision = self._precision(name)
+        if precision and name in self._inner:  # a masked score overflows only on a side that really narrows it
+            left, right = (np.maximum(each, float(ml_dtypes.finfo(precision.dtype).min)) for each in (left, right))
+        return _difference(left, right, precision, step)
 
     def _tensor_of(self, name: str) -> str:
         producer = self._roundings[1].graph.producer
@@ -193,8 +211,16 @@ class PinnedPair:
 
     def _found(self, partings: list[Parting]) -> Look:
         baseline, candidate = (each.graph for each in self._roundings)
-        nodes = partings[0].nodes if partings else None
-        return Look(partings, layer_in_words(baseline, candidate, nodes) if nodes else "", pins=len(self._inner))
+        if not partings or not partings[0].nodes:
+            return Look(partings, pins=len(self._inner))
+        first = partings[0]
+        layer = layer_in_words(baseline, candidate, first.nodes, first.own_nodes)
+        if all(each.lacks_pins(self._tensor_of(first.tensor), self._inner) for each in self._roundings):
+            return Look(doubt=f'the two files share no names for the tensors to pin before "{first.tensor}"')
+        closed = sorted(first.own_nodes & self._roundings[1].closed_quantisers)
+        if closed and not changed_nodes(baseline, candidate, first.nodes):
+            return Look(doubt=f"{candidate.name(closed[-1])} quantises within itself, where no pin can reach")
+        return Look(partings, layer, pins=len(self._inner))
 
 
 def _inspect(graph: ModelGraph, session: OrtSession, on_cpu: bool) -> Rounding:
@@ -202,16 +228,17 @@ def _inspect(graph: ModelGraph, session: OrtSession, on_cpu: bool) -> Rounding:
     return Rounding(graph, session.output_types(), on_cpu)
 
 
-def _fits(one: Stored | None, other: Stored) -> bool:
-    return one is not None and replace(one, file=other.file) == other
+def _same_bits(left: Array, right: Array) -> bool:
+    number = FORMATS.get(type_name(left))
+    if number is None or left.dtype != right.dtype:
+        return False
+    return np.array_equal(left.view(number.unsigned), right.view(number.unsigned))
 
 
 def _difference(left: Array, right: Array, precision: NumberFormat | None, step: float | None = None) -> str | None:
     """How two tensors differ, if by more than one layer's rounding."""
     number = FORMATS.get(type_name(left))
     if number and (left.dtype, left.shape) == (right.dtype, right.shape):
-        if np.array_equal(left.view(number.unsigned), right.view(number.unsigned)):
-            return None
         if step is not None and (how := beyond_a_step(left, right, step)) is None:
             return None
         if number.default_tolerance:

@@ -8,7 +8,19 @@ import pytest
 
 from bitwatch.probes.files.location import download_from_hub
 
-from support import BAD, GOOD, RECENT, cause_of, cli, python_with, save_model, strict_json, write_program
+from support import (
+    BAD,
+    GOOD,
+    RECENT,
+    cause_of,
+    cli,
+    findings,
+    one_cell,
+    python_with,
+    save_model,
+    strict_json,
+    write_program,
+)
 
 pytestmark = pytest.mark.slow
 IMAGE = "float[1,2,8,8]"
@@ -279,8 +291,8 @@ def test_in_a_real_quantised_model_a_fault_is_told_from_rounding():
     onnx.save(model, "planted.onnx")
     dims = {"batch_size": 4, "sequence_length": 128}
     assert cause_of("planted.onnx", f"{GOOD},opt=off", dims=dims)["nodes"] == ["pad", "pool"]
-    healthy = cause_of("healthy.onnx", f"{GOOD},opt=off", dims=dims)
-    assert (healthy["builds_up"], healthy["nodes"]) == (True, [])
+    healthy = one_cell("healthy.onnx", f"{GOOD},opt=off", BAD, dims=dims, explain=True)
+    assert (healthy.status, healthy.cause) == ("close", {}) and findings(healthy, "rounding")
 
 
 def test_a_fault_beside_masked_logits_gets_a_reproducer_that_shows_it():

@@ -1,0 +1,203 @@
+"""Rounding that a model magnifies passes, and no fault passes with it."""
+
+import numpy as np
+import onnx
+import pytest
+from rounding_support import ROWS, UNFUSED, WIDTH, in_a_branch, inputs, replacing, stack
+
+from bitwatch import compare_ort
+from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
+from bitwatch.probes.ort.rounding.steps import beyond_a_step, off_the_ties
+from bitwatch.probes.ort.session import OrtSession
+
+from support import RECENT, findings, one_cell, save_model
+
+slow = pytest.mark.slow
+
+
+def cells(baseline, *models, candidate=RECENT, **settings):
+    sides = [f"{candidate},model={model}" for model in models]
+    return compare_ort(models[0], baseline, sides, **{"inputs": inputs(), "timing": False} | settings).results
+
+
+def assert_rounding(result):
+    assert result.status == "close", result.reason
+    assert f"moves by up to {result.comparisons[0].max_abs_error:.3g}" in findings(result, "rounding")
+
+
+def assert_fault(result, node):
+    assert (result.status, findings(result, "rounding")) == ("mismatch", "")
+    assert f"{node} (" in result.reason.partition("the sides part in")[2], result.reason
+
+
+@slow
+@pytest.mark.parametrize(
+    ("kind", "node"), {"dynamic": "both2", "static": "raw2", "blocks": "product2", "half": "less2"}.items()
+)
+def test_a_healthy_upgrade_is_close_and_a_wrong_scale_names_its_node(kind, node):
+    healthy, faulty = cells(UNFUSED, stack(kind), stack(kind, "faulty.onnx", times={"scale2": 1.1}))
+    assert_rounding(healthy)
+    assert_fault(faulty, node)
+    assert "later place" not in faulty.reason
+
+
+HIDDEN = {
+    "after the last pin, and smaller than the rounding": ("dynamic", {"times": {"last": 1.001}}, "y"),
+    "an epsilon, far below a step": ("blocks", {"times": {"epsilon1": 300}}, "safe1"),
+    "in float32, between layers of float16": ("half", {"times": {"last": 1.002}}, "y"),
+    "a quantiser that truncates": (
+        "static",
+        {
+            "change": replacing(
+                "q2 = QuantizeLinear(n2", "a = Div(n2, step2) b = Floor(a) c = Mul(b, step2) q2 = QuantizeLinear(c"
+            )
+        },
+        "b",
+    ),
+    "a quantiser whose zero point is lost": (
+        "dynamic",
+        {"change": replacing("MatMulInteger(q2, w2, zero2)", "MatMulInteger(q2, w2)")},
+        "sum2",
+    ),
+    "a sum that saturates now and then": (
+        "dynamic",
+        {
+            "change": replacing(
+                "real2 = Cast<to=1>(sum2)",
+                "a = Cast<to=1>(sum2) top = Constant<value_float=55e3>() real2 = Min(a, top)",
+            )
+        },
+        "real2",
+    ),
+    "a kernel that no longer has leave to quantise": (
+        "blocks",
+        {"change": replacing("accuracy_level=4>(n2", "accuracy_level=1>(n2")},
+        "product2",
+    ),
+}
+
+
+@slow
+@pytest.mark.parametrize(("kind", "fault", "node"), HIDDEN.values(), ids=HIDDEN)
+def test_a_fault_that_pins_could_hide(kind, fault, node):
+    candidate = f"{RECENT},model={stack(kind, 'faulty.onnx', **fault)}"
+    assert_fault(one_cell(stack(kind), UNFUSED, candidate, inputs=inputs()), node)
+
+
+@slow
+def test_the_fault_of_a_fusion_that_a_pin_undoes_stands_and_is_found():
+    """Release 1.29 folds a Transpose that does nothing into a Gemm that transposes. The pin lies between the two."""
+    text = """g (float[16,16] x) => (float[16,16] y) { a = Cast<to=10>(x) b = Sin(a) same = Transpose<perm=[0,1]>(b)
+        product = Gemm(same, w) c = Sin(product) y = Cast<to=1>(c) }"""
+    weights = {"w": np.random.default_rng(0).standard_normal((16, 16)).astype("f2")}
+    result = one_cell(save_model(text, initializers=weights), "1.29.0,opt=off", "1.29.0", explain=True)
+    assert result.status == "mismatch" and 'changes the candidate\'s own output "y"' in result.reason
+    assert (result.cause["nodes"], result.cause["optimizers"]) == (["same", "product"], ["GemmTransposeFusion"])
+    assert result.cause["cures_whole_model"]
+
+
+@slow
+def test_no_case_is_excused_by_another_and_the_models_are_loaded_once(monkeypatch):
+    loads, load = [], OrtSession.open
+    monkeypatch.setattr(OrtSession, "open", lambda *arguments: loads.append(0) or load(*arguments))
+    cases = [inputs(seed) for seed in range(6)]
+    cases[4]["x"][0, 7, 7] = 50
+    clipped = stack(
+        "blocks", "faulty.onnx", replacing("h0 = Identity(x)", "top = Constant<value_float=40.0>() h0 = Min(x, top)")
+    )
+    result = one_cell(stack("blocks"), UNFUSED, f"{RECENT},model={clipped}", inputs=cases)
+    assert_fault(result, "h0")
+    rows = result.details["cases"]
+    assert [row["status"] for row in rows] == ["mismatch"] + ["close"] * 5
+    assert sum("from rounding alone" in row["reason"] for row in rows) >= 2
+    assert len(loads) == 6  # each side: the model, its types, and the model with pins
+
+
+@slow
+def test_layers_in_a_branch_with_external_weights():
+    def merged(path, **changes):
+        saving = {"save_as_external_data": True, "location": f"{path}.data"}
+        return stack("dynamic", path, in_a_branch, ", bool[1] cached", **saving, **changes)
+
+    cases = [inputs(cached=np.array([cached])) for cached in (True, False)]
+    models = merged("model.onnx"), merged("faulty.onnx", times={"scale1": 1.1})
+    healthy, faulty = cells(UNFUSED, *models, inputs=cases, explain=True)
+    assert_rounding(healthy)
+    assert_fault(faulty, "both1")
+    assert (faulty.cause["nodes"], faulty.cause["only_place"], faulty.cause["workaround"]) == (["both1"], True, None)
+
+
+@slow
+def test_a_kernel_of_another_provider_may_quantise_in_its_own_way():
+    exact = replacing("accuracy_level=4", "accuracy_level=0")
+    models = stack("blocks", change=exact), stack("blocks", "faulty.onnx", exact, times={"scale3": 1.002})
+    healthy, faulty = cells(RECENT, *models, candidate="1.24.1,provider=openvino")
+    assert healthy.status == "close", healthy.reason
+    assert_fault(faulty, "product3")
+
+
+@slow
+def test_the_users_tolerance_stands_and_no_node_is_blamed_for_it():
+    result = one_cell(stack("dynamic"), UNFUSED, inputs=inputs(), tolerance={"atol": 1e-4}, explain=True)
+    assert (result.status, findings(result, "rounding")) == ("mismatch", "")
+    cause = result.cause
+    assert (cause["builds_up"], cause["nodes"], cause["optimizers"], cause["workaround"]) == (True, [], [], None)
+    assert cause["summary"][0].startswith("It is only rounding")
+
+
+@slow
+def test_where_no_pin_can_go_the_mismatch_stands_and_no_layer_is_blamed():
+    def in_a_loop(text):
+        body = f"b (int64 i, bool go) => (bool on, float[1,{ROWS},{WIDTH}] y) {{ on = Identity(go) {text} }}"
+        once = "one = Constant<value_int=1>() first = Constant<value_int=0>() yes = Cast<to=9>(one)"
+        return f"{once} all = Loop<body = {body}>(one, yes) y = Gather(all, first)"
+
+    looped = one_cell(stack("dynamic", change=in_a_loop), UNFUSED, inputs=inputs())
+    assert looped.status == "mismatch" and "all quantises within itself" in looped.reason
+
+    model = onnx.load(stack("dynamic"))
+    onnx.save(onnx.compose.add_prefix(model, "_", rename_inputs=False, rename_outputs=False), "renamed.onnx")
+    renamed = one_cell("model.onnx", UNFUSED, f"{RECENT},model=renamed.onnx", inputs=inputs())
+    assert renamed.status == "mismatch" and "share no names" in renamed.reason
+
+
+def test_stored_outputs_cannot_be_pinned():
+    np.savez("stored.npz", y=inputs()["x"])
+    result = one_cell(stack("dynamic"), "outputs=stored.npz", inputs=inputs())
+    assert result.status == "mismatch" and "the baseline does not run on ONNX Runtime" in result.reason
+
+
+LEVELS = np.rint(20 * np.random.default_rng(0).standard_normal(10_000))
+SIGNS = np.random.default_rng(1).choice([-1, 1], LEVELS.size)
+EVERY = np.arange(LEVELS.size)
+
+
+@pytest.mark.parametrize(
+    ("candidate", "is_rounding"),
+    [
+        (LEVELS + (EVERY % 200 == 0), True),
+        (LEVELS + SIGNS * (EVERY % 8 == 0), True),
+        (LEVELS + 2 * (EVERY == 5), False),
+        (LEVELS + 1, False),
+        (LEVELS + SIGNS * (EVERY % 2), False),
+        (np.rint(LEVELS * 1.018), False),
+        (np.where(EVERY == 5, np.nan, LEVELS), False),
+    ],
+    ids=["a few", "ties, both ways", "two steps", "a zero point", "half of all", "a factor", "NaN"],
+)
+def test_what_a_static_quantiser_may_do(candidate, is_rounding):
+    assert (beyond_a_step(LEVELS / 4, candidate / 4, 0.25) is None) == is_rounding
+
+
+def test_values_off_the_ties_keep_their_scale():
+    values = np.arange(511, dtype="f4") / 2
+    moved = off_the_ties(values, WHOLE_TENSOR)
+    assert (moved.min(), moved.max()) == (0, 255) and np.abs(moved - values).max() < 0.01
+    assert np.array_equal(np.rint(moved * 1.000001), np.rint(moved * 0.999999))
+
+
+@pytest.mark.parametrize("group", [32, 128])
+def test_values_on_int8s_levels_lose_nothing_in_it(group):
+    moved = off_the_ties(inputs()["x"], 128).reshape(-1, group)
+    scales = np.abs(moved).max(axis=1, keepdims=True) / 127
+    assert np.allclose(np.rint(moved / scales) * scales, moved, rtol=1e-6)
