@@ -1,4 +1,4 @@
-"""Two nights of a real suite, in which a newer ONNX Runtime breaks one of two models."""
+"""Two nights of a real suite, in which a newer ONNX Runtime breaks one of two models, and a language model."""
 
 import itertools
 from importlib import resources
@@ -7,6 +7,7 @@ from pathlib import Path
 from pydantic import BaseModel
 
 from bitwatch.dashboards.report import write_report
+from bitwatch.flows.one_off import compare_ort
 from bitwatch.flows.outcome import Outcome
 from bitwatch.flows.prefect_server import prefect_server
 from bitwatch.probes.errors import UserError
@@ -23,6 +24,7 @@ HUB_MODEL = "hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx"
 PACKAGED_FILES = {"model": "pad_maxpool.onnx", "inputs": "pad_maxpool.npz"}
 BASELINE = "1.19.0"
 CANDIDATE_BY_NIGHT = {"Monday": "1.19.2", "Tuesday": "1.31.1"}
+NEW_TOKENS = 24
 
 
 class Demo(BaseModel):
@@ -31,17 +33,20 @@ class Demo(BaseModel):
     suite: Path
     report: Path
     ui: str
+    language_model: Outcome | None = None
+    """An int4 model on the second night's upgrade, with what each side wrote."""
 
     @property
     def showed_the_fault(self) -> bool:
-        """Whether every cell was checked, and the second night alone opened one alert, with its nodes named."""
+        """Whether all else passed, and the second night alone opened one alert, with its nodes named."""
         checked = all(result.status is not Status.UNVERIFIED for night in self.nights for result in night.results)
         explained = any(OrtCause.read(result.cause).nodes for result in self.nights[-1].results)
-        return checked and explained and [len(night.alerts) for night in self.nights] == [0, 1]
+        sound = self.language_model is None or self.language_model.exit_code == 0
+        return checked and explained and sound and [len(night.alerts) for night in self.nights] == [0, 1]
 
 
 def run_demo() -> Demo:
-    """Run both nights through the Prefect flow, and draw the report."""
+    """Run both nights through the Prefect flow, check a language model on the same upgrade, and draw the report."""
     store, notes = Store(), []
     # Each demo has a suite of its own, so that it starts with no history and removes none.
     names = itertools.chain(["demo"], (f"demo-{number}" for number in itertools.count(2)))
@@ -67,7 +72,19 @@ def run_demo() -> Demo:
             progress(f'{label}: the candidate "upgrade" is ONNX Runtime {candidate}')
             suite.write_text(_suite_text(name, probes, candidate))
             nights.append(night_flow(str(suite), [], label, True))
-    return Demo(nights=nights, notes=notes, suite=suite, report=write_report(), ui=runs_link(store))
+    progress("an int4 language model, on the same upgrade")
+    language_model, ui = check_language_model(), runs_link(store)
+    return Demo(nights=nights, notes=notes, suite=suite, report=write_report(), ui=ui, language_model=language_model)
+
+
+def check_language_model() -> Outcome:
+    """The model is a Llama of two layers that knows only made-up sentences, so it is small enough to be packaged."""
+    folder = home_folder() / "demo" / "storyteller"
+    folder.mkdir(parents=True, exist_ok=True)
+    for file in (resources.files("bitwatch.flows") / "data" / folder.name).iterdir():
+        (folder / file.name).write_bytes(file.read_bytes())
+    upgrade, prompts = CANDIDATE_BY_NIGHT["Tuesday"], folder / "prompts.txt"
+    return compare_ort(folder, BASELINE, [upgrade], inputs=prompts, generate=NEW_TOKENS, timing=False)
 
 
 def _suite_text(name: str, probes: dict[str, dict[str, str]], candidate: str) -> str:

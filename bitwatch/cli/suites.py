@@ -78,6 +78,9 @@ def demo(as_json: Json = False) -> None:
         for night in shown.nights:
             print(f"\n== {night.night} ==")
             print_outcome(night)
+        if shown.language_model:
+            print("\n== An int4 language model, on the same upgrade ==")
+            print_outcome(shown.language_model, tensors=True)
         for note in (*shown.notes, *(warning for night in shown.nights for warning in night.warnings)):
             print(note)
         print(f"Suite:     {shown.suite}\nReport:    {shown.report}\nMLflow UI: {shown.ui}")
