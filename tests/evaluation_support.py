@@ -8,7 +8,14 @@ TEXTS = [
     TextPair(prompt="Unchanged", baseline=" so", candidate=" so", kl_mean=0.9, top1_agreement=1),
     TextPair(prompt="A tie", baseline=" a cat", candidate=" a dog", parts_at=1, near_tie=True, kl_mean=0.5),
     TextPair(prompt="Slight", baseline=" one", candidate=" two", parts_at=0, kl_mean=0.01),
-    TextPair(prompt=HOSTILE, baseline=" is Paris.\nIt", candidate=f" is {HOSTILE}\x1b[2J", parts_at=1, kl_mean=0.2),
+    TextPair(
+        prompt=HOSTILE,
+        case="line 4",
+        baseline=" is Paris.\nIt",
+        candidate=f" is {HOSTILE}\x1b[2J",
+        parts_at=1,
+        kl_mean=0.2,
+    ),
 ]
 WORST_FIRST = [HOSTILE, "Slight", "A tie", "Unchanged"]
 

@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from bitwatch.cli.case_lines import case_lines, text_lines
+from bitwatch.cli.case_lines import case_lines
 from bitwatch.cli.family_lines import program_lines, replay_lines, sweep_lines
 from bitwatch.cli.terminal import print_json, printable
 from bitwatch.flows.outcome import Outcome
@@ -71,13 +71,14 @@ def _result_lines(result: Result, tensors: bool, with_cause: bool) -> list[str]:
     details = Details.read(result.details)
     findings = [each for each in result.findings if each.kind not in _SAID_ELSEWHERE]
     lines = [f"{result.probe} / {result.cell}: {result.status_in_words}. {result.reason}"]
-    lines += [f"  {each.kind}: {each.message}" for each in findings if each.kind == "rounding"]
-    if effect := effect_in_words(result):
+    rounding = [f"  {each.kind}: {each.message}" for each in findings if each.kind == "rounding"]
+    lines += rounding
+    if effect := effect_in_words(result, after_rounding=any("top-1" in line for line in rounding)):
         lines.append(f"  {' '.join(effect)}")
     if tensors:
         lines += program_lines(result) + replay_lines(result)
     lines += [f"  {each.kind}: {each.message}" for each in findings if each.kind != "rounding"]
-    lines += case_lines(result, details.cases, tensors) + text_lines(details.texts, tensors) + failure_lines(result)
+    lines += case_lines(result, details, tensors) + failure_lines(result)
     lines += [f"  {waiver.how} by {waiver.by} (alert {waiver.alert}): {waiver.why}" for waiver in result.waived]
     unsaid = [sentence for sentence in result.cause_in_words if not any(sentence in line for line in lines)]
     if unsaid and with_cause:

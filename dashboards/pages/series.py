@@ -97,7 +97,7 @@ def _latest(series: Series) -> Iterator[Block]:
         yield Text(f"Its particulars cannot be read: {series.read_error}", "warning")
         return
     said = {sentence for alert in series.open_alerts for sentence in alert.cause}
-    findings = [f"{each.kind}: {one_line(each.message, 600)}" for each in result.findings]
+    findings = [f"{each.kind}: {one_line(each.message, 600)}" for each in result.findings if each.kind != "cases"]
     if len(findings) > MOST_FINDINGS:
         findings[MOST_FINDINGS:] = [f"And {len(findings) - MOST_FINDINGS} more, in the run's result.json."]
     yield Items([*(each for each in result.cause_in_words if each not in said), *findings])

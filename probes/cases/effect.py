@@ -1,21 +1,21 @@
 """What a difference did to the user's cases and texts, as the terminal, the report and MLflow all tell it."""
 
-import math
 from collections.abc import Iterable
 from os.path import commonprefix
 
 from bitwatch.probes.result import Details, Result, TextPair
 
 
-def effect_in_words(result: Result) -> list[str]:
+def effect_in_words(result: Result, after_rounding: bool = False) -> list[str]:
+    """`after_rounding` leaves out the texts and top-1 agreement, which a `rounding` finding has just given."""
     measures, sentences = result.measures, []
     if (cases := measures.get("cases", 0)) > 1 and (failed := measures.get("cases_failed")):
         sentences.append(f"{failed:,.0f} of {cases:,.0f} cases {'fails' if failed == 1 else 'fail'}.")
-    if "texts_changed" in measures:
+    if "texts_changed" in measures and not after_rounding:
         prompts = len(Details.read(result.details).texts)
         texts = f"{prompts:,} generated text{'' if prompts == 1 else 's'}"
         sentences.append(f"{measures['texts_changed']:,.0f} of {texts} changed.")
-    if "top1_agreement" in measures:
+    if "top1_agreement" in measures and not after_rounding:
         sentences.append(f"Top-1 agreement is {percent(measures['top1_agreement'])}.")
     if "kl_mean" in measures:
         figures = (("kl_mean", "on average"), ("kl_p99", "at the 99th percentile"), ("kl_max", "at most"))
@@ -25,8 +25,8 @@ def effect_in_words(result: Result) -> list[str]:
 
 
 def percent(share: float) -> str:
-    """Rounded down, so that only full agreement reads 100%."""
-    return f"{math.floor(round(1000 * share, 6)) / 10:g}%"
+    """Only full agreement reads 100%."""
+    return "100%" if share == 1 else f"{min(share, 0.999):.1%}"
 
 
 def has_changed(pair: TextPair) -> bool:
