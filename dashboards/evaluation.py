@@ -16,7 +16,7 @@ from bitwatch.probes.cases.effect import (
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.result import CaseRow, Details, Result, Status, TextPair
 
-MOST_OPEN, MOST_ROWS = 10, 100
+FEW, MOST_OPEN, MOST_ROWS = 3, 10, 100
 MOST_LETTERS = 2000
 
 Row = TypeVar("Row")
@@ -37,13 +37,13 @@ def evaluation_blocks(result: Result) -> Iterator[Block]:
         yield from _folded(cases, _cases_table, "cases.json")
 
 
-def worst_few(result: Result, most: int) -> Table | None:
+def worst_few(result: Result) -> Table | None:
     """For a page that many series share: the texts that changed, or else the cases that do not pass."""
     details = Details.read(result.details)
     if texts := [pair for pair in worst_texts_first(details.texts) if has_changed(pair)]:
-        return _texts_table(texts[:most])
+        return _texts_table(texts[:FEW])
     cases = [case for case in details.cases if not case.status.agrees]
-    return _cases_table(cases[:most]) if cases and result.measures.get("cases", 0) > 1 else None
+    return _cases_table(cases[:FEW]) if cases and result.measures.get("cases", 0) > 1 else None
 
 
 def _folded(rows: Sequence[Row], table: Callable[[Sequence[Row]], Table], file: str) -> Iterator[Block]:
@@ -61,13 +61,15 @@ def _cases_table(cases: Sequence[CaseRow]) -> Table:
             one_line(case.name, 100),
             Badge(case.status.value),
             *([Quote(_cut(case.text or ""))] if has_text else []),
+            one_line(case.output or "", 100),
             _number(case.max_abs_error, 3),
             _number(case.cosine, 7),
             one_line(case.reason),
         ]
         for case in cases
     ]
-    return Table(("Case", "Status", *(["Text"] if has_text else []), "Largest error", "Cosine", "Reason"), rows)
+    text = ["Text"] if has_text else []
+    return Table(("Case", "Status", *text, "Worst output", "Its error", "Its cosine", "Reason"), rows)
 
 
 def _texts_table(texts: Sequence[TextPair]) -> Table:

@@ -1,9 +1,11 @@
 """A night's summary. It has no script, so that MLflow's UI shows it without a copy of plotly.js for every night."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 
 from bitwatch.dashboards.blocks import AlertCard, Badge, Block, Heading, Line, Page, Piece, Table, Text
+from bitwatch.dashboards.evaluation import worst_few
 from bitwatch.dashboards.render import render
 from bitwatch.dashboards.runs import speed_of, versions_of
 from bitwatch.dashboards.theme import state_of, urgency
@@ -13,6 +15,8 @@ from bitwatch.probes.result import Result, Summary
 from bitwatch.tracking.alerts.events import AlertEvent
 from bitwatch.tracking.store.records import Night
 from bitwatch.tracking.store.ui import run_link
+
+MOST_WITH_CASES = 10
 
 
 def night_page(
@@ -39,6 +43,9 @@ def night_page(
     blocks += [
         Text(f"{summary.probe}: {summary.message}", "code" if "\n" in summary.message else "") for summary in summaries
     ]
+    worst = ((result, table) for result in ordered if (table := worst_few(result)))
+    for result, table in itertools.islice(worst, MOST_WITH_CASES):
+        blocks += [Heading(f"The worst of {result.probe} / {result.cell}", 3), table]
     return render(Page("summary.html", f"{night.suite}, night {night.label}", blocks))
 
 

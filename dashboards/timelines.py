@@ -74,14 +74,16 @@ class Timeline:
                 traces.append(line(points, name, number))
         return self._figure(traces, axis_from_zero(title, (y for each in traces for y in each["y"])), of_speed=False)
 
-    def of_times(self, title: str, metric: str, spread: tuple[str, str], baseline: str | None = None) -> Figure | None:
+    def of_times(
+        self, title: str, metric: str, spread: tuple[str, str] | None, baseline: str | None = None
+    ) -> Figure | None:
         """A line for each kind of hardware, with a band between the two metrics of `spread`."""
         timed = [record for record in self._records if record.metrics.get(metric, 0) > 0]
         by_hardware = grouped(timed, lambda record: hardware_of(record.facts))
         traces, steps = [], []
         for number, records in enumerate(by_hardware.values()):
             where = f" on {device_of(records[0])}" if len(by_hardware) > 1 else ""
-            traces += self._band(records, spread, 2 * number)
+            traces += self._band(records, spread, 2 * number) if spread else []
             for offset, (name, key) in enumerate((("candidate", metric), ("baseline", baseline))):
                 points = [self._point(each, each.metrics[key], name) for each in records if key in each.metrics]
                 if points:

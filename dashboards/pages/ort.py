@@ -36,7 +36,6 @@ from bitwatch.probes.result import Result
 from bitwatch.tracking.store.records import RunRecord
 
 _RELEASE = "ONNX Runtime release"
-MOST_CASES = 3
 
 
 def blocks(suite: SuiteHistory) -> Iterator[Block]:
@@ -69,7 +68,7 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
 
 
 def _worst(series: Series) -> Iterator[Block]:
-    if series.result and series.state != MISSING and (table := worst_few(series.result, MOST_CASES)):
+    if series.result and series.state != MISSING and (table := worst_few(series.result)):
         effect = " ".join(effect_in_words(series.result)) or series.result.reason
         yield Text([Link(series.latest.cell, series.page), " ", badge_of(series.latest), f" {effect}"])
         yield table

@@ -42,7 +42,13 @@ def series_page(series: Series) -> Page:
         blocks.append(Text([Badge(MISSING), f" It has no result for night {series.nights[-1]}."], "warning"))
     for alert in series.open_alerts:
         blocks.append(AlertCard(alert, alert.run_id and run_link(record.experiment_id, alert.run_id), is_here=True))
-    blocks += [*_history(timeline), *_latest(series), *_tables(series, timeline)]
+    history, latest = _history(timeline), _latest(series)
+    # What happened to the user's own texts and cases matters more than the charts.
+    if series.result and series.result.details.get("dataset") and record.metrics.get("cases", 0) > 1:
+        blocks += [*latest, *history, Heading(f"More on night {record.night}")]
+    else:
+        blocks += [*history, *latest]
+    blocks += [*_profiles(series), *_tables(series, timeline)]
     return Page(series.page, series.name, blocks)
 
 
@@ -70,25 +76,26 @@ def _evaluation_history(timeline: Timeline) -> Iterator[Block]:
     def drawn(title: str, unit: str, names: Mapping[str, str]) -> Chart:
         return chart(title, timeline.of_metrics(unit, {name: itemgetter(key) for key, name in names.items()}))
 
-    def by_side(metric: str) -> dict[str, str]:
-        return {metric: "candidate", f"baseline_{metric}": "baseline"}
-
-    agreement = timeline.of_metrics("Tokens (%)", {"top-1 agreement": lambda of: 100 * of["top1_agreement"]})
-    charts = [
-        drawn("KL divergence", "KL (nats)", {"kl_mean": "mean", "kl_p99": "99th percentile"}),
-        chart("Top-1 agreement", agreement),
-        drawn("Time to first token", "Time (ms)", by_side("ttft_ms")),
-        drawn("Tokens a second", "Speed (tokens/s)", by_side("tokens_per_s")),
-    ]
-    counts = {"cases_failed": "cases that fail", "texts_changed": "texts that changed"}
+    charts, counts = [], {"cases_failed": "cases that fail", "texts_changed": "texts that changed"}
     measured = [record.metrics for record in timeline.series.records]
     if any(each.get("cases", 0) > 1 and any(map(each.get, counts)) for each in measured):
-        charts.insert(0, drawn("Cases", "Cases (count)", counts))
-    yield Charts(charts)
+        charts.append(drawn("Cases", "Cases (count)", counts))
+    if any("texts_changed" in each for each in measured):
+        agreement = timeline.of_metrics("Tokens (%)", {"top-1 agreement": lambda of: 100 * of["top1_agreement"]})
+        first = timeline.of_times("Time (ms)", "ttft_ms", None, "baseline_ttft_ms")
+        speeds = {"tokens_per_s": "candidate", "baseline_tokens_per_s": "baseline"}
+        charts += [
+            drawn("KL divergence", "KL (nats)", {"kl_mean": "mean", "kl_p99": "99th percentile"}),
+            chart("Top-1 agreement", agreement),
+            chart("Time to first token", first),
+            drawn("Tokens a second", "Speed (tokens/s)", speeds),
+        ]
+    if charts:
+        yield Charts(charts)
 
 
 def _latest(series: Series) -> Iterator[Block]:
-    record, link = series.latest, link_to(series.latest)
+    record = series.latest
     yield Heading(f"Latest run: night {record.night}")
     yield Text([badge_of(record), f" {record.reason}"])
     for role, model in model_versions(record.facts).items():
@@ -102,6 +109,12 @@ def _latest(series: Series) -> Iterator[Block]:
         findings[MOST_FINDINGS:] = [f"And {len(findings) - MOST_FINDINGS} more, in the run's result.json."]
     yield Items([*(each for each in result.cause_in_words if each not in said), *findings])
     yield from evaluation_blocks(result)
+
+
+def _profiles(series: Series) -> Iterator[Block]:
+    if (result := series.result) is None:
+        return
+    record, link = series.latest, link_to(series.latest)
     if record.family == "ort":
         yield chart("Time by size", time_by_size(result, link))
     if record.family == "stages":

@@ -12,7 +12,7 @@ def effect_in_words(result: Result, after_rounding: bool = False) -> list[str]:
     if (cases := measures.get("cases", 0)) > 1 and (failed := measures.get("cases_failed")):
         sentences.append(f"{failed:,.0f} of {cases:,.0f} cases {'fails' if failed == 1 else 'fail'}.")
     if "texts_changed" in measures and not after_rounding:
-        prompts = len(Details.read(result.details).texts)
+        prompts = int(cases) or len(Details.read(result.details).texts)
         texts = f"{prompts:,} generated text{'' if prompts == 1 else 's'}"
         sentences.append(f"{measures['texts_changed']:,.0f} of {texts} changed.")
     if "top1_agreement" in measures and not after_rounding:

@@ -16,6 +16,7 @@ from bitwatch.flows.jobs import job_context
 from bitwatch.tracking.store import runs
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.history import read_history
+from bitwatch.tracking.store.records import NIGHTS_EXPERIMENT
 
 from evaluation_support import WORST_FIRST, evaluated
 from page_support import HOSTILE, cell, stored_night
@@ -47,6 +48,8 @@ def test_an_upload_that_is_tried_again_has_its_dataset_and_each_row_once(monkeyp
     assert mlflow.data.get_source(given).uri == "data/prompts.txt"
     assert json.loads(given.dataset.profile)["num_rows"] == 4
     assert run.data.metrics == result.measures | result.timings
+    listed = json.loads(run.data.tags["mlflow.loggedArtifacts"])  # the evaluation view opens the first
+    assert listed == [{"path": "texts.json", "type": "table"}, {"path": "cases.json", "type": "table"}]
     monkeypatch.setenv("MLFLOW_TRACKING_URI", store.uri)  # load_table reads it
     texts, cases = (store.client.load_table(run.info.experiment_id, name) for name in ("texts.json", "cases.json"))
     assert list(texts["prompt"]) == WORST_FIRST
@@ -157,3 +160,5 @@ def test_the_report_shows_texts_worst_first_with_where_they_part_and_the_worst_c
     assert quotes[12:] == [HOSTILE, "A tie"]  # the cases that differ
     for text in (page, write_report().with_name("ort.html").read_text()):
         assert '"ticktext":["length=8 (1.00x)","length=64 (3.00x)"]' in text and "<mark>Paris.\nIt</mark>" in text
+    [summary] = Store().search_named([NIGHTS_EXPERIMENT], "")
+    assert b"<mark>Paris." in Store().read_file(summary.info.run_id, runs.SUMMARY_FILE)
