@@ -14,6 +14,8 @@ from importlib import resources
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from bitwatch import Result, Status
 from bitwatch.flows.jobs import LocalExecutor, run_here
 from bitwatch.flows.night import run_night
@@ -26,15 +28,15 @@ from bitwatch.tracking.alerts.speed_rules import MOST_TIMINGS
 from bitwatch.tracking.store.client import Store, embedded_database
 from bitwatch.tracking.store.records import Night, metrics_of
 
-CELLS, NIGHTS, STORED_RUNS, PAST_ALERTS = 30, 5, 10_000, 100
+CELLS, NIGHTS, STORED_RUNS, PAST_ALERTS, CASES = 30, 5, 10_000, 100, 200
 MOST_MS, MOST_GROWTH = 150, 2
 
 
-def real_result(folder: Path) -> tuple[Suite, Result]:
+def real_result(folder: Path, keys: str = "") -> tuple[Suite, Result]:
     """One timed cell of a real model, with its profiles, to be stored again and again."""
     model = resources.files("bitwatch.flows") / "data" / "pad_maxpool.onnx"
     probe = f'[[probe]]\nname = "p"\nfamily = "ort"\nmodel = "{model}"\nbaseline = "1.19.2"\ncandidates = ["1.32.0"]\n'
-    (folder / "cost.toml").write_text(probe)
+    (folder / "cost.toml").write_text(probe + keys)
     suite = load_suite(folder / "cost.toml")
 
     def keep(result: Result) -> None:
@@ -42,6 +44,19 @@ def real_result(folder: Path) -> tuple[Suite, Result]:
             result.attachments[name] = file.rename(folder / name)
 
     return suite, run_here(suite.jobs()[0], keep).results[0]
+
+
+def result_of_many_cases(folder: Path) -> Result:
+    """The same model on an evaluation set, which adds a dataset, a table and a comparison a case."""
+    (folder / "cases").mkdir(parents=True)
+    generator = np.random.default_rng(0)
+    with np.load(str(resources.files("bitwatch.flows") / "data" / "pad_maxpool.npz")) as given:
+        for number in range(CASES):
+            case = {name: generator.standard_normal(each.shape).astype(each.dtype) for name, each in given.items()}
+            np.savez(folder / "cases" / str(number), **case)
+    result = real_result(folder, 'inputs = "cases"\n')[1]
+    assert result.measures["cases"] == CASES, result.reason
+    return result
 
 
 def copies(result: Result) -> list[Result]:
@@ -124,10 +139,14 @@ def main() -> int:
         floor, new = cpu_ms_a_cell(lambda: bare_runs(store, result)), cpu_ms_a_cell(lambda: night(suite, result))
         events = age(store, suite, result)
         old = cpu_ms_a_cell(lambda: night(suite, result))
+        os.environ["BITWATCH_HOME"] = str(Path(scratch, "another home"))
+        evaluated = result_of_many_cases(Path(scratch, "set"))
+        many = cpu_ms_a_cell(lambda: night(suite, evaluated))
     print(f"CPU ms a cell, as the median of {NIGHTS} nights of {CELLS} cells. A bare MLflow run takes {floor:.0f}.")
     print(f"A new store: {new:.0f} (target {MOST_MS}), which is {new / floor:.1f} times the bare run")
     print(f"{STORED_RUNS:,} runs and {events} alert events: {old:.0f}, {old / new:.2f} times (target {MOST_GROWTH})")
-    return int(new > MOST_MS or old > MOST_GROWTH * new)
+    print(f"A new store, {CASES} cases a cell: {many:.0f} (target {MOST_MS}), {many / floor:.1f} times the bare run")
+    return int(max(new, many) > MOST_MS or old > MOST_GROWTH * new)
 
 
 if __name__ == "__main__":
