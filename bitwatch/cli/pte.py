@@ -10,6 +10,7 @@ from bitwatch.cli.terminal import print_json, printable, working
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Read and compare ExecuTorch programs.")
 
 Data = Annotated[list[Path] | None, typer.Option(metavar="PTD", help="A .ptd file, or a folder of them. Repeatable.")]
+_INPUTS = "A file of tensors in order, or a folder of them, one case each. Repeatable. Default: generated."
 _SIDE_DATA: dict[str, Any] = {"metavar": "PTD", "help": "That side's .ptd file or folder. Repeatable."}
 _SIDE_RUNTIME: dict[str, Any] = {"metavar": "RUNTIME", "help": "As --runtime, for that side."}
 
@@ -57,7 +58,7 @@ def diff(
     candidate_data: Annotated[Many, typer.Option("--candidate-data", "--b-data", **_SIDE_DATA)] = None,
     allow: Annotated[Many, typer.Option(metavar="KIND", help="Let a kind of change pass. Repeatable.")] = None,
     run: Annotated[bool, typer.Option("--run", help="Also execute both on the same inputs.")] = False,
-    inputs: Annotated[str | None, typer.Option(metavar="FILE", help="Tensors in order. Default: generated.")] = None,
+    inputs: Annotated[Many, typer.Option(metavar="PATH", help=_INPUTS)] = None,
     seed: Annotated[int | None, typer.Option(help="For generated inputs. Default: 0.")] = None,
     methods: Annotated[
         Many, typer.Option("--methods", "--method", metavar="NAME", help="Run only this. Repeatable.")

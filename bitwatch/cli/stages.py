@@ -8,6 +8,7 @@ from bitwatch.cli.terminal import printable, working
 
 Text = str | None
 _RUNTIME = "Which ttnn: a release, latest, installed or python=PATH."
+_INPUTS = "A tensor file, or a folder of them, one case each. Repeatable."
 _PACKAGE = "Install it for the sides. Repeatable."
 
 
@@ -16,7 +17,7 @@ def stages(
     baseline: Annotated[str, typer.Argument(help="FILE.py:FUNCTION, a torch module, or a folder of dumps.")],
     candidate: Annotated[str, typer.Argument(help="The same. A side may end in ,python=PATH or ,runtime=RELEASE.")],
     shape: Annotated[Many, typer.Option(metavar="N,C,H,W", help="Of a seeded input. Repeatable.")] = None,
-    inputs: Annotated[Text, typer.Option("--inputs", "--input", metavar="FILE", help="Read the inputs.")] = None,
+    inputs: Annotated[Many, typer.Option("--inputs", "--input", metavar="PATH", help=_INPUTS)] = None,
     prefix: Annotated[Text, typer.Option(metavar="SIDE", help="Run once; its output is both sides' input.")] = None,
     seed: Annotated[int | None, typer.Option(help="For the input, numpy, torch and random. Default: 0.")] = None,
     isolated: Annotated[

@@ -129,3 +129,8 @@ def _saved(data: bytes, folder: Path) -> Path:
     if not file.exists():
         file.write_bytes(data)
     return file
+
+
+def chained(earlier: str | None, digest: str) -> str:
+    """One SHA-256 for a series of them. That of a single one is itself."""
+    return hashlib.sha256(f"{earlier} {digest}".encode()).hexdigest() if earlier else digest

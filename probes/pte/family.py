@@ -2,8 +2,10 @@
 
 import hashlib
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
+from bitwatch.probes.cases.sets import sources_in_words
 from bitwatch.probes.errors import Failure, one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Check, Context, Family, Job
 from bitwatch.probes.files.accepted import nothing_accepted
@@ -83,7 +85,7 @@ def _compare(job: Job[PteSpec], sides: Sides, old: Program | Eager, new: Program
         execution = Execution(sides, old, new, details)
     verdict = _combined(written, execution.run() if execution else None)
     result = job.judged(job.cells[0], verdict, facts=facts, details=details)
-    result.measures = (details.summary.get("candidate") or summarize(new, new)).measures
+    result.measures |= (details.summary.get("candidate") or summarize(new, new)).measures
     result.only_allowed_changes = written is not None and written.status is Status.CLOSE
     if execution:
         execution.add_to(result)
@@ -106,7 +108,7 @@ def _combined(written: Verdict | None, ran: Verdict | None) -> Verdict:
         status, reason = ran.status, f"{ran.reason} {written.reason}"
     else:
         status, reason = written.status, f"{written.reason} When run: {ran.reason}"
-    return Verdict(status, reason, ran.failure, ran.comparisons, written.findings + ran.findings)
+    return replace(ran, status=status, reason=reason, findings=written.findings + ran.findings, is_vacuous=False)
 
 
 def _cause(result: Result, refused: list[Change], departure: PteCause) -> PteCause:
@@ -142,7 +144,8 @@ def _facts(spec: PteSpec, old: Program | Eager | None, new: Program) -> dict[str
         elif side:
             facts[f"{role}_sha256"] = sha256_of(side.path)
     if spec.runs:
-        facts |= {"inputs": spec.inputs or "generated", "seed": str(spec.seed), "tolerance": spec.tolerances_in_words}
+        facts["inputs"] = sources_in_words(spec.inputs)
+        facts |= {"seed": str(spec.seed), "tolerance": spec.tolerances_in_words}
     return facts | ({"max_slowdown": f"{spec.max_slowdown:g}"} if spec.max_slowdown else {})
 
 

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from pathlib import Path
 
+from bitwatch.probes.cases.sets import EvaluationSet, files_of
 from bitwatch.probes.errors import Unavailable, UserError
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.files.accepted import Series
@@ -44,6 +45,9 @@ class Sides:
         if function is None and not head.startswith(b"PK"):
             raise UserError(f"{path} is not a .pt2 archive. Write it with torch.export.save.")
         return Eager(path, function, (path.parent, code_folder(self._job)))
+
+    def evaluation_set(self) -> EvaluationSet | None:
+        return EvaluationSet({each: self.fetch(each) for each in self.spec.inputs}) if self.spec.inputs else None
 
     def etrecord(self) -> Path | None:
         if self.spec.etrecord is None:
@@ -91,11 +95,14 @@ def local_files(spec: PteSpec, folder: Path) -> dict[str, list[Path]]:
     baseline = spec.eager_function[0] if spec.eager_function else None if spec.baseline == ACCEPTED else spec.baseline
     files = code_files(spec, folder)
     code = [file for sent in files.values() for file in sent]
-    for written in filter(None, (baseline, spec.candidate, spec.inputs, spec.etrecord)):
+    for written in filter(None, (baseline, spec.candidate, spec.etrecord)):
         if path := local_path(written, folder):
             # The function's file travels with the code around it, which it may import or open.
             files[written] = list(dict.fromkeys([path, *(code if written == baseline else ())]))
     for written in (*spec.baseline_data, *spec.candidate_data):
         if path := local_path(written, folder):
             files[written] = data_files([path])
+    for written in spec.inputs or ():
+        if path := local_path(written, folder):
+            files[written] = list(dict.fromkeys([*files.get(written, []), *files_of(path)]))
     return files

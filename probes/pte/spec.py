@@ -7,6 +7,7 @@ from typing import Annotated, Self
 from packaging.version import Version
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
+from bitwatch.probes.cases.sets import Sources
 from bitwatch.probes.errors import one_line, suggestion
 from bitwatch.probes.family import Name
 from bitwatch.probes.keys import NonEmpty, Texts, as_list, readable_by
@@ -66,7 +67,7 @@ class PteSpec(ToleranceKeys, TimingKeys, CodeSpec):
     baseline_runtime: Runtime | None = None
     candidate_runtime: Runtime | None = None
     methods: Texts = []
-    inputs: NonEmpty | None = None
+    inputs: Sources | None = None
     seed: int = Field(default=0, ge=0, lt=2**31)
     channels_last: bool = False
     etrecord: NonEmpty | None = None

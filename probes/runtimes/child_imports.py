@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import gc
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -76,12 +78,22 @@ def _finder_for_own_code(folder: str) -> Any:
     return machinery.FileFinder(folder, extensions, (_FromText, [".py"]), (machinery.SourcelessFileLoader, [".pyc"]))
 
 
+def forget_own_code() -> None:
+    """So that it is run anew, and none of its state outlasts a case. Libraries stay as they are."""
+    for name, module in list(sys.modules.items()):
+        # Not getattr, which makes a lazy module import all that it has.
+        if isinstance(inspect.getattr_static(module, "__loader__", None), _FromText):
+            del sys.modules[name]
+    gc.collect()
+
+
 def load_file(path: Path) -> Any:
     """Under its own name, so that its __main__ block does not run, and within its package if it has one."""
     parts, root = [path.stem], path.parent
     while (root / "__init__.py").exists() and root != root.parent:
         parts, root = [root.name, *parts], root.parent
-    sys.path.insert(1, str(root))
+    if str(root) not in sys.path[:2]:
+        sys.path.insert(1, str(root))
     sys.argv = [str(path)]
     loader = _FromText(".".join(parts), str(path))
     specification = importlib.util.spec_from_file_location(loader.name, path, loader=loader)

@@ -1,17 +1,15 @@
-"""One baseline against one candidate.
+"""One baseline against one candidate, on one case.
 
 The sides run one after the other, since a card serves one process. The baseline's stages wait on disk, and each of the
 candidate's is compared as it comes and then deleted, so memory holds one stage at a time.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
 from bitwatch.probes.cases.case import Case
 from bitwatch.probes.errors import UserError, listing, suggestion
-from bitwatch.probes.family import Context, Job
-from bitwatch.probes.files.location import Location
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.verdict import Verdict, matches
 from bitwatch.probes.result import Finding, Result, Status
@@ -20,10 +18,8 @@ from bitwatch.probes.runtimes.session import one_build_by_accident
 from bitwatch.probes.runtimes.tenstorrent.mock import BOARDS, Board
 from bitwatch.probes.stages.cause import Isolation, attribute, cause_of, needs_second_run, stage_rows
 from bitwatch.probes.stages.details import StagesDetails
-from bitwatch.probes.stages.inputs import Inputs
-from bitwatch.probes.stages.interpreter import Interpreter
 from bitwatch.probes.stages.session import Receiver, Setup, run_side
-from bitwatch.probes.stages.sources import TORCH_SUFFIXES, Code, Dumps, find_source
+from bitwatch.probes.stages.sources import TORCH_SUFFIXES, Code, Dumps
 from bitwatch.probes.stages.spec import StagesSpec
 from bitwatch.probes.stages.trace import Stage, Trace
 from bitwatch.probes.stages.verdict import (
@@ -36,26 +32,17 @@ from bitwatch.probes.stages.verdict import (
 )
 
 
-def prepare(job: Job[StagesSpec], context: Context) -> dict[str, Setup]:
-    """Finds bad input before anything runs."""
+def run_case(setups: Mapping[str, Setup]) -> tuple[Result, list[Trace]]:
+    """The traces are in the order in which the sides ran."""
+    job = setups["baseline"].job
     spec = job.spec
-    inputs = Inputs(context.scratch, spec.seed or 0)
-    inputs.adopt(spec.case(lambda written: Location.in_job(job, written).fetch(context)))
-    return {
-        role: Setup(role, side, find_source(side, job, context), Interpreter(side, job), job, inputs, context.scratch)
-        for role, side in spec.sides.items()
-    }
-
-
-def run_cell(job: Job[StagesSpec], context: Context) -> Result:
-    spec, setups = job.spec, prepare(job, context)
     old, new, inputs = setups["baseline"], setups["candidate"], setups["baseline"].inputs
     prefix = _run(setups["prefix"]) if "prefix" in setups else None
     if prefix:
         if prefix.failure or not prefix.last_value:
             reason = prefix.failure.sentence if prefix.failure else "The prefix gave no tensor to use as the input."
             verdict = Verdict(Status.UNVERIFIED, reason, prefix.failure)
-            return job.judged(job.cells[0], verdict, findings=prefix.findings, facts=_facts(spec, [prefix]))
+            return job.judged(job.cells[0], verdict, findings=prefix.findings, facts=_facts(spec, [prefix])), [prefix]
         outputs = {str(at): prefix.stages[name].read() for at, name in enumerate(prefix.last_value)}
         inputs.adopt(Case(outputs, f"the output of {spec.prefix}"))
         old, new = (replace(each, is_real=prefix.computes is not False) for each in (old, new))
@@ -97,7 +84,7 @@ def run_cell(job: Job[StagesSpec], context: Context) -> Result:
         gaps = {"baseline failed": baseline.failure, "not computed": any(each.computes is False for each in traces)}
         result.marks += [mark for mark, applies in gaps.items() if applies]
         result.marks += [f"{name} has its own error" for name in isolation.with_origin("own")] if isolation else []
-    return result
+    return result, traces
 
 
 def _run(setup: Setup, receive: Receiver = lambda *_: None) -> Trace:
@@ -122,7 +109,8 @@ def _isolate(setup: Setup, baseline: Trace, chained: Trace) -> Isolation:
     fed = None
     if needs_second_run(chained) and not chained.failure:
         progress("running the candidate again, on the baseline's stages")
-        fed = run_side(replace(setup, module_inputs=True), _against(baseline, setup.job.spec, feed=True))
+        # In a process of its own, since the tensors that are overwritten may outlast the case.
+        fed = run_side(replace(setup, module_inputs=True, standby=None), _against(baseline, setup.job.spec, feed=True))
     return attribute(baseline, chained, fed)
 
 

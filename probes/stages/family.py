@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 
+from bitwatch.probes.cases.sets import files_of
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import Check, Context, Family, Job
 from bitwatch.probes.files.local import read_head
@@ -11,7 +12,7 @@ from bitwatch.probes.files.location import local_path
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.tenstorrent.target import Target
 from bitwatch.probes.runtimes.user_code import code_files
-from bitwatch.probes.stages.cell import prepare, run_cell
+from bitwatch.probes.stages.cases import Cell
 from bitwatch.probes.stages.details import StagesCause, StagesDetails
 from bitwatch.probes.stages.session import Setup, run_side
 from bitwatch.probes.stages.sources import Dumps, files_in
@@ -25,7 +26,7 @@ class StagesFamily(Family[StagesSpec]):
         return [Job(spec, spec.pool_name, (spec.sides["candidate"].cell,), folder)]
 
     def run(self, job: Job[StagesSpec], context: Context) -> Iterator[Result]:
-        yield run_cell(job, context)
+        yield Cell(job, context).run()
 
     def has_new_scope(self, earlier_facts: Mapping[str, str], result: Result) -> bool:
         before, now = (
@@ -39,7 +40,7 @@ class StagesFamily(Family[StagesSpec]):
     def files(self, spec: StagesSpec, folder: Path) -> dict[str, list[Path]]:
         found = code_files(spec, folder)
         code = found.get(spec.send or "", [])
-        for written in filter(None, [*(side.source for side in spec.sides.values()), spec.inputs]):
+        for written in (side.source for side in spec.sides.values()):
             if (path := local_path(written, folder)) is None or (":" in written and not path.exists()):
                 continue
             if path.is_dir():
@@ -50,10 +51,13 @@ class StagesFamily(Family[StagesSpec]):
                 read_head(path, 1)
                 # A file among the code arrives among it, so that it finds its neighbours.
                 found[written] = code if path.resolve() in {each.resolve() for each in code} else [path]
+        for written in spec.inputs or ():
+            if path := local_path(written, folder):
+                found.setdefault(written, files_of(path))
         return found
 
     def examine(self, job: Job[StagesSpec], context: Context) -> Iterator[Check]:
-        for setup in prepare(job, context).values():
+        for setup in Cell(job, context).setups.values():
             yield _check(setup)
 
 

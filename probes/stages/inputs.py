@@ -1,4 +1,4 @@
-"""The one set of inputs that both sides get."""
+"""The inputs that both sides get, for one case."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -31,10 +31,15 @@ class Inputs:
     def in_words(self) -> str:
         return listing(f"{each.dtype} {list(each.shape)}" for each in self.stored.files.values())
 
-    def adopt(self, case: Case) -> None:
+    @staticmethod
+    def checked(case: Case) -> Case:
         for name, array in case.tensors.items():
             if type_name(array) == "string":
-                raise UserError(f'the input "{name}" holds text. Inputs are tensors of numbers.')
+                raise UserError(f'the input "{name}" of {case.origin} holds text. Inputs are tensors of numbers.')
+        return case
+
+    def adopt(self, case: Case) -> None:
+        self.checked(case)
         self.stored, self.origin = case.stored(self._folder), case.origin if case.tensors else "none"
 
     def answer(self, role: str, request: Mapping[str, Any]) -> list[dict[str, object]]:

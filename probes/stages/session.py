@@ -47,6 +47,8 @@ class Setup:
     only_load: bool = False
     is_real: bool = True
     """False where its input came from a device that computes nothing."""
+    standby: "dict[str, SideSession] | None" = None
+    """Where there are several cases: the processes that wait for the next, by role. Importing torch takes seconds."""
 
     def wants(self, stage: str) -> bool:
         return self.role == "prefix" or self.job.spec.wants(stage)
@@ -67,6 +69,10 @@ class MovedInterpreter(Exception):
 
 def run_side(setup: Setup, receive: Receiver = lambda *_: None) -> Trace:
     """Starts it again where it lacked a library, or may have wanted its input from another."""
+    if setup.standby and (waiting := setup.standby.pop(setup.role, None)):
+        # Code may not bear a second run in one process, so only a failure in a new one counts.
+        with contextlib.suppress(Failure, Unavailable, MovedInterpreter):
+            return waiting.record_again(setup, receive)
     first = _in_an_interpreter_that_suits(setup, receive, None)
     if not first.other_library:
         return first
@@ -131,22 +137,47 @@ class SideSession(Session):
             variables["PYTHONDONTWRITEBYTECODE"] = None
         scratch, spec = Path(tempfile.mkdtemp(dir=setup.scratch)), setup.job.spec
         super().__init__(SCRIPT, setup.role, runtime, spec.timeout, scratch, variables, code_folder(setup.job))
-        self._setup, self._trace, self._receive, self._target = setup, trace, receive, Target.of(spec.plan)
+        self._target, self._has_ttnn = Target.of(spec.plan), False
+        self._card = contextlib.ExitStack()
+        """Holds the card's lock, from when the side imports ttnn until its process has ended."""
+        self._process: contextlib.ExitStack | None = None
+        """While it is on standby."""
+        self._begin(setup, trace, receive)
+
+    def _begin(self, setup: Setup, trace: Trace, receive: Receiver) -> None:
+        self._setup, self._trace, self._receive = setup, trace, receive
         self._names = {"stage": Names(), "module_input": Names()}
         self._last_fed: Stored | None = None
         self._reading: str | None = None
-        self._mock_caches = [scratch / "cache"]
-        self._card = contextlib.ExitStack()
-        """Holds the card's lock, from when the side imports ttnn until its process has ended."""
+        self._mock_caches = [self.scratch / "cache"]
 
     def prepare(self) -> None:
         self._trace.facts |= self.hello("starting")
 
+    def close(self) -> None:
+        if self._process:
+            self._process.close()
+
+    def record_again(self, setup: Setup, receive: Receiver) -> Trace:
+        """On another case. What the process told of its libraries as it imported them still holds."""
+        last, self.scratch = self._trace, Path(tempfile.mkdtemp(dir=setup.scratch))
+        restarts = [each for each in last.findings if each.kind == "restarted"]
+        self._begin(setup, Trace(self.role, facts=last.facts, builds=last.builds, findings=restarts), receive)
+        self.record(self._library)
+        return self._trace
+
     def record(self, library: str | None) -> None:
         """Runs the side into its trace. `library` is the one that its input must come from."""
+        self._library, standby = library, self._setup.standby
         try:
-            with self._card, self:
+            with self._process or contextlib.ExitStack() as process:
+                if not self._process:
+                    process.enter_context(self._card)
+                    process.enter_context(self)
                 self.follow(self._doing, self._answer, "record", library=library, **self._request())
+                # A card serves one process, and only a process that has ended shows whether it used a mock.
+                if standby is not None and not self._has_ttnn and len(self._mock_caches) == 1:
+                    self._process, standby[self.role] = process.pop_all(), self
         except MovedInterpreter:
             shutil.rmtree(self.scratch)
             raise
@@ -248,6 +279,7 @@ class SideSession(Session):
         self._reading = event["path"]
 
     def _on_ttnn(self, _: Message) -> Message:
+        self._has_ttnn = True
         # A side runs among the user's files, which is where ttnn would otherwise write its logs.
         logs = {"TT_METAL_LOGS_PATH": str(self.scratch)}
         if self._trace.is_dumps or self._target.absence:

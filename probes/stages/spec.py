@@ -8,6 +8,7 @@ from packaging.requirements import Requirement
 from pydantic import AliasChoices, Field, model_validator
 
 from bitwatch.probes.cases.case import CaseKeys
+from bitwatch.probes.cases.sets import Sources
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import MAX_NAME_LENGTH, Name
 from bitwatch.probes.keys import Texts, readable_by
@@ -66,6 +67,7 @@ class StagesSpec(CodeSpec, DeviceKeys, CaseKeys, ToleranceKeys):
     candidate: SideText
     prefix: SideText | None = None
     pool: Name | None = None
+    inputs: Sources | None = None  # type: ignore[assignment]
 
     only: Texts = []
     ignore: Texts = []

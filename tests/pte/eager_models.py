@@ -1,5 +1,7 @@
 """Eager twins of samples in tests/data/pte/more. They run in ExecuTorch's environment."""
 
+import os
+
 import torch
 
 
@@ -20,6 +22,14 @@ def gelu():
 
 def two_outputs(x):
     return {"sin": x.sin(), "cos": x.cos()}
+
+
+def clipped(x):
+    return two_outputs(x.clamp(max=5))
+
+
+def dies_on_nines(x):
+    return os.abort() if (x == 9).all() else two_outputs(x)
 
 
 def counter_that_forgets(x):

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from bitwatch import compare_pte
-from bitwatch.probes.cases.case import Case
+from bitwatch.probes.cases.case import Case, read_case
 from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.run import feeds
@@ -112,6 +112,10 @@ def test_gelus_lost_approximation_is_caught_and_the_etrecord_names_it(run, warm_
     result = run(f"{EAGER}:gelu", "xnn_gelu.pte", etrecord="xnn_gelu.etrecord")
     assert (result.status, result.comparisons[0].max_abs_error) == ("mismatch", pytest.approx(4.7e-4, rel=0.02))
     assert (result.cause["nodes"], result.cause["departs_in"]) == (["mul", "gelu"], "partition")
+    # Far from 0 the two forms agree, so only the worst case shows the place.
+    cases = [{"x": np.full((2, 8), value, np.float32)} for value in (1e6, 0.1, -1e6)]
+    result = run(f"{EAGER}:gelu", "xnn_gelu.pte", etrecord="xnn_gelu.etrecord", inputs=cases)
+    assert (result.measures["cases_failed"], result.cause["nodes"]) == (1, ["mul", "gelu"])
 
 
 @slow
@@ -235,7 +239,7 @@ def test_inputs_are_taken_in_order_and_what_was_left_is_said():
         ("numbered.npz", [2, 3], ""),
         ("named.npz", [1, 2], "fed y, x, and not label, expected"),
     ):
-        feed = feeds.from_file(feeds.read_inputs(Path(file)), Path(file), [method])
+        feed = feeds.from_case(feeds.in_order(read_case(Path(file))), [method])
         assert [array[0, 0] for array in feed.case.tensors.values()] == firsts
         assert said in findings(feed, "inputs") and bool(said) == bool(feed.findings)
         assert [entry["dtype"] for entry in feed.entries(method, "candidate", Path())] == ["float32"] * 2
@@ -268,4 +272,4 @@ def test_masked_logits_in_another_precision_still_flag_a_gross_error():
 
 def test_inputs_from_safetensors_go_by_number_with_capitals_first():
     save_file(dict.fromkeys(("a10", "a2", "B"), np.zeros(1)), "inputs.safetensors")
-    assert list(feeds.read_inputs(Path("inputs.safetensors"))) == ["B", "a2", "a10"]
+    assert list(feeds.in_order(read_case(Path("inputs.safetensors"))).tensors) == ["B", "a2", "a10"]

@@ -65,6 +65,15 @@ def test_a_modules_stages_and_whose_error_each_has():
 
 
 @pytest.mark.slow
+def test_each_case_gets_the_module_that_it_would_get_alone():
+    write(NETWORK)
+    cases = [{"x": np.full((1, 2, 8, 8), value)} for value in (0.1, 3.0)]
+    both, alone = (compare("net.py:Net", inputs=given, only=["block.*"]) for given in (cases, cases[1]))
+    [row] = [row for row in both.details["cases"] if row["name"] == "inputs[1]"]
+    assert (both.measures["cases_failed"], row["reason"]) == (2, f"With inputs[1]: {alone.reason}")
+
+
+@pytest.mark.slow
 def test_torch_tensors_of_every_kind_cross_bit_for_bit():
     write("""
         def new(x):

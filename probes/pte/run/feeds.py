@@ -1,17 +1,17 @@
-"""A method's inputs: from a file, from an eager model's examples, or generated."""
+"""A method's inputs: from a case that the user gave, from an eager model's examples, or generated."""
 
 import hashlib
 import math
 import operator
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from bitwatch.probes.cases.case import Case, Values, generate_case, read_case
+from bitwatch.probes.cases.case import Case, Values, generate_case
 from bitwatch.probes.cases.stored import StoredTensors, store
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
@@ -85,18 +85,18 @@ def check_alike(methods: Sequence[Method]) -> None:
             raise DoesNotFit(f"takes a tensor of type {value.traits['dtype']}, which cannot be fed")
 
 
-def read_inputs(path: Path) -> dict[str, Array]:
+def in_order(case: Case) -> Case:
     """A program's inputs have no names, so order is all: as saved in a .npz, unless the names are numbered."""
-    tensors = read_case(path).tensors
-    names = list(tensors)
-    if len({re.sub(r"\d+", "0", name) for name in names}) == 1 or path.suffix.lower() == ".safetensors":
+    names = list(case.tensors)
+    if len({re.sub(r"\d+", "0", name) for name in names}) == 1 or case.origin.lower().endswith(".safetensors"):
         # Case counts, unlike in natural_key: the order decides which input gets which tensor.
         names.sort(key=lambda name: [int(piece) if piece.isdecimal() else piece for piece in re.split(r"(\d+)", name)])
-    return {name: tensors[name] for name in names}
+    return replace(case, tensors={name: case.tensors[name] for name in names})
 
 
-def from_file(tensors: Mapping[str, Array], path: Path, methods: Sequence[Method]) -> Feed:
+def from_case(case: Case, methods: Sequence[Method]) -> Feed:
     """Each input takes the next tensor that suits it, so a file may also hold expected outputs."""
+    tensors, path = case.tensors, Path(case.origin)
     waiting, chosen = list(tensors), []
     for number, values in enumerate(zip(*map(tensor_inputs, methods), strict=True)):
         # numpy makes float64 unless told otherwise, so a tensor of the right shape will do if none has the type.

@@ -145,7 +145,8 @@ class Arguments:
     def _converted(self, entry: Any, parameter: inspect.Parameter, source: str, device: Any) -> Any:
         tensors, library = self._side.tensors, _annotated_library(parameter)
         if library is None:
-            library = self._library or _likely_library(parameter.name, source)
+            guess = self._side.guesses.setdefault((parameter.name, source), _likely_library(parameter.name, source))
+            library = self._library or guess
             self.other_library = None if self._library else "numpy" if library == "torch" else "torch"
         __import__(library)
 

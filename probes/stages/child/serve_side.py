@@ -31,6 +31,9 @@ class Server(BaseServer):
     def hello(self) -> dict[str, Any]:
         self.tensors, self.modules = load_script(HERE / "tensors.py"), load_script(HERE / "torch_modules.py")
         self._importing, self._turn = load_script(RUNTIMES / "child_imports.py"), threading.RLock()
+        self.devices: Any = None
+        self.guesses: dict[tuple[str, str], str] = {}
+        """The library that a parameter's input came from in the first case, before the side had imported any more."""
         return {"python": platform.python_version()}
 
     def tell(self, event: str, **fields: Any) -> dict[str, Any]:
@@ -58,9 +61,14 @@ class Server(BaseServer):
         device: dict[str, Any],
     ) -> dict[str, Any]:
         self.seed_was_given = seed_was_given
-        self._prepare(Path(scratch), seed, device)
+        if self.devices is None:
+            self._prepare(seed, device)
+            self._importing.search_in(folders)
+        else:  # a further case, which starts as the first did
+            self._importing.forget_own_code()
+            _seed(seed)
+        self.files = self.tensors.Files(Path(scratch), self.devices.helpers)
         self.recorder = load_script(HERE / "recording.py").Recorder(self, module_inputs)
-        self._importing.search_in(folders)
         self.arguments: Any = None
         try:
             if "dumps" in side:
@@ -79,16 +87,14 @@ class Server(BaseServer):
         finally:
             self.devices.close()
 
-    def _prepare(self, scratch: Path, seed: int, device: dict[str, Any]) -> None:
+    def _prepare(self, seed: int, device: dict[str, Any]) -> None:
         """Seeds are set once, before the side's file is read, so that any seed of its own holds."""
         gc.enable()
         sys.stdin = Path(os.devnull).open()  # noqa: SIM115 - the side must not read our requests
-        random.seed(seed)
-        np.random.seed(seed)
+        _seed(seed)
         self.tell("version", library="numpy", version=np.__version__, location=location_of(np))
         helpers = functools.partial(load_script, RUNTIMES / "tenstorrent/child/device.py")
         self.devices = load_script(HERE / "devices.py").Devices(self.tell, helpers, device)
-        self.files = self.tensors.Files(scratch, self.devices.helpers)
 
         def seed_torch(torch: Any) -> None:
             torch.manual_seed(seed)
@@ -137,6 +143,13 @@ class Server(BaseServer):
             "bad_source": isinstance(error, SyntaxError) and str(error.filename).lower().endswith(".py"),
             "other_library": other if other == "numpy" or "torch" in sys.modules else None,
         }
+
+
+def _seed(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    if "torch" in sys.modules:
+        sys.modules["torch"].manual_seed(seed)
 
 
 def _chain(error: BaseException | None) -> list[BaseException]:
