@@ -21,7 +21,9 @@ COMMANDS = {
 
 def ignored_options(command, keys):
     [function] = ast.parse(inspect.getsource(command)).body
-    read = {node.id for statement in function.body for node in ast.walk(statement) if isinstance(node, ast.Name)}
+    nodes = [node for statement in function.body for node in ast.walk(statement)]
+    read = {node.id for node in nodes if isinstance(node, ast.Name)}
+    read |= {node.value for node in nodes if isinstance(node, ast.Constant)}  # as further keys for `keys_given`
     translated = [*(_LIMITS if "tolerance" in keys else ()), *(["no_timing"] if "timing" in keys else ())]
     return set(inspect.signature(command).parameters) - {*keys, *read, *translated}
 

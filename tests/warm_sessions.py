@@ -76,6 +76,8 @@ def _modules_for(python, arguments, cache):
         and "-I" in python
     ):
         return ["numpy", "onnxruntime"]
+    if script == "serve_program.py" and label.startswith("executorch-") and "-I" in python:
+        return ["torch"]
     if script == "serve_reference.py" and python[0] == sys.executable:
         return ["onnx.reference", "onnx.reference.ops"]
     if script == "serve_side.py" and python[0] == sys.executable:

@@ -17,7 +17,7 @@ from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.run import feeds
 from bitwatch.probes.pte.run.execution import compare_outputs
-from bitwatch.probes.runtimes import speed, timing
+from bitwatch.probes.runtimes import timing
 
 from support import PTE, cli, findings, python_with_executorch, strict_json, write_program
 
@@ -119,7 +119,7 @@ def test_gelus_lost_approximation_is_caught_and_the_etrecord_names_it(run, warm_
 
 
 @slow
-def test_a_plain_function_and_one_that_fails(run):
+def test_a_plain_function_and_one_that_fails(run, cold_sessions):
     assert run_afresh(f"{EAGER}:two_outputs", "more/port_two_outputs").status.agrees
     failed = run(f"{EAGER}:broken", "more/port_conv")
     assert (failed.status, "no weights here" in failed.reason) == ("unverified", True)
@@ -206,8 +206,9 @@ def test_a_limit_on_speed_that_could_not_be_checked_is_no_pass(run, warm_python,
     failed = run("port/base", "port/weight_1ulp", allow="constant", runtime=f"python={twice}", **keys)
     assert (failed.exit_code, "Timing failed" in failed.reason) == (3, True)
 
-    monkeypatch.setattr(speed, "is_too_slow", lambda pairs, limit: None)
+    monkeypatch.setattr(timing, "is_too_slow", lambda pairs, limit: None)
     monkeypatch.setattr(timing, "PAIR_SECONDS", 0)
+    monkeypatch.setattr(timing, "EXTRA_PAIRS", 1)
     undecided = run("port/base", "port/base", **keys)
     assert (undecided.status, undecided.exit_code) == ("identical", 3)
     assert "inconclusive" in findings(undecided, "timing")
