@@ -340,3 +340,35 @@ def test_cells_with_one_cause_are_one_entry_and_bad_news_leads_a_message_that_is
     assert body.startswith("Suite s\n\nOpened: crash in p / c31, p / c32 (night n1)")
     assert len(body) <= 2000
     assert f"And {31 - body.count('Resolved')} more" in body
+
+
+GENERATING = {"latency_ms": 20, "latency_ratio": 1, "ttft_ms": 100, "ttft_ratio": 1, "tokens_per_s": 50}
+
+
+def generating(series, count, **changed):
+    noise = random.Random(series.nights)
+    timed = [
+        {name: value * noise.gauss(1, 0.01) for name, value in (GENERATING | changed).items()} for _ in range(count)
+    ]
+    return [said for said in series.replay(*(result().model_copy(update={"timings": each}) for each in timed)) if said]
+
+
+@pytest.mark.parametrize(
+    ("changed", "words"),
+    [
+        ({"ttft_ms": 150}, "time to first token in ms rose from"),
+        ({"ttft_ratio": 1.5}, "time to first token against the baseline's rose from"),
+        ({"tokens_per_s": 25}, "tokens a second fell from 49.5 to 25.1 (-49%)"),
+    ],
+)
+def test_a_first_token_and_tokens_a_second_each_alert_alone(changed, words):
+    series = Series()
+    assert generating(series, 12) == []
+    assert generating(series, 6, **changed) == ["slowdown opened"]
+    assert words in series.history[-1].reason
+    assert generating(series, 6) == ["slowdown resolved"]
+
+
+def test_more_tokens_a_second_and_beginning_to_generate_are_no_slowdown():
+    series = Series()
+    assert series.timed(12, ms=5) + generating(series, 12) + generating(series, 12, tokens_per_s=100, ttft_ms=50) == []

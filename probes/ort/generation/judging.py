@@ -15,7 +15,14 @@ from bitwatch.probes.ort.generation.limits import Limits
 from bitwatch.probes.ort.generation.prompts import Prompts
 from bitwatch.probes.ort.generation.scores import Scores, has_lost_step, is_near_tie, joined, score
 from bitwatch.probes.ort.generation.session import ENCODER, GenerationRun, Generator, Trace
-from bitwatch.probes.ort.generation.steps import Step, first_difference, look_at, step_in_words, telling_steps
+from bitwatch.probes.ort.generation.steps import (
+    Step,
+    first_difference,
+    look_at,
+    most_telling,
+    step_in_words,
+    telling_steps,
+)
 from bitwatch.probes.ort.rounding.pins import rounds_coarsely
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Comparison, Finding, Status, TextPair
@@ -149,18 +156,22 @@ class GenerationJudge:
 
     def _telling_steps(self, number: int, baseline: Trace, candidate: Trace) -> list[Step]:
         steps = telling_steps(baseline, candidate, self._has_encoder)
-        return [Step(number, self._prompts.names[number], step, candidate) for step in steps]
+        return [Step(number, self._prompts.names[number], step, candidate, size) for step, size in steps.items()]
 
     def _look_again(self, prompts: Sequence[_Prompt]) -> None:
         steps = [step for prompt in prompts for step in prompt.steps]
+        chosen = most_telling(steps)
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-            objections = look_at(self._sides, steps, self._spec, Path(folder))
+            objections = look_at(self._sides, chosen, self._spec, Path(folder))
+            if objections:  # so the others may have the same fault, unseen
+                rest = [step for step in steps if step.prompt not in objections and step not in chosen]
+                objections |= look_at(self._sides, rest, self._spec, Path(folder))
+        self._steps_run += len(chosen)
         for prompt in prompts:
             if objection := objections.get(prompt.number):
                 self._notes[prompt.name] = objection
                 continue
             self._excused += 1
-            self._steps_run += len(prompt.steps)
             for each in (each for each in prompt.comparisons if each.status.fails):
                 each.status, each.reason = Status.CLOSE, f"moves by up to {each.max_abs_error:.3g}, from rounding alone"
 

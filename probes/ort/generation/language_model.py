@@ -132,15 +132,17 @@ def open_language_model(
     file_beside: Callable[[Source, str], Path | None],
 ) -> LanguageModel:
     """`shown` is how the user knows the model."""
-    encoder, first, later = _choose_parts(shown, list(sources))
+    encoder, first, later = choose_parts(shown, list(sources))
     config = _configuration([file_beside(sources[first], name) for name in CONFIGS])
     parts = {name: open_model(sources[name]) for name in (encoder, first, later) if name is not None}
     decoders = {name: _with_head_sizes(parts[name], config) for name in (first, later)}
-    ends = [None if encoder is None else parts[encoder], decoders[first]]
+    encoding, ports = None if encoder is None else parts[encoder], decoders[later].graph.inputs
+    if encoding is None:
+        _check_stands_alone(shown, _needed(decoders[later]))
     first_step, later_step = (
-        _decoder(f"{shown}, {name}" if name else shown, name, decoders[name], *ends) for name in (first, later)
+        _decoder(f"{shown}, {name}" if name else shown, name, decoders[name], encoding, decoders[first])
+        for name in (first, later)
     )
-    ports = decoders[later].graph.inputs
     by_role = {
         role: {str(each["source"]): ports[name] for name, each in later_step["inputs"].items() if each["role"] == role}
         for role in (Role.CACHE.name, Role.CROSS_CACHE.name)
@@ -158,12 +160,10 @@ def open_language_model(
         caches=caches,
         cross_caches=list(by_role[Role.CROSS_CACHE.name]),
     )
-    if not caches and encoder is None:
-        raise _not_a_decoder(shown, "takes no KV cache")
     return LanguageModel(parts, wiring, config, [name for name in sources if name not in parts])
 
 
-def _choose_parts(shown: str, names: Sequence[str]) -> tuple[str | None, str, str]:
+def choose_parts(shown: str, names: Sequence[str]) -> tuple[str | None, str, str]:
     """The encoder, the decoder for the first step, and that for the others."""
     if len(names) == 1:
         return None, names[0], names[0]
@@ -229,14 +229,17 @@ def _not_a_decoder(shown: str, why: str) -> UserError:
     )
 
 
+def _check_stands_alone(shown: str, ports: Sequence[Port]) -> None:
+    for port in ports:
+        if role_of(port) is Role.CROSS_CACHE or port.name.startswith("encoder_"):
+            raise UserError(f"{shown} takes {port.name} from an encoder. Name the folder that holds both.")
+    if not any(role_of(port) is Role.CACHE for port in ports):
+        raise _not_a_decoder(shown, "takes no KV cache")
+
+
 def _decoder(shown: str, part: str, model: Model, encoder: Model | None, first: Model) -> Decoder:
     ports, outputs = _needed(model), model.graph.outputs
-    if encoder is None and not any(role_of(port) is Role.CACHE for port in ports) and model is not first:
-        raise _not_a_decoder(shown, "takes no KV cache")
     tokens = model.graph.inputs.get("decoder_input_ids") or text_input(ports)
-    has_cache = any(role_of(port) is Role.CACHE for port in ports)
-    if not (has_cache or part):
-        raise _not_a_decoder(shown, "takes no KV cache")
     if tokens is None or tokens.dtype == "string":
         raise UserError(
             f"generate feeds token ids, and {shown} takes none: {listing((port.described for port in ports), 3)}. "
@@ -274,8 +277,6 @@ def _purpose(shown: str, port: Port, tokens: Port, encoder: Model | None, first:
     role = role_of(port)
     if port is tokens:
         return Role.TOKENS.name, None
-    if encoder is None and (role is Role.CROSS_CACHE or port.name.startswith("encoder_")):
-        raise UserError(f"{shown} takes {port.name} from an encoder. Name the folder that holds both.")
     if role in (Role.CACHE, Role.CROSS_CACHE):
         key = _CACHE_WORDS.sub("", port.name)
         for output in first.graph.outputs:

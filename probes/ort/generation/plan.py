@@ -10,10 +10,10 @@ from bitwatch.probes.errors import UserError, tried_once
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.files.location import Location
 from bitwatch.probes.ort.generation.chat import chat_template
-from bitwatch.probes.ort.generation.language_model import LanguageModel, open_language_model
+from bitwatch.probes.ort.generation.language_model import LanguageModel, choose_parts, open_language_model
 from bitwatch.probes.ort.generation.prompts import Prompts, prepare_prompts
 from bitwatch.probes.ort.generation.session import Generator
-from bitwatch.probes.ort.model import WHOLE
+from bitwatch.probes.ort.model import WHOLE, Source
 from bitwatch.probes.ort.plan import Cell, Plan, Planner
 from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Side
@@ -46,6 +46,11 @@ class GenerationPlanner(Planner):
 
     def plan(self) -> list[tuple[Cell, Plan | UserError]]:
         return self.check()
+
+    def _parts_of(self, side: Side) -> dict[str, Source]:
+        """Only those that will run. A folder on the hub may hold a dozen precisions."""
+        sources = super()._parts_of(side)
+        return {name: sources[name] for name in choose_parts(self._written(side), list(sources)) if name is not None}
 
     def _cells(self, _: object) -> list[Cell]:
         return [Cell(side, WHOLE) for side in self._spec.candidates if side.cell_name in self._job.cells]

@@ -73,10 +73,14 @@ def prepare_prompts(
     configured = baseline if baseline.config else candidate
     limit = min(filter(None, [baseline.most_tokens, candidate.most_tokens]), default=None)
     taker, cases = baseline.prompt_taker, None
+    ports = taker.graph.inputs.values()
+    own = set() if given else {name for port in ports for name in (port.name, *(port.shape or ()))}
+    for name in (name for name in (*spec.dims, *spec.shapes, *spec.ranges) if name not in own):
+        raise UserError(f'with generate, dims, shapes and ranges only shape a generated prompt. Remove "{name}".')
     if given is not None:
         cases = _Cases(given.paths, given.tokenizer, given.findings, baseline, as_chat)
     elif tokenizer and takes_text(taker) and not (spec.dims or spec.shapes or spec.ranges):
-        room = longest_text(taker, list(taker.graph.inputs.values())) if has_encoder else limit and limit - count
+        room = longest_text(taker, list(ports)) if has_encoder else limit and limit - count
         fitting = [text for text in BUILT_IN if not room or len(tokenizer.encode((as_chat or str)(text))) <= room]
         cases = _Cases({}, lambda: tokenizer, [], baseline, as_chat, tuple(fitting) or BUILT_IN)
     feeds = prepare_feeds(taker, candidate.prompt_taker, cases, spec, scratch)

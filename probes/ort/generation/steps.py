@@ -1,5 +1,6 @@
 """Single steps of a generation, run again as one-call cases: for the second look at rounding, and to find a cause."""
 
+import math
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
@@ -24,8 +25,11 @@ from bitwatch.probes.result import Status
 
 VISIBLE = 1e-4
 """A relative error above float32's rounding."""
-USUAL_ERROR = 0.02
+USUAL_ERROR = 0.005
 """Added to a tensor's own typical error, so that one flipped bit in a quiet layer does not stand out."""
+FAR_OUT = 6
+"""A step whose error is this many times the usual is always run again."""
+LEAST_FURTHER_STEPS, TOKENS_A_FURTHER_STEP = 4, 64
 
 
 @dataclass(frozen=True)
@@ -36,6 +40,8 @@ class Step:
     number: int
     trace: Trace
     """Whose inputs both sides get."""
+    standing_out: float = 0
+    """Its error against that of the prompt's other steps. Infinite for one that has to be run again."""
 
     @property
     def label(self) -> str:
@@ -46,18 +52,32 @@ def step_in_words(number: int) -> str:
     return "encoder" if number == ENCODER else f"step {number + 1}"
 
 
-def telling_steps(baseline: Trace, candidate: Trace, has_encoder: bool) -> list[int]:
-    """Those at which a fault would show, in order.
+def telling_steps(baseline: Trace, candidate: Trace, has_encoder: bool) -> dict[int, float]:
+    """Those at which a fault would show, in order, and how far each stands out.
 
     The first takes the prompt, and the last the longest cache. The others are where the sides begin to differ, and
     where the logits and what is written to the cache differ most.
     """
-    last = len(candidate.fed) - 1
-    steps = {0, last, *([ENCODER] if has_encoder else []), *_overwriting(baseline, candidate)[:1]}
+    needed = {0, *([ENCODER] if has_encoder else []), *_overwriting(baseline, candidate)[:1]}
+    steps = {len(candidate.fed) - 1: 0.0}
     for errors, standing_out in (_logit_errors(baseline, candidate), _cache_errors(baseline, candidate)):
         if errors.max() > VISIBLE:
-            steps |= {int((errors > VISIBLE).argmax()), int(standing_out.argmax())}
-    return sorted(steps)
+            needed.add(int((errors > VISIBLE).argmax()))
+            # The first is run again anyway, and has the worst of all the prompt's tokens.
+            worst = int(standing_out[1:].argmax()) + 1
+            steps[worst] = max(steps.get(worst, 0), float(standing_out[worst]))
+    return dict(sorted((steps | dict.fromkeys(needed, math.inf)).items()))
+
+
+def most_telling(steps: Sequence[Step]) -> list[Step]:
+    """Of several prompts' steps. One costs as much as some twenty tokens, so a sound model gets only these."""
+    if not steps:
+        return []
+    tokens = sum(len(step.trace.fed) for step in steps if step.number == 0)
+    further = sorted((step for step in steps if step.standing_out < FAR_OUT), key=lambda step: -step.standing_out)
+    longest = max(steps, key=lambda step: (step.number > 0, len(step.trace.start) + step.number))
+    chosen = [longest, *further[: max(LEAST_FURTHER_STEPS, tokens // TOKENS_A_FURTHER_STEP)]]
+    return [step for step in steps if step.standing_out >= FAR_OUT or step in chosen]
 
 
 def first_difference(baseline: Trace, candidate: Trace) -> int | None:
@@ -81,7 +101,7 @@ def _overwriting(baseline: Trace, candidate: Trace) -> list[int]:
 def _logit_errors(baseline: Trace, candidate: Trace) -> tuple[Array, Array]:
     left, right = baseline.outputs["logits"], candidate.outputs["logits"]
     errors = errors_along(left, right, 0) if left.shape == right.shape else np.full(len(right), np.inf)
-    return errors, errors
+    return errors, _against_usual(errors)
 
 
 def _cache_errors(baseline: Trace, candidate: Trace) -> tuple[Array, Array]:
@@ -94,9 +114,12 @@ def _cache_errors(baseline: Trace, candidate: Trace) -> tuple[Array, Array]:
             ages = np.arange(len(by_position))[::-1]
             by_step = np.zeros(len(errors))
             np.maximum.at(by_step, np.maximum(len(errors) - 1 - ages, 0), by_position)
-            usual = np.median(np.minimum(by_step, 1)) + USUAL_ERROR
-            errors, standing_out = np.maximum(errors, by_step), np.maximum(standing_out, by_step / usual)
+            errors, standing_out = np.maximum(errors, by_step), np.maximum(standing_out, _against_usual(by_step))
     return errors, standing_out
+
+
+def _against_usual(errors: Array) -> Array:
+    return errors / (float(np.median(np.minimum(errors, 1))) + USUAL_ERROR)
 
 
 def step_plans(sides: Sequence[Generator], steps: Iterable[Step], scratch: Path) -> Iterator[tuple[Plan, list[Step]]]:
