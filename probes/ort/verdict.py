@@ -32,7 +32,7 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
             )
 
     remedy = _remedy(baseline, feed_names)
-    with SecondLook([baseline.setup, candidate.setup], candidate.folder) as looks:
+    with SecondLook([baseline.setup, candidate.setup], candidate.folder, tf32=tf32) as looks:
         review = Review(baseline, candidate, spec.tolerance_for, looks)
         outcomes = baseline.outcomes, candidate.outcomes
         verdict = judge_cases(feed_names, *outcomes, spec.tolerance_for, remedy, tf32, review.look_again)

@@ -85,6 +85,19 @@ def test_a_fault_that_pins_could_hide(kind, fault, node):
 
 
 @slow
+def test_a_residual_stream_in_half_precision_does_not_drown_a_layers_fault():
+    def export(path, scale):
+        text = """g (float[64,64] x) => (float[64,64] y) { h = Cast<to=10>(x) product = MatMul(h, w)
+            branch = Add(product, bias) sum = Add(h, branch) y = Cast<to=1>(sum) }"""
+        weights = scale * np.random.default_rng(0).standard_normal((64, 64))
+        return save_model(text, path, initializers={"w": weights.astype("f2"), "bias": np.full(64, 0.001, "f2")})
+
+    assert_fault(
+        one_cell(export("old.onnx", 0.001), candidate=f"{RECENT},model={export('new.onnx', 0.0011)}"), "product"
+    )
+
+
+@slow
 def test_the_fault_of_a_fusion_that_a_pin_undoes_stands_and_is_found():
     """Release 1.29 folds a Transpose that does nothing into a Gemm that transposes. The pin lies between the two."""
     text = """g (float[16,16] x) => (float[16,16] y) { a = Cast<to=10>(x) b = Sin(a) same = Transpose<perm=[0,1]>(b)

@@ -154,11 +154,13 @@ class Investigation:
         setups, graphs = [side.runner.setup for side in sides], [side.graph for side in sides]
         feeds = [setup.cases[whole.feed].files for setup in setups]
         outputs = [outcome for side in sides if not isinstance(outcome := side.outcomes[whole.feed], Failure)]
-        with SecondLook(setups, self._scratch, graphs) as looks:
+        with SecondLook(setups, self._scratch, graphs, tf32=self._judge.tf32) as looks:
             opened = looks.graphs_for(feeds)
             may_be_rounding = self._cause.symptom == "values" and not whole.unsteady and self._rounds
             if may_be_rounding and self._judge.by_default.faults(*outputs):
-                return looks.at(feeds, outputs), opened
+                look = looks.at(feeds, outputs)
+                if not look.adds_nothing:
+                    return look, opened
         # The fault may lie in the If itself.
         return None, opened if list(opened) != graphs and self._fails_alike(whole, opened, feeds) else graphs
 

@@ -210,7 +210,7 @@ class Workarounds:
         def is_cured(variant: Variant, outcomes: list[Outcome]) -> bool:
             loaders: list[Loader] = [lambda path: replace(variant, model=path, log_passes=False), Variant]
             setups, graphs = [side.runner.setup for side in sides], [side.graph for side in sides]
-            with SecondLook(setups, self._scratch, graphs, loaders[::step]) as looks:
+            with SecondLook(setups, self._scratch, graphs, loaders[::step], self._judge.tf32) as looks:
                 return all(
                     _agree(self._judge, role, *pair)
                     or self._is_rounding(looks, [feeds["baseline"][at], feeds["candidate"][at]], pair[::step])

@@ -9,7 +9,7 @@ import onnx
 from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 
-MOST_NAMED = 6
+MOST_NAMED = 8
 _NOTABLE = re.compile("MatMul|Gemm|Conv|Attention|Norm|Softmax|Pool|LSTM|GRU")
 
 
@@ -18,8 +18,9 @@ def layer_in_words(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes, ow
     places = sorted(changed_nodes(baseline, candidate, nodes))
     if not 0 < len(places) <= MOST_NAMED:
         notable = [place for place in own_nodes if _NOTABLE.search(candidate.nodes[place].op_type)]
-        places = sorted({*sorted(notable or own_nodes - candidate.from_shapes)[1 - MOST_NAMED :], max(nodes)})
-    return listing(f"{candidate.name(place)} ({candidate.nodes[place].op_type})" for place in places)
+        places = sorted({*(notable or own_nodes - candidate.from_shapes), max(nodes)})
+    names = [f"{candidate.name(place)} ({candidate.nodes[place].op_type})" for place in places]
+    return listing(names) if len(names) <= MOST_NAMED else f"the nodes from {names[0]} to {names[-1]}"
 
 
 def changed_nodes(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes) -> Nodes:

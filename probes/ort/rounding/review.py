@@ -32,12 +32,13 @@ class Review:
         if not wrong or not self._applies:
             return comparisons
         look = self._look(number, own_rule)
-        if not look.is_rounding:
-            size = max(each.error_size for each in wrong)
+        if look.adds_nothing:
+            return comparisons
+        excused = {each.name: _as_rounding(each) for each in wrong if look.is_rounding and _may_be_excused(each)}
+        if len(excused) < len(wrong):
+            size = max(each.error_size for each in wrong if each.name not in excused)
             if self._worst is None or size > self._worst[0]:
                 self._worst = size, in_words(look)
-            return comparisons
-        excused = {each.name: _as_rounding(each) for each in wrong if _may_be_rounding(each)}
         self._count(list(excused.values()), look)
         return [excused.get(each.name, each) for each in comparisons]
 
@@ -86,6 +87,8 @@ class Review:
 
 
 def in_words(look: Look) -> str:
+    if look.is_rounding:
+        return "Every layer agrees, but rounding is no excuse for another shape, another string, a NaN or an infinity."
     if look.doubt:
         return f"It may be only rounding, but that cannot be shown: {look.doubt}."
     first, others = look.partings[0], len(look.partings) - 1
@@ -95,7 +98,7 @@ def in_words(look: Look) -> str:
     return f"It is not rounding: given the same inputs, the sides part{where}, where {what}.{rest}"
 
 
-def _may_be_rounding(each: Comparison) -> bool:
+def _may_be_excused(each: Comparison) -> bool:
     """Another shape, or a NaN on one side, breaks a caller however it came about."""
     is_alike = (each.dtype, each.shape) == (each.candidate_dtype, each.candidate_shape)
     return is_alike and not each.nonfinite_mismatches and each.max_abs_error is not None

@@ -55,6 +55,11 @@ class Look:
     def is_rounding(self) -> bool:
         return not self.partings and self.doubt is None
 
+    @property
+    def adds_nothing(self) -> bool:
+        """The model has nothing to pin, so the look only repeated the check."""
+        return bool(self.partings) and not self.pins
+
 
 class SecondLook:
     """The sessions stay loaded for the length of a `with` block, so each further case costs only its runs."""
@@ -65,10 +70,11 @@ class SecondLook:
         scratch: Path,
         graphs: Sequence[ModelGraph] = (),
         loaders: Sequence[Loader] = (Variant, Variant),
+        tf32: bool = False,
     ) -> None:
         """Each sequence is the baseline's, then the candidate's. `loaders` can change a side's optimiser."""
         self._setups, self._scratch, self._graphs, self._loaders = setups, scratch, graphs, loaders
-        self._stack = contextlib.ExitStack()
+        self._tf32, self._stack = tf32, contextlib.ExitStack()
         self._branches: list[Branches] = []
         self._pairs: dict[tuple[ModelGraph, ...], PinnedPair | Look] = {}
 
@@ -86,7 +92,7 @@ class SecondLook:
             if graphs not in self._pairs:
                 sessions = [self._stack.enter_context(OrtSession(setup, self._scratch)) for setup in self._setups]
                 on_cpu = all(setup.side.provider == "cpu" for setup in self._setups)
-                self._pairs[graphs] = PinnedPair(graphs, sessions, self._loaders, on_cpu)
+                self._pairs[graphs] = PinnedPair(graphs, sessions, self._loaders, on_cpu, self._tf32)
             if isinstance(pair := self._pairs[graphs], Look):
                 return pair
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
@@ -111,9 +117,14 @@ class PinnedPair:
     """Both sides, each with its pinned model loaded."""
 
     def __init__(
-        self, graphs: Sequence[ModelGraph], sessions: Sequence[OrtSession], loaders: Sequence[Loader], on_cpu: bool
+        self,
+        graphs: Sequence[ModelGraph],
+        sessions: Sequence[OrtSession],
+        loaders: Sequence[Loader],
+        on_cpu: bool,
+        tf32: bool,
     ) -> None:
-        self._sessions = sessions
+        self._sessions, self._finest = sessions, FORMATS["float16"] if tf32 else None
         left = _inspect(graphs[0], sessions[0], on_cpu)
         self._roundings = left, left if graphs[1] is graphs[0] else _inspect(graphs[1], sessions[1], on_cpu)
         self._pins = shared_pins(*self._roundings)
@@ -197,7 +208,7 @@ class PinnedPair:
         if (name, pinned) not in self._precisions:
             pins = self._inner if pinned else ()
             formats = [each.precision(self._tensor_of(name), pins) for each in set(self._roundings)]
-            self._precisions[name, pinned] = formats[0] if len(set(formats)) == 1 else None
+            self._precisions[name, pinned] = (formats[0] if len(set(formats)) == 1 else None) or self._finest
         return self._precisions[name, pinned]
 
     def _quantises_out_of_sight(self, parting: Parting) -> bool:
@@ -242,8 +253,8 @@ def _difference(left: Array, right: Array, precision: NumberFormat | None, step:
         if step is not None and (how := beyond_a_step(left, right, step)) is None:
             return None
         if number.default_tolerance:
-            coarser = precision if precision and number.bits >= precision.bits else None
-            found, broken = judge(left, right, DEFAULT, coarser)
+            is_coarser = precision and (precision.default_tolerance or 0) > number.default_tolerance
+            found, broken = judge(left, right, DEFAULT, precision if is_coarser else None)
             if found.nonfinite_mismatches:
                 return f"{found.nonfinite_mismatches:,} values differ in being NaN or infinite"
             if broken is None:
