@@ -106,9 +106,11 @@ def _preload():
 def _serve():
     defaults = _preload()
     requests = socket.socket(fileno=0)
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
         message, descriptors, *_ = socket.recv_fds(requests, 1024, 1)
+        with contextlib.suppress(ChildProcessError):  # waited for, their CPU time counts as the tests'
+            while os.waitpid(-1, os.WNOHANG)[0]:
+                pass
         if not message:  # the tests have ended
             os._exit(0)
         [reply] = descriptors
@@ -121,7 +123,6 @@ def _serve():
 
 
 def _supervise(folder, reply, defaults):
-    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     pid = os.fork()
     if pid == 0:
         os.close(reply)
