@@ -9,6 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from bitwatch.flows.launch import module_arguments
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.progress import progress
@@ -75,7 +76,9 @@ def embedded_prefect(folder: Path, port: int = 0, ui: bool = False) -> Iterator[
                 # Kept in memory, a lease would be forgotten at a restart, and its slot never freed.
                 "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
             }
-            command = [sys.executable, "-m", "prefect", "server", "start", *options]
+            if not ui:  # a night uses no block, and the catalogue takes a sixth of a first start
+                variables["PREFECT_API_BLOCKS_REGISTER_ON_START"] = "false"
+            command = [sys.executable, *module_arguments("prefect", "server", "start", *options)]
             server = stack.enter_context(
                 serving("The embedded Prefect server", command, folder, variables, port, "/api/health")
             )

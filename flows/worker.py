@@ -8,6 +8,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Self
 
+from bitwatch.flows.launch import module_arguments
 from bitwatch.flows.prefect_server import prefect_server, require_fleet_servers
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import check_name
@@ -59,7 +60,7 @@ class Workers:
             limit = MOST_NIGHTS_AT_ONCE if pool == NIGHTS else 1
             options = [f"--pool={prefect_name(pool)}", "--type=process", f"--limit={limit}", "--install-policy=never"]
             home_folder().mkdir(parents=True, exist_ok=True)
-            command = [sys.executable, "-m", "prefect", "worker", "start", *options]
+            command = [sys.executable, *module_arguments("prefect", "worker", "start", *options)]
             self._children[pool] = Child(command, home_folder(), self._variables, show_log=True)
         return not missing
 

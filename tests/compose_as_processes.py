@@ -20,6 +20,7 @@ from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.server import free_port
 from bitwatch.probes.runtimes.settings import cache_folder
 
+from fork_server import QUICK_SERVERS
 from support import ROOT, wait_for
 
 SECRETS = {
@@ -84,6 +85,7 @@ class Stack(contextlib.ExitStack):
             (data / "cache" / "environments").symlink_to(cache_folder() / "environments")
         command = [*(self._here(word, name) for word in settings["command"]), *more]
         variables = self.variables(service, name) | {"BITWATCH_DEVICE": settings.get("hostname", name)} | variables
+        variables |= QUICK_SERVERS
         logged = ["/bin/sh", "-c", 'exec "$@" >> log 2>&1', "sh", *command]
         self.children[name] = self.enter_context(Child(logged, data, variables, log_stdout=True))
 

@@ -10,7 +10,7 @@ import pytest
 
 from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
-import fork_server  # noqa: F401 - it notes the variables before any test changes them
+import fork_server  # it notes the variables before any test changes them
 import store_template
 import warm_sessions
 
@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture
 def real_store_creation(monkeypatch):
-    """For a test of how a store is made: MLflow's migrations run, as they always do under `support.COMMAND`."""
+    """For a test of how a database is made: MLflow's and Prefect's migrations run."""
     monkeypatch.delenv(store_template.FOLDER_SETTING, raising=False)
 
 
@@ -55,6 +55,13 @@ def real_store_creation(monkeypatch):
 def cold_sessions(monkeypatch):
     """For a test of how a side starts: each imports its runtime itself, as it always does under `support.COMMAND`."""
     monkeypatch.delenv(warm_sessions.FOLDER_SETTING)
+
+
+@pytest.fixture
+def quick_servers(monkeypatch):
+    """Every Python process that the test starts, however indirectly, runs sitecustomize.py."""
+    for name, value in fork_server.QUICK_SERVERS.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture(autouse=True)

@@ -35,6 +35,7 @@ STORE_MODULES = (
     "mlflow.store.model_registry.sqlalchemy_store",
     "sqlalchemy.dialects.sqlite",
 )
+QUICK_SERVERS = {"PYTHONPATH": str(Path(__file__).parent)}  # see sitecustomize.py
 _FIRST_VARIABLES = dict(os.environ)
 _starting = threading.Lock()
 
@@ -65,6 +66,8 @@ def _read_at_start(variables):
     chosen = {name: value for name, value in variables.items() if name.startswith(READ_AT_START)}
     chosen.setdefault("MLFLOW_LOGGING_LEVEL", "WARNING")  # as importing bitwatch.tracking does
     chosen.pop("PYTHONDONTWRITEBYTECODE", None)
+    if chosen.get("PYTHONPATH") == QUICK_SERVERS["PYTHONPATH"]:  # a fork already has what that gives
+        del chosen["PYTHONPATH"]
     return chosen
 
 
@@ -96,11 +99,28 @@ def _preload():
         if not {"__main__", "child"} & set(name.split(".")):
             with contextlib.suppress(Exception):  # a command that needs it will say what is wrong
                 importlib.import_module(name)
+    with contextlib.suppress(Exception):
+        _fill_caches()
     for name in NOT_PRELOADED:
         del sys.modules[name]
     gc.freeze()
     gc.enable()
     return {name: os.environ[name] for name in set(os.environ) - before}
+
+
+def _fill_caches():
+    """What every command that tracks a run, sends an alert or draws a page would otherwise work out again."""
+    import apprise
+    import sqlalchemy.orm
+    from mlflow.store.db.utils import _get_latest_schema_revision
+
+    from bitwatch.dashboards.render import _template
+
+    sqlalchemy.orm.configure_mappers()
+    _get_latest_schema_revision()
+    apprise.Apprise().add("json://127.0.0.1")  # this loads its services, and sends nothing
+    for name in ("page.css", "page.js"):
+        _template().environment.get_template(name)
 
 
 def _serve():

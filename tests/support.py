@@ -110,7 +110,7 @@ def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="
     return Path(path)
 
 
-def wait_for(condition, seconds=120, pause=0.05):
+def wait_for(condition, seconds=400, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"

@@ -1,5 +1,6 @@
 """Registering a suite's schedule, and the flows that its pools run."""
 
+import shlex
 from typing import Any
 from uuid import UUID
 
@@ -13,11 +14,14 @@ from prefect.types.entrypoint import EntrypointType
 from bitwatch.flows.fleet.job_flows import explain_flow, job_flow
 from bitwatch.flows.fleet.night_flows import follow_up, scheduled_night
 from bitwatch.flows.fleet.prefect_api import NIGHTS, create_pools, prefect_name
+from bitwatch.flows.launch import module_arguments
 from bitwatch.flows.suite import Suite
 from bitwatch.flows.worker import PYTHON_SETTING
 
 # With its default command, Prefect starts a run in a session of its own, where it would outlive its worker.
-_COMMAND = f"sh -c 'exec \"${{{PYTHON_SETTING}:-python}}\" -m prefect.engine'"
+_COMMAND = shlex.join(
+    ["sh", "-c", f'exec "${{{PYTHON_SETTING}:-python}}" "$@"', "sh", *module_arguments("prefect.engine")]
+)
 
 
 def register(suite: Suite, source: str, name: str) -> UUID:

@@ -15,6 +15,7 @@ from bitwatch.flows.fleet.bundle import open_suite
 from bitwatch.flows.fleet.executor import EXPLAIN_FLOW, JOB_FLOW
 from bitwatch.flows.fleet.prefect_api import lease, progress_in_run_log
 from bitwatch.flows.jobs import explain_here, run_here
+from bitwatch.flows.launch import end_start_up
 from bitwatch.flows.suite import Suite
 from bitwatch.flows.worker import DEVICE_SETTING
 from bitwatch.probes.errors import Unavailable
@@ -61,6 +62,7 @@ def explain_flow(source: str, job: str, run_id: str, bisect: bool, seconds: floa
 def _job_on_this_device(source: str, key: str, deadline: float) -> Iterator[Job[Any]]:
     if (seconds := deadline - time.time()) <= 0:
         raise Unavailable("the deadline had passed when a worker took it.")
+    end_start_up()
     # Beside the cached files, so that they can be linked and need not be copied.
     (unpacked := cache_folder() / "unpacked").mkdir(parents=True, exist_ok=True)
     with progress_in_run_log(), time_limit(seconds), tempfile.TemporaryDirectory(dir=unpacked) as folder:

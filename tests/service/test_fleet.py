@@ -1,6 +1,7 @@
 """The compose file's services as processes: PostgreSQL, MLflow, Prefect, the report, and two workers."""
 
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -31,12 +32,16 @@ from support import (
 )
 
 pytestmark = pytest.mark.slow
-QUICKER = {"BITWATCH_RETRY_SECONDS": "15", "BITWATCH_REPORT_SECONDS": "2", "HOOK_TOKEN": "t0ken-of-the-workers"}
+WORKERS = {
+    "BITWATCH_RETRY_SECONDS": "15",
+    "BITWATCH_SETUP_TRIES": "5",  # on a busy machine, MLflow takes more than four tries to come back
+    "HOOK_TOKEN": "t0ken-of-the-workers",
+}
 
 
 def start_edge(stack):
     stack.start(
-        "cuda-worker", "edge", ["--pool=edge box"], **QUICKER, MARK="edge", WORKERS_OWN=str(CASES / "pad_maxpool")
+        "cuda-worker", "edge", ["--pool=edge box"], **WORKERS, MARK="edge", WORKERS_OWN=str(CASES / "pad_maxpool")
     )
 
 
@@ -50,8 +55,8 @@ def running(tmp_path_factory):
             stack.start(service)
         for service in ("mlflow", "prefect"):
             stack.wait_until_healthy(service)
-        stack.start("report", **QUICKER)
-        stack.start("worker", **QUICKER)
+        stack.start("report", BITWATCH_REPORT_SECONDS="5")
+        stack.start("worker", **WORKERS)
         start_edge(stack)
         for service in ("report", "worker"):
             stack.wait_until_healthy(service)
@@ -71,6 +76,14 @@ def fleet(running, monkeypatch):
     return running
 
 
+def short_deadline():
+    """Minutes in which a night's job is sure to begin. That depends on how much of a core a process now gets."""
+    start, spent = time.monotonic(), time.thread_time()
+    while time.thread_time() < spent + 0.3:
+        pass
+    return max(0.7, 0.25 * (time.monotonic() - start) / 0.3)
+
+
 def deploy(suite, *options, **variables):
     done = cli("deploy", suite, "--json", *options, **variables)
     assert done.returncode == 0, done.stderr
@@ -85,7 +98,7 @@ def nights_judged(fleet, suite):
 def night(fleet, suite, name):
     before = nights_judged(fleet, name)
     deploy(suite, "--now")
-    wait_for(lambda: nights_judged(fleet, name) > before, 300, pause=1)
+    wait_for(lambda: nights_judged(fleet, name) > before, pause=1)
     records = [record for record in series_records(Store()) if record.suite == name]
     return {(record.probe, record.cell): record for record in records if record.night == records[-1].night}
 
@@ -139,7 +152,7 @@ def test_cells_reach_two_pools_and_an_alert_outlasts_a_receiver_that_fails(fleet
     first = deploy(suite)
     assert deploy(suite, "--now")["source"] == first["source"]
     shutil.rmtree("checkout")
-    wait_for(lambda: receiver.pings, 300)
+    wait_for(lambda: receiver.pings)
 
     records = [record for record in series_records(Store()) if record.suite == "two pools"]
     assert sorted((record.pool, record.probe, record.status) for record in records) == [
@@ -152,7 +165,7 @@ def test_cells_reach_two_pools_and_an_alert_outlasts_a_receiver_that_fails(fleet
     assert f"pad / {BAD}: disabling optimiser passes" in fleet.log("edge")
     assert "speech / " not in fleet.log("edge")
     [message] = receiver.messages
-    assert (message["path"], "Disabling Pad_Fusion" in message["message"]) == (QUICKER["HOOK_TOKEN"], True)
+    assert (message["path"], "Disabling Pad_Fusion" in message["message"]) == (WORKERS["HOOK_TOKEN"], True)
 
     def report():
         return requests.get(fleet.url("8080"), auth=("admin", SECRETS["REPORT_PASSWORD"])).text
@@ -161,7 +174,7 @@ def test_cells_reach_two_pools_and_an_alert_outlasts_a_receiver_that_fails(fleet
     wait_for(lambda: "Not delivered" in report() and "Pad_Fusion" in report(), pause=1)
     receiver.failing.clear()
     wait_for(lambda: "Not delivered" not in report(), pause=1)
-    assert [message["path"] for message in receiver.messages] == [QUICKER["HOOK_TOKEN"], "l1teral-t0ken"]
+    assert [message["path"] for message in receiver.messages] == [WORKERS["HOOK_TOKEN"], "l1teral-t0ken"]
 
     schedules = fleet.sql("select schedule from deployment_schedule", "prefect").stdout.splitlines()
     assert ["Asia/Tokyo" in schedule for schedule in schedules] == [True]
@@ -181,12 +194,12 @@ def test_a_night_waits_out_an_mlflow_that_goes_down_and_runs_no_cell_twice(fleet
     slow = write_program("gated", f'until [ -e "{gate}" ]; do sleep 0.2; done; exec "{python_with(BAD)}" "$@"')
     suite = write_suite(probe_table("outage", [f"python={slow},name=new"]), name="outage", notify=[receiver.url()])
     assert_as_released("deploy", deploy(suite, "--now"))
-    wait_for(lambda: "outage / new: comparing outputs" in fleet.log("worker"), 200)
+    wait_for(lambda: "outage / new: comparing outputs" in fleet.log("worker"))
     fleet.kill("mlflow")
     gate.touch()
     wait_for(lambda: "trying again" in fleet.log("worker"))
     fleet.start("mlflow")
-    [message] = wait_for(lambda: receiver.messages, 200)
+    [message] = wait_for(lambda: receiver.messages)
     assert "Opened: mismatch in outage / new" in message["message"]
     assert [record.status for record in series_records(Store()) if record.suite == "outage"] == ["mismatch"]
     assert fleet.log("worker").count("outage / new: comparing outputs") == 1
@@ -198,11 +211,11 @@ def orphan(running, tmp_path_factory):
     folder = tmp_path_factory.mktemp("orphan")
     save_model(ENDLESS, folder / "model.onnx")
     probe = probe_table("loop", [RECENT], model="model.onnx", inputs=None, baseline=RECENT)
-    suite = write_suite(probe, name="orphan", top="deadline_minutes = 0.7", path=folder / "suite.toml")
+    suite = write_suite(probe, name="orphan", top=f"deadline_minutes = {short_deadline()}", path=folder / "suite.toml")
     deploy(suite, "--now", BITWATCH_HOME=str(folder), **laptop_variables(running))
     wait_for(lambda: f"loop / {RECENT}: comparing outputs" in running.log("worker"))
     running.kill("worker")
-    running.start("worker", **QUICKER)
+    running.start("worker", **WORKERS)
     return "orphan"
 
 
@@ -217,12 +230,12 @@ def test_a_pool_with_no_worker_and_a_killed_worker_end_at_the_deadline(fleet, re
         return write_suite(probe, *more, name="kills", notify=[receiver.url()], top=f"deadline_minutes = {minutes}")
 
     assert {record.status for record in night(fleet, suite("model.onnx", 5), "kills").values()} == {"identical"}
-    deploy(suite("endless.onnx", 0.7, probe_table("nobody", pool="jetson")), "--now")
+    deploy(suite("endless.onnx", short_deadline(), probe_table("nobody", pool="jetson")), "--now")
     wait_for(lambda: fleet.log("edge").count("edge / second: comparing outputs") == 2)
     fleet.kill("edge")
     wait_for(lambda: not processes_with("MARK=edge"), 10)
     start_edge(fleet)
-    [message] = wait_for(lambda: receiver.messages, 200)
+    [message] = wait_for(lambda: receiver.messages)
     assert "Opened: unverified in edge / second" in message["message"]
     last = {record.cell: record for record in series_records(Store()) if record.suite == "kills"}
     assert [last[cell].status for cell in (RECENT, "second", "next")] == ["identical", "unverified", "unverified"]
@@ -235,5 +248,5 @@ def test_a_pool_with_no_worker_and_a_killed_worker_end_at_the_deadline(fleet, re
 
 
 def test_a_night_whose_own_worker_is_killed_is_ended_by_the_next_one(fleet, orphan):
-    wait_for(lambda: nights_judged(fleet, orphan), 200, pause=1)
+    wait_for(lambda: nights_judged(fleet, orphan), pause=1)
     assert [record.status for record in series_records(Store()) if record.suite == orphan] == ["unverified"]

@@ -33,7 +33,7 @@ from support import (
     write_suite,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_servers")]
 
 
 def query(database, statement):

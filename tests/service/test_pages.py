@@ -202,6 +202,7 @@ def test_a_series_shows_its_step_its_new_version_and_the_night_that_it_missed(pa
     assert page.errors == []
 
 
+@pytest.mark.usefixtures("quick_servers")
 def test_the_ui_lists_runs_compares_two_and_shows_a_nights_summary(drawn, page, monkeypatch):
     monkeypatch.setenv("BITWATCH_HOME", str(drawn.home))
     store, port = Store(), free_port()

@@ -18,6 +18,7 @@ from support import BAD, COMMAND, GOOD, cli, needs_proc, probe_table, processes_
 
 @pytest.mark.slow
 @needs_proc
+@pytest.mark.usefixtures("quick_servers")
 def test_a_cron_line_fires_into_the_store_that_run_uses_and_sigterm_stops_everything(home, receiver):
     def suite(version, cron):
         probes = (
@@ -36,12 +37,12 @@ def test_a_cron_line_fires_into_the_store_that_run_uses_and_sigterm_stops_everyt
         subprocess.Popen(command, env=os.environ | {"MARK": mark}, stdout=log, stderr=log) as serve,
     ):
         try:
-            wait_for(lambda: "Serving nightly" in Path("log").read_text() or serve.poll(), 300)
+            wait_for(lambda: "Serving nightly" in Path("log").read_text() or serve.poll())
             suite(BAD, "* * * * *")
             assert "being served already" in cli("serve", path).stderr
             for url in (f"http://127.0.0.1:{ports[0]}/", f"http://127.0.0.1:{ports[1]}/"):
                 assert requests.get(url).ok
-            [message] = wait_for(lambda: receiver.messages, 300)
+            [message] = wait_for(lambda: receiver.messages)
             assert f"(night by hand): candidate_version: {GOOD} -> {BAD}" in message["message"]
             page = home / "report" / "index.html"
             wait_for(lambda: "mismatch in pad / next" in page.read_text())

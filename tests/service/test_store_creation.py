@@ -171,6 +171,7 @@ def test_doctor_names_a_half_made_or_damaged_store_and_blames_no_server(half_mad
     assert (home / "mlflow.db").read_text() == "not a database " * 100
 
 
+@pytest.mark.usefixtures("quick_servers")
 def test_prefect_starts_after_its_first_start_was_cut_short(tmp_path, monkeypatch):
     folder, answers = tmp_path / "prefect", server._answers
 

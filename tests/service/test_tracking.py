@@ -25,7 +25,6 @@ from support import (
     ENDLESS,
     GOOD,
     RECENT,
-    ROOT,
     cli,
     probe_table,
     save_model,
@@ -34,7 +33,7 @@ from support import (
     write_suite,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_servers")]
 
 
 def runs_of(name="nightly"):
@@ -155,8 +154,7 @@ def test_a_database_that_is_down_keeps_its_password_and_its_results(monkeypatch,
 
 
 KILLED_AT_A_WRITE = """
-import itertools, os, sys, store_template, bitwatch, mlflow
-store_template.install()
+import itertools, os, sys, bitwatch, mlflow
 bitwatch.run_suite("suite.toml", only=["idle"])  # so that no fork has imports left to do
 writes = itertools.count()
 def dying(write):
@@ -179,8 +177,7 @@ for last in range(100):
 def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raises_its_alert(receiver, monkeypatch):
     idle = probe_table("idle", model="absent.onnx")
     write_suite(probe_table(candidates=[BAD]), idle, notify=[receiver.url()])
-    variables = os.environ | {"PYTHONPATH": str(ROOT / "tests")}
-    writes = int(subprocess.check_output([sys.executable, "-c", KILLED_AT_A_WRITE], env=variables))
+    writes = int(subprocess.check_output([sys.executable, "-c", KILLED_AT_A_WRITE]))
     assert writes > 10
     for last in range(writes):
         monkeypatch.setenv("BITWATCH_HOME", f"home-{last}")
