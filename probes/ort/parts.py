@@ -42,7 +42,7 @@ def _verdict(candidate: str, parts: list[tuple[Result, OrtDetails]]) -> Summary:
         states.append(f"{listing(unchecked)} could not be checked")
     message = f"With {candidate}: {'; '.join(states)}."
     suspects: list[str] = []
-    if failing:
+    if failing and all(_may_be_an_op(result) for result, _ in failing):
         suspects, why = _suspects([part for _, part in failing], passing)
         message += f" {why} Try next: {_next_steps(failing[0][1].provider, suspects)}."
     return Summary(
@@ -52,6 +52,13 @@ def _verdict(candidate: str, parts: list[tuple[Result, OrtDetails]]) -> Summary:
         cells=[result.cell for result, _ in failing],
         details={"candidate": candidate, "suspects": [*suspects]},
     )
+
+
+def _may_be_an_op(result: Result) -> bool:
+    """Not for a candidate that ran no ONNX op, or for a model that has changed since its outputs were accepted."""
+    facts = result.facts
+    accepted = facts.get("baseline_model_sha256")
+    return facts.get("candidate_setup") not in ("outputs", "torch") and accepted in (None, facts.get("model_sha256"))
 
 
 def _symptom(result: Result) -> str | None:

@@ -100,9 +100,10 @@ def _what_is_left(other: Side, result: Result) -> list[str]:
     if result.status is Status.CRASH:
         return ["No nodes can be named without a run of ONNX Runtime that works. Try another release as the baseline."]
     if other.is_accepted:
-        advice = "With the earlier file at hand, a side with model=FILE finds the nodes."
+        is_new = result.facts.get("baseline_model_sha256") != result.facts.get("model_sha256")
+        advice = "With the earlier file at hand, a baseline with model=FILE finds them." if is_new else ""
     elif other.torch:
         advice = "Suspect the export, or a kernel: `bitwatch weights` checks the exported weights."
     else:
         advice = "Suspect the model, a kernel, or how those outputs were made."
-    return [f"No nodes can be named, since only the outputs of {other.text} are known. {advice}"]
+    return [f'No nodes can be named, since only the outputs of "{other.text}" are known. {advice}'.strip()]

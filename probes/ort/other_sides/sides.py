@@ -17,7 +17,7 @@ from bitwatch.probes.ort.other_sides.accepted import AcceptedOutputs
 from bitwatch.probes.ort.other_sides.base import OtherSide, Pairing, Runs
 from bitwatch.probes.ort.other_sides.outputs import StoredOutputs, stored_files
 from bitwatch.probes.ort.other_sides.pytorch import TorchModule
-from bitwatch.probes.ort.rounding.pins import QUANTISED_WEIGHTS, QUANTISERS, computes_in_half
+from bitwatch.probes.ort.rounding.pins import computes_in_half, rounds_coarsely
 from bitwatch.probes.ort.session import Setup, SideRun, run_side
 from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
@@ -78,10 +78,10 @@ def _judged_when_paired(runs: Runs, spec: OrtSpec, judge: Judge) -> Verdict:
         pairing = Pairing(runs, partial, spec, in_half=True)
         verdict = judge(*pairing.runs)
     pairing.review(verdict)
-    if any(not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts) for model in models):
+    if verdict.status is Status.MISMATCH and any(map(rounds_coarsely, models)):
         message = (
-            "The ONNX model is quantised, so it is bound to differ from float outputs, and may from another runtime's. "
-            "Set a limit such as atol (--atol), or check the float model."
+            "The ONNX model is quantised or computes in half precision, and against these outputs that rounding cannot "
+            "be told from a fault. Set a limit such as atol (--atol), or check the float32 model."
         )
         verdict.findings.append(Finding(kind="quantised", message=message))
     return verdict

@@ -164,10 +164,9 @@ def test_minilm_and_smollm2_against_transformers():
     sides = ["torch=hub.py:encoder", "torch=hub.py:other_epsilon"]
     results = compare_ort("hf://Xenova/all-MiniLM-L6-v2/onnx/model.onnx", RECENT, sides, inputs="s.txt").results
     assert [result.status for result in results] == ["close", "mismatch"]
-    half, int8 = (f"{RECENT},model={MODELS[name].path}" for name in ("minilm-float16", "minilm-int8"))
-    results = compare_ort(MODELS["minilm-float32"].path, sides[0], [half, int8], inputs="s.txt").results
-    assert [result.status for result in results] == ["close", "mismatch"]
-    assert "bound to differ" in findings(results[1], "quantised")
+    int8 = one_cell(MODELS["minilm-int8"].path, sides[0], inputs="s.txt")
+    assert (int8.status, "Set a limit" in findings(int8, "quantised")) == ("mismatch", True)
+    assert one_cell(MODELS["minilm-float16"].path, sides[0]).status == "close"
     decoder = one_cell(MODELS["smollm2-float32"].path, "torch=hub.py:decoder")
     assert (decoder.status, decoder.measures["cases"]) == ("close", 2)
     assert "present.29.value" in {each.name for each in decoder.comparisons}

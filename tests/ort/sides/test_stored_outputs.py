@@ -146,6 +146,17 @@ def test_a_model_that_computes_in_half_precision_gets_its_tolerance():
     results = compare_ort("model.onnx", RECENT, sides, inputs="x.npz").results
     assert [result.status for result in results] == ["close", "mismatch"]
     assert "computes in half precision" in findings(results[0], "outputs")
+    assert "Set a limit such as atol" in findings(results[1], "quantised")
+
+
+def test_each_part_has_its_file_and_no_op_is_blamed_for_stored_outputs():
+    Path("parts").mkdir()
+    for part, scale in (("encoder", 1), ("decoder", 2)):
+        save_model(TWO, f"parts/{part}.onnx")
+        save(f"in/{part}.npz", x=X[0])
+        save(f"out/{part}.npz", **made_of(scale * X[0]))
+    [summary] = compare_ort("parts", RECENT, ["outputs=out"], inputs="in").summaries
+    assert summary.message == "With outputs=out: decoder differs; encoder agrees."
 
 
 def test_a_decoders_cache_may_be_left_out_and_a_sequence_needs_no_length():
