@@ -12,7 +12,7 @@ from onnx.numpy_helper import from_array
 from support import RECENT, ROOT, one_cell
 
 ZOO = ROOT / "tests" / "data" / "zoo"
-SHORT, LONG = [5, 6, 7], list(range(40, 60))
+SHORT, LONG = [5, 6, 7], list(range(100, 240, 7))
 
 
 def generate(name, baseline=RECENT, candidate=RECENT, ids=None, **settings):
