@@ -43,6 +43,9 @@ lint: $(READY)
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/compare_tensors.py
 	$(BIN)/python benchmarks/explain_minilm.py
+	$(BIN)/python benchmarks/evaluation_set.py
+	$(BIN)/python benchmarks/second_look.py
+	$(BIN)/python benchmarks/generation.py
 	$(BIN)/python benchmarks/diff_pte.py
 	$(BIN)/python benchmarks/compare_weights.py
 	$(BIN)/python benchmarks/replay_launches.py

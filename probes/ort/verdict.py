@@ -47,7 +47,7 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
 def _remedy(baseline: SideRun, feed_names: Sequence[str | None]) -> str:
     """For inputs that both sides refuse."""
     for name, outcome in zip(feed_names, baseline.outcomes, strict=True):
-        if name and not isinstance(outcome, Failure):
+        if name in ("empty cache", "filled cache") and not isinstance(outcome, Failure):
             return f'if the model runs only with the {name}, set kv_cache (--kv-cache) to "{name.split()[0]}".'
     return "check the inputs, or set dims, shapes or ranges for generated ones."
 
