@@ -49,7 +49,7 @@ def link_models(store: Store, run_id: str, facts: Mapping[str, str]) -> dict[str
     versions = model_versions(facts)
     if ids := {found for each in versions.values() if (found := _logged_model(store, each))}:
         store.client.log_inputs(run_id, models=[LoggedModelInput(each) for each in ids])
-    tags, lines = {}, []
+    tags, lines = dict[str, str](), []
     for role, each in versions.items():
         tags |= {f"bitwatch.{role}.registered_name": each.name, f"bitwatch.{role}.registered_version": each.version}
         lines.append(f"{role}: [{markdown_text(each.name)}, version {each.version}]({each.page})")

@@ -101,7 +101,7 @@ def _tolerance(place: Place) -> float:
 
 def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelProto, dict[str, Array]]:
     """With typed outputs, as onnx's checker wants, and with float32 at the edge for types that numpy lacks."""
-    model, feed = copy_of(piece), {}
+    model, feed = copy_of(piece), dict[str, Array]()
     graph = model.graph
     for value in graph.input:
         stored = piece.cut.feed.get(value.name)

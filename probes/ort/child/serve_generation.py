@@ -24,7 +24,8 @@ class Server(OneSession):  # type: ignore[misc]
 
     def keep(self, part: str) -> dict[str, Any]:
         """Sets the session that was just loaded aside, to make room for the next."""
-        self.sessions[part] = vars(self).pop("session")
+        self.sessions[part] = self.session
+        del self.session
         return {}
 
     def wire(self, wiring: dict[str, Any]) -> dict[str, Any]:
@@ -46,7 +47,8 @@ class Server(OneSession):  # type: ignore[misc]
         `forced` are the first tokens, with None for one that the model chooses. `count` more follow.
         """
         state = self._encoded({entry["name"]: read_tensor(entry) for entry in encoder_inputs})
-        recording, tokens, own, fork = _Recording(Path(folder), self.wiring["caches"]), list(start), [], None
+        recording, tokens, fork = _Recording(Path(folder), self.wiring["caches"]), list(start), None
+        own: list[int] = []
         limit = len(forced) + count
 
         def is_finished() -> bool:

@@ -70,7 +70,8 @@ class Server(BaseServer):
         try:
             signature = inspect.signature(getattr(self.model, "forward", self.model))
         except (ValueError, TypeError):  # a traced module has none
-            self.positional, self.named = list(tensors.values()), {}
+            self.positional = list(tensors.values())
+            self.named: dict[str, Any] = {}
             return {}
         for name in CACHE_NAMES:
             if name in signature.parameters:

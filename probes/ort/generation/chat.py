@@ -61,4 +61,5 @@ def _refuse(message: str) -> NoReturn:
 
 def _as_json(value: Any, **options: Any) -> str:
     """Jinja's own filter escapes for HTML."""
-    return json.dumps(value, **{"ensure_ascii": False} | options)
+    options.setdefault("ensure_ascii", False)
+    return json.dumps(value, **options)

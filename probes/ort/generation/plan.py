@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -52,8 +52,8 @@ class GenerationPlanner(Planner):
         sources = super()._parts_of(side)
         return {name: sources[name] for name in choose_parts(self._written(side), list(sources)) if name is not None}
 
-    def _cells(self, _: object) -> list[Cell]:
-        return [Cell(side, WHOLE) for side in self._spec.candidates if side.cell_name in self._job.cells]
+    def _cells(self, _: object) -> Iterator[Cell]:
+        return (Cell(side, WHOLE) for side in self._spec.candidates if side.cell_name in self._job.cells)
 
     def _plan_cell(self, cell: Cell) -> GenerationPlan:
         spec = self._spec

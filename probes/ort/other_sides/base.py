@@ -58,11 +58,10 @@ class Pairing:
         folder = runs[1].folder
         paired = [Spool[StoredTensors | Failure](folder) for _ in runs]
         for left, right in zip(runs[0].outcomes, runs[1].outcomes, strict=True):
-            failed = isinstance(left, Failure) or isinstance(right, Failure)
-            for spool, outcome in zip(
-                paired, (left, right) if failed else self._pair(left, right, folder), strict=True
-            ):
-                spool.append(outcome)
+            if not isinstance(left, Failure) and not isinstance(right, Failure):
+                left, right = self._pair(left, right, folder)
+            paired[0].append(left)
+            paired[1].append(right)
         self.runs = replace(runs[0], outcomes=paired[0]), replace(runs[1], outcomes=paired[1])
 
     def _pair(self, left: StoredTensors, right: StoredTensors, folder: Path) -> list[StoredTensors]:

@@ -93,7 +93,7 @@ class OtherSidesPlanner:
     def __init__(self, job: Job[OrtSpec], context: Context, runtimes: Runtimes) -> None:
         self._job, self._context, self._runtimes = job, context, runtimes
         self._baselines: dict[tuple[str, str], OtherSide] = {}
-        self._fetch = tried_once(lambda written: Location.in_job(job, written).fetch_all(context, SUFFIXES))
+        self._fetch = tried_once(lambda written: Location.in_job(job, str(written)).fetch_all(context, SUFFIXES))
 
     def plan(self, cell: str, part: str, setups: Sequence[Setup], feeds: Feeds) -> tuple[OtherSides, Feeds]:
         (baseline, candidate), sides = setups, dict[str, OtherSide]()
@@ -102,7 +102,6 @@ class OtherSidesPlanner:
             is_examined = self._context.archive is None and not self._context.strict
             series = None if is_examined else Series(self._job, cell, self._context.archive)
             accepted = AcceptedOutputs(series, self._job.spec, feeds, self._runtimes, self._context.scratch)
-
             sides["baseline"], feeds = accepted, accepted.feeds
         elif not baseline.side.is_onnx_runtime:
             if (key := (part, feeds.sha256)) not in self._baselines:
@@ -123,7 +122,7 @@ class OtherSidesPlanner:
                 f"outputs={side.outputs} cannot be set against generated inputs. Name the inputs that the outputs "
                 f"were made from{of_part} with inputs (--inputs)."
             )
-        return StoredOutputs(self._fetch(str(side.outputs)), part, setup, feeds.names, context.scratch)
+        return StoredOutputs(self._fetch(side.outputs), part, setup, feeds.names, context.scratch)
 
 
 def add_local_files(files: dict[str, list[Path]], spec: OrtSpec, folder: Path) -> dict[str, list[Path]]:

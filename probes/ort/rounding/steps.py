@@ -64,5 +64,5 @@ def _on_levels(values: Array, block_size: int) -> Array:
     # With a full-scale value in each, a kernel that takes smaller groups finds the same scale.
     peaks = np.arange(len(groups)), np.abs(groups).argmax(axis=1)
     groups[peaks] = 127 * np.sign(groups[peaks])
-    levels = groups.reshape(blocks.shape) * scales
+    levels: Array = groups.reshape(blocks.shape) * scales
     return levels.reshape(rows.shape)[:, :width].reshape(values.shape).astype(values.dtype)
