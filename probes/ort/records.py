@@ -4,12 +4,12 @@ from typing import Literal
 
 from pydantic import BaseModel, Field
 
-from bitwatch.probes.result import Cause, Details
+from bitwatch.probes.result import Cause, Details, Record
 
 Role = Literal["baseline", "candidate"]
 
 
-class FeedShapes(BaseModel):
+class FeedShapes(Record):
     name: str | None
     shapes: dict[str, list[int]]
     latency_ms: float | None = None

@@ -129,7 +129,7 @@ def test_a_quantised_model_passes_an_upgrade_and_fails_with_a_wrong_scale():
     Path("s.txt").write_text("\n".join(sentences(40)))
     upgraded(model.path, GOOD)
     healthy = upgraded(model.path, RECENT)
-    assert (healthy.status, "only by rounding" in findings(healthy, "rounding")) == ("close", True)
+    assert (healthy.status, "every layer agrees" in findings(healthy, "rounding")) == ("close", True)
     assert upgraded(plant(wrong_scale, model)[0], RECENT).status == "mismatch"
 
 
