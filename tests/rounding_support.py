@@ -1,4 +1,4 @@
-"""A stack of layers that magnifies last bits, in each kind of coarse rounding."""
+"""A stack of layers that magnifies last bits, in float32 and in each kind of coarse rounding."""
 
 import numpy as np
 import onnx
@@ -13,6 +13,7 @@ NORM = """mean# = ReduceMean<axes=[-1]>(h#) off# = Sub(h#, mean#) square# = Pow(
     spread# = ReduceMean<axes=[-1]>(square#) safe# = Add(spread#, epsilon#) root# = Sqrt(safe#)
     unit# = Div(off#, root#) gained# = Mul(unit#, gain) n# = Add(gained#, shift)"""
 PRODUCTS = {
+    "float32": "raw# = MatMul(n#, w#) wide# = Mul(raw#, scale#) product# = Sin(wide#)",
     "dynamic": """q#, step#, zero# = DynamicQuantizeLinear(n#) sum# = MatMulInteger(q#, w#, zero#)
         real# = Cast<to=1>(sum#) both# = Mul(step#, scale#) product# = Mul(real#, both#)""",
     "static": """q# = QuantizeLinear(n#, step#, zero#) d# = DequantizeLinear(q#, step#, zero#)
@@ -38,6 +39,8 @@ def weights_for(kind):
         elif kind == "blocks":
             own["w"] = random.integers(0, 256, (WIDTH, WIDTH // BLOCK, BLOCK // 2), np.uint8)
             own["scale"] = random.uniform(0.01, 0.02, WIDTH * WIDTH // BLOCK).astype("f4")
+        elif kind == "float32":
+            own |= {"w": own["w"].astype("f4"), "scale": np.float32(0.03)}
         elif kind == "half":
             own |= {"w": own["w"].astype("f2"), "scale": np.float16(1e-3)}
         weights |= {f"{name}{at}": value for name, value in own.items()}

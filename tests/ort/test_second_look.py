@@ -6,8 +6,9 @@ import pytest
 from rounding_support import ROWS, UNFUSED, WIDTH, in_a_branch, inputs, replacing, stack
 
 from bitwatch import compare_ort
+from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
-from bitwatch.probes.ort.rounding.steps import beyond_a_step, off_the_ties
+from bitwatch.probes.ort.rounding.steps import beyond_a_step, is_noise_of, off_the_ties
 from bitwatch.probes.ort.session import OrtSession
 
 from support import RECENT, findings, one_cell, save_model
@@ -39,6 +40,17 @@ def test_a_healthy_upgrade_is_close_and_a_wrong_scale_names_its_node(kind, node)
     assert_rounding(healthy)
     assert_fault(faulty, node)
     assert "later place" not in faulty.reason
+
+
+@slow
+def test_float32_that_magnifies_last_bits_is_close_and_a_layer_that_is_off_by_more_is_not():
+    """As Whisper's encoder does. The faulty layer is itself within float32's tolerance."""
+    nudge = replacing("h2 = Add(h1, product1)", "more = Mul(product1, last) h2 = Add(h1, more)")
+    models = stack("float32"), stack("float32", "faulty.onnx", nudge, times={"last": 1.00003})
+    healthy, faulty = cells(UNFUSED, *models)
+    assert_rounding(healthy)
+    assert_fault(faulty, "more")
+    assert "of its size" in faulty.reason
 
 
 HIDDEN = {
@@ -200,6 +212,23 @@ EVERY = np.arange(LEVELS.size)
 )
 def test_what_a_static_quantiser_may_do(candidate, is_rounding):
     assert (beyond_a_step(LEVELS / 4, candidate / 4, 0.25) is None) == is_rounding
+
+
+@pytest.mark.parametrize(
+    ("candidate", "is_noise"),
+    [
+        (LEVELS + 0.04 * SIGNS, True),
+        (LEVELS + 0.04 * SIGNS + 4 * (EVERY == 5), True),
+        (LEVELS + 0.02 * SIGNS + 10.1 * (EVERY == 5), False),
+        (LEVELS * 1.01, False),
+        (np.where(EVERY % 2, LEVELS, LEVELS + 0.2), False),
+        (np.where(EVERY == 5, np.nan, LEVELS), False),
+    ],
+    ids=["noise", "with an outlier", "with a gross one", "a factor", "an offset in half of them", "NaN"],
+)
+def test_what_many_layers_of_float16_may_do(candidate, is_noise):
+    masks = np.full(100, -65504.0)
+    assert is_noise_of(FORMATS["float16"], np.append(LEVELS, masks), np.append(candidate, masks)) == is_noise
 
 
 def test_values_off_the_ties_keep_their_scale():

@@ -14,6 +14,8 @@ pytestmark = pytest.mark.slow
 OLD, NEWER = "1.20.1", ["1.23.2", "1.27.0", RECENT]
 # This release made a sliding window count the current token: https://github.com/microsoft/onnxruntime/pull/25927
 SHORTER_WINDOW = "1.24.1"
+# From 1.23 to 1.27, fusing this model's normalisations raises an error, so to those releases no upgrade is healthy.
+LOADS_ONLY_ON = {"smollm2-float16": (OLD, ["1.22.1", "1.29.0", RECENT])}
 
 TINY_FAULTS = [
     ("tiny-bert-int8", faults.wrong_scale),
@@ -35,13 +37,16 @@ REAL_FAULTS = [
     ("smollm2-genai-int4", faults.shifted_block_scales),
     ("smollm2-genai-int4", faults.wrong_window),
     ("whisper-merged-int8", faults.wrong_scale),
+    ("whisper-float16", faults.wrong_scale),
     ("resnet-qdq", faults.wrong_zero_point),
     ("resnet-int8", faults.wrong_scale),
 ]
 
 
 def releases_for(model):
-    return (SHORTER_WINDOW, ["1.27.0", BAD, RECENT]) if "window" in model.name else (OLD, NEWER)
+    if "window" in model.name:
+        return SHORTER_WINDOW, ["1.27.0", BAD, RECENT]
+    return LOADS_ONLY_ON.get(model.name, (OLD, NEWER))
 
 
 def assert_all_agree(results, cells):

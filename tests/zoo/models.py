@@ -66,7 +66,7 @@ class Model:
             as_exported = self.precision in FROM_GENAI
             for path in export.iterdir():
                 if path.suffix == ".json" or (as_exported and path.name.removesuffix(".data") in self.files):
-                    os.link(path, folder / path.name)
+                    shutil.copy(path, folder)
             if not as_exported:
                 _run("convert.py", export, self.precision, folder, *self.files)
             elif self.exporter == "genai":
@@ -94,7 +94,6 @@ def _drop_defaults(path):
             node.input.pop()
         for attribute in [each for each in node.attribute if each.name == "softcap" and not each.f]:
             node.attribute.remove(attribute)
-    path.unlink()  # it may be a link to the export's own file
     path.write_bytes(model.SerializeToString())
 
 

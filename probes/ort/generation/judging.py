@@ -1,5 +1,6 @@
 """From two sides' traces to a verdict, the texts, and how far apart the predictions are."""
 
+import functools
 import heapq
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -23,7 +24,7 @@ from bitwatch.probes.ort.generation.steps import (
     step_in_words,
     telling_steps,
 )
-from bitwatch.probes.ort.rounding.pins import rounds_coarsely
+from bitwatch.probes.ort.rounding.pins import may_be_rounding, rounds_coarsely
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Comparison, Finding, Status, TextPair
 
@@ -52,7 +53,6 @@ class GenerationJudge:
         self._texts_changed = self._excused = self._steps_run = 0
         self._notes: dict[str, str] = {}
         """What more is known of a prompt that fails, by its name."""
-        self._rounds_coarsely: bool | None = None
         for number in range(len(prompts.names)):
             if traces := self.traces(number):
                 self._score(number, *traces)
@@ -150,9 +150,11 @@ class GenerationJudge:
         is_alike = (each.dtype, each.shape) == (each.candidate_dtype, each.candidate_shape)
         if not is_alike or each.nonfinite_mismatches or self._spec.tolerance_for(each.name) != DEFAULT:
             return False
-        if self._rounds_coarsely is None:
-            self._rounds_coarsely = all(any(map(rounds_coarsely, side.model.parts.values())) for side in self._sides)
-        return self._rounds_coarsely
+        return may_be_rounding(self._is_coarse, [each])
+
+    @functools.cached_property
+    def _is_coarse(self) -> list[bool]:
+        return [any(map(rounds_coarsely, side.model.parts.values())) for side in self._sides]
 
     def _telling_steps(self, number: int, baseline: Trace, candidate: Trace) -> list[Step]:
         steps = telling_steps(baseline, candidate, self._has_encoder)

@@ -25,7 +25,7 @@ from bitwatch.probes.ort.dimensions import fits
 from bitwatch.probes.ort.feeds import Feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.other_sides.base import GivenRun, OtherSide
-from bitwatch.probes.ort.rounding.pins import rounds_coarsely
+from bitwatch.probes.ort.rounding.pins import may_be_rounding, rounds_coarsely
 from bitwatch.probes.ort.session import Setup, SideRun, run_side
 from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
@@ -96,10 +96,10 @@ class AcceptedOutputs(OtherSide):
     def examine(self, setup: Setup, scratch: Path) -> str:
         return "The series' first night with alerts on keeps its outputs, and later nights are compared with those."
 
-    def repeated(self, own: SideRun, other: SideRun) -> SideRun | None:
+    def repeated(self, own: SideRun, other: SideRun, verdict: Verdict) -> SideRun | None:
         """The accepted release on tonight's model, if that gives the accepted bits. Stored outputs cannot be pinned."""
-        side = other.setup.side
-        if not (self.record and side.is_onnx_runtime and rounds_coarsely(other.setup.model)):
+        side, wrong = other.setup.side, [each for each in verdict.comparisons if each.status.fails]
+        if not (self.record and side.is_onnx_runtime and may_be_rounding([rounds_coarsely(other.setup.model)], wrong)):
             return None
         if (then := self.record.facts.get("version")) in (None, other.facts.get("version")):
             return None

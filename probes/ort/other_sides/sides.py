@@ -52,7 +52,7 @@ class OtherSides:
         if isinstance(baseline, AcceptedOutputs):
             # Nothing is paired: a re-export that changes an output's type, or loses the cache, has changed.
             verdict = judge(*runs)
-            if verdict.status is Status.MISMATCH and (repeated := baseline.repeated(*runs)):
+            if verdict.status is Status.MISMATCH and (repeated := baseline.repeated(*runs, verdict)):
                 verdict = judge(repeated, runs[1])
         else:
             verdict = _judged_when_paired(runs, spec, judge)

@@ -1,8 +1,8 @@
-"""Where a model rounds coarsely, and which tensors to pin so that no rounding passes from one layer to the next."""
+"""Where a model's rounding can grow, and which tensors to pin so that no rounding passes from one layer to the next."""
 
 import functools
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 
 import onnx
@@ -12,12 +12,15 @@ from bitwatch.probes.numerics.formats import FORMATS, NumberFormat
 from bitwatch.probes.ort.cause.cut_points import Types
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 from bitwatch.probes.ort.model import Model
+from bitwatch.probes.result import Comparison
 
 DYNAMIC_QUANTISERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
 QUANTISERS = DYNAMIC_QUANTISERS | {"QuantizeLinear"}
 QUANTISED_WEIGHTS = frozenset({"DequantizeLinear", "MatMulNBits", "MatMulBnb4", "GatherBlockQuantized"})
 WHOLE_TENSOR = 0
 """As a block size: the quantiser has one scale for all that it is given."""
+SLIGHT = 0.05
+"""The largest error, over a tensor's mean magnitude, that may have grown from float32's last bits."""
 
 _PRODUCTS = frozenset({"MatMul", "FusedMatMul", "Gemm", "MatMulNBits", "MatMulBnb4"})
 _CONVOLUTIONS = frozenset({"Conv", "ConvTranspose", "FusedConv", "NhwcConv"})
@@ -47,6 +50,11 @@ def rounds_coarsely(*models: Model) -> bool:
         not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts) or computes_in_half(model)
         for model in {model.sha256: model for model in models}.values()
     )
+
+
+def may_be_rounding(is_coarse: Collection[bool], wrong: Iterable[Comparison]) -> bool:
+    """`is_coarse` is of each side's model. Where only one is, they differ by design."""
+    return all(is_coarse) or (not any(is_coarse) and all(each.error_size <= SLIGHT for each in wrong))
 
 
 def computes_in_half(model: Model) -> bool:
@@ -84,7 +92,7 @@ def attribute(node: onnx.NodeProto, name: str) -> int:
 
 
 class Rounding:
-    """One model's coarse rounding."""
+    """One model's rounding."""
 
     def __init__(self, graph: ModelGraph, types: Types, on_cpu: bool) -> None:
         """`on_cpu`: both sides use the CPU provider, which keeps MatMulNBits in float32 below accuracy level 4."""
@@ -94,6 +102,8 @@ class Rounding:
             self._kinds[name] = f"tensor({onnx.TensorProto.DataType.Name(value.type.tensor_type.elem_type).lower()})"
         self._halves = {name for name, kind in self._kinds.items() if kind in _HALVES and self._varies(name)}
         self._after_halves = graph.downstream(self._halves)
+        is_quantised = any(quantises(each) or each.op_type in QUANTISED_WEIGHTS for each in with_subgraphs(graph.nodes))
+        self.is_coarse = is_quantised or bool(self._halves)
         self.pins: dict[str, Pin] = {}
         """In running order."""
         for place in sorted(graph.all - graph.from_shapes):
@@ -149,6 +159,9 @@ class Rounding:
             yield from self._edge_of_half_precision(source, result)
         elif op == "Softmax" and source in self._halves:
             yield source, Pin()
+        elif op in _PRODUCTS | _CONVOLUTIONS and not self.is_coarse:
+            if not self._varies(node.input[1]):
+                yield source, Pin()
         elif op in _PRODUCTS | _CONVOLUTIONS and self._is_coarse_layer(node):
             # OpenVINO quantises the input at every accuracy level.
             in_int8 = op == "MatMulNBits" and (attribute(node, "accuracy_level") == _INT8_COMPUTE or not self._on_cpu)

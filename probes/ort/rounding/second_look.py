@@ -21,7 +21,7 @@ from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 from bitwatch.probes.ort.rounding.layers import changed_nodes, layer_in_words
 from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
 from bitwatch.probes.ort.rounding.pins import Rounding, shared_pins
-from bitwatch.probes.ort.rounding.steps import beyond_a_step, off_the_ties
+from bitwatch.probes.ort.rounding.steps import FLOAT32_LAYER, beyond_a_step, is_noise_of, off_the_ties, relative_errors
 from bitwatch.probes.ort.session import OrtSession, Setup, Variant
 from bitwatch.probes.result import Status
 
@@ -140,9 +140,18 @@ class PinnedPair:
     ) -> Look:
         unused = dict.fromkeys(self._inner, store(np.zeros(1, np.float32), folder))
         free = [self._run(side, feeds[side], unused, folder, on=False) for side in (0, 1)]
-        for session, own, uncut in zip(self._sessions, free, outputs, strict=True):
-            if changed := self._changed_by_cutting(uncut, own):
+        look = self._pinned(feeds, free, leaving_out, folder)
+        graphs = [each.graph for each in self._roundings]
+        if look.partings and changed_nodes(graphs[0], graphs[1], look.partings[0].nodes):
+            return look  # no cut can have brought that about
+        for session, own, uncut, others in zip(self._sessions, free, outputs, outputs[::-1], strict=True):
+            if changed := self._changed_by_cutting(uncut, own, others):
                 return Look(doubt=f'cutting the graph at its pins changes the {session.role}\'s own output "{changed}"')
+        return look
+
+    def _pinned(
+        self, feeds: Sequence[Files], free: Sequence[StoredTensors], leaving_out: Collection[str], folder: Path
+    ) -> Look:
         values = {name: free[0].files[arriving(name)] for name in self._inner}
         reshaped = [name for name, kept in values.items() if kept.shape != free[1].files[arriving(name)].shape]
         if reshaped:
@@ -165,13 +174,18 @@ class PinnedPair:
         session.feed(StoredTensors({**feed, **pin_inputs(values, folder, on)}))
         return session.run()
 
-    def _changed_by_cutting(self, uncut: StoredTensors, free: StoredTensors) -> str | None:
+    def _changed_by_cutting(self, uncut: StoredTensors, free: StoredTensors, others: StoredTensors) -> str | None:
         """The guard. A cut switches off any fusion across it, and that fusion's fault would vanish with it."""
         for name in uncut:
             if name not in free:
                 return name
-            left, right = uncut[name], free[name]
-            if not _same_bits(left, right) and _difference(left, right, self._precision(name, pinned=False)):
+            if _same_bits(uncut[name], free[name]):
+                continue
+            precision = self._precision(name, pinned=False)
+            # In half precision, a cut moves the places at which values are narrowed. The other side can vouch too: if
+            # it gives what this one does uncut, no fusion did harm.
+            witnesses = [free, others] if precision and name in others else [free]
+            if not any(_is_alike(uncut[name], each[name], precision) for each in witnesses):
                 return name
         return None
 
@@ -197,7 +211,11 @@ class PinnedPair:
         precision = self._precision(name)
         if precision and name in self._inner:  # a masked score overflows only on a side that really narrows it
             left, right = (np.maximum(each, float(ml_dtypes.finfo(precision.dtype).min)) for each in (left, right))
-        return _difference(left, right, precision, step)
+        how = _difference(left, right, precision, step)
+        if how or precision or left.dtype != np.float32 or any(each.is_coarse for each in self._roundings):
+            return how
+        error, _ = relative_errors(left, right)
+        return None if error <= FLOAT32_LAYER else f"by {error:.2g} of its size"
 
     def _tensor_of(self, name: str) -> str:
         producer = self._roundings[1].graph.producer
@@ -244,6 +262,13 @@ def _same_bits(left: Array, right: Array) -> bool:
     if number is None or left.dtype != right.dtype:
         return False
     return np.array_equal(left.view(number.unsigned), right.view(number.unsigned))
+
+
+def _is_alike(left: Array, right: Array, precision: NumberFormat | None) -> bool:
+    if _difference(left, right, precision) is None:
+        return True
+    is_float = (left.dtype, left.shape) == (right.dtype, right.shape) and "float" in type_name(left)
+    return bool(precision and is_float and is_noise_of(precision, left, right))
 
 
 def _difference(left: Array, right: Array, precision: NumberFormat | None, step: float | None = None) -> str | None:

@@ -1,10 +1,10 @@
-"""What a quantiser may do to equal inputs, and inputs that leave it no choice."""
+"""What rounding may do to equal inputs, and inputs that leave a quantiser no choice."""
 
 import math
 
 import numpy as np
 
-from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.numerics.formats import Array, NumberFormat
 from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
 
 FEW = 0.01
@@ -16,8 +16,27 @@ LEAST_FACTOR = 0.01
 CHANCE = 4
 """Standard deviations."""
 NEAR_TIE = 1e-3
+FLOAT32_LAYER = 1e-5
+"""The RMS error, over the values' own, that one layer may make in a model with no coarser rounding."""
 _OPENVINO_GROUP = 32
 _ONE_STEP = 1.25  # levels that are held in float16 are not evenly spaced
+
+
+def relative_errors(baseline: Array, candidate: Array) -> tuple[float, float]:
+    """The RMS error and the largest, over the RMS of the values that differ. Masks are equal, and so do not count."""
+    differs = (baseline != candidate) & ~(np.isnan(baseline) & np.isnan(candidate))
+    if not differs.any():
+        return 0, 0
+    values = baseline[differs].astype(np.float64)
+    with np.errstate(all="ignore"):
+        errors = np.abs(candidate[differs] - values) / np.sqrt(np.square(values).mean())
+        return float(np.sqrt(np.square(errors).mean())), float(errors.max())
+
+
+def is_noise_of(precision: NumberFormat, baseline: Array, candidate: Array) -> bool:
+    """After many layers in half precision, a few values may move by far more than its tolerance, but no more do."""
+    rms, largest = relative_errors(baseline, candidate)
+    return rms <= (precision.default_tolerance or 0) / 2 and largest <= 0.5
 
 
 def beyond_a_step(baseline: Array, candidate: Array, step: float) -> str | None:
