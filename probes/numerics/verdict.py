@@ -55,6 +55,8 @@ class Verdict:
     cases: list[CaseRow] = field(default_factory=list)
     """The worst first."""
     case_counts: Counter[Status] = field(default_factory=Counter)
+    notes: Mapping[str | None, str] = field(default_factory=dict)
+    """What more is known of the cases that mismatch, by their names."""
 
     @property
     def measures(self) -> dict[str, float]:
@@ -71,6 +73,14 @@ class Verdict:
         names = [f'{row.name} ("{one_line(row.text, 60)}")' if row.text else row.name for row in failed[:MOST_NAMED]]
         count = f"{self.measures['cases_failed']:,} of {self.measures['cases']:,} cases"
         return [Finding(kind="cases", message=f"{count} failed. The worst: {listing(names)}.")]
+
+    def annotate(self, notes: Mapping[str | None, str]) -> None:
+        """Each case's reason gets its note, and the verdict's that of the worst case."""
+        self.notes = notes
+        for row in self.cases:
+            row.reason = f"{row.reason} {notes.get(row.name, '')}".strip()
+        if self.status is Status.MISMATCH and (note := notes.get(self.cases[0].name if self.cases else None)):
+            self.reason += f" {note}"
 
     def overrule(self, status: Status, reason: str, failure: Failure | None = None) -> None:
         """Replace the status. The earlier one stays as a finding unless it was a pass."""

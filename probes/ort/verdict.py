@@ -36,7 +36,7 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
         review = Review(baseline, candidate, spec.tolerance_for, looks)
         outcomes = baseline.outcomes, candidate.outcomes
         verdict = judge_cases(feed_names, *outcomes, spec.tolerance_for, remedy, tf32, review.look_again)
-    review.tell(verdict, len(feed_names))
+    review.tell(verdict, feed_names)
     verdict.findings += findings
     if unmet and verdict.comparisons and verdict.status is not Status.CRASH:
         verdict.overrule(Status.UNVERIFIED, f"require_on_provider is not met: {'; '.join(unmet)}.")

@@ -157,7 +157,7 @@ def test_a_fault_at_one_step_of_one_prompt_is_not_taken_for_rounding(output, cha
     candidate = tampered("tiny-llama-float16", output, len(SHORT) + 5, change)
     result = generate("tiny-llama-float16", GOOD, candidate, ids=[LONG, SHORT])
     assert (result.status, result.measures["cases_failed"]) == ("mismatch", 1)
-    assert f"step 6 gives: {output}" in result.reason
+    assert "step 6 fails too" in result.reason and f'where "{output}" differs' in result.reason
 
 
 def test_a_fault_that_a_fresh_process_does_not_repeat_stands(monkeypatch):

@@ -7,6 +7,7 @@ from rounding_support import ROWS, UNFUSED, WIDTH, in_a_branch, inputs, replacin
 
 from bitwatch import compare_ort
 from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.ort.rounding.guard import Guard
 from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
 from bitwatch.probes.ort.rounding.steps import beyond_a_step, is_noise_of, off_the_ties
 from bitwatch.probes.ort.session import OrtSession
@@ -229,6 +230,24 @@ def test_what_a_static_quantiser_may_do(candidate, is_rounding):
 def test_what_many_layers_of_float16_may_do(candidate, is_noise):
     masks = np.full(100, -65504.0)
     assert is_noise_of(FORMATS["float16"], np.append(LEVELS, masks), np.append(candidate, masks)) == is_noise
+
+
+@pytest.mark.parametrize(
+    ("fault", "precision", "quantises", "holds"),
+    [
+        (0, "float16", True, True),
+        (0, "float16", False, False),
+        (0, None, True, False),
+        (0.1 * LEVELS, "float16", True, False),
+        (20 * (EVERY == 5), "float16", True, False),
+    ],
+    ids=["quantisers in float16", "no quantisers", "float32", "a fusion's factor", "a fusion's outlier"],
+)
+def test_a_cut_may_move_outputs_only_where_quantisers_magnify_half_precision(fault, precision, quantises, holds):
+    runs = [{"y": LEVELS + 0.4 * np.random.default_rng(seed).standard_normal(LEVELS.size)} for seed in range(2, 6)]
+    runs[1]["y"] += fault
+    guard = Guard(runs[:2], runs[2:], lambda _: FORMATS.get(precision), quantises)
+    assert guard.changed_output(1) == (None if holds else "y")
 
 
 def test_values_off_the_ties_keep_their_scale():

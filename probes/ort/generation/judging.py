@@ -51,7 +51,7 @@ class GenerationJudge:
         self._scores: dict[int, Scores] = {}
         self._texts: list[tuple[tuple[bool, float, int], TextPair]] = []
         self._texts_changed = self._excused = self._steps_run = 0
-        self._notes: dict[str, str] = {}
+        self._notes: dict[str | None, str] = {}
         """What more is known of a prompt that fails, by its name."""
         for number in range(len(prompts.names)):
             if traces := self.traces(number):
@@ -101,10 +101,7 @@ class GenerationJudge:
             for each in batch:
                 self._add(each, tally)
         verdict = tally.verdict()
-        for row in verdict.cases:
-            row.reason = f"{row.reason} {self._notes.get(row.name, '')}".strip()
-        if verdict.status is Status.MISMATCH and (note := self._notes.get(verdict.cases[0].name)):
-            verdict.reason += f" {note}"
+        verdict.annotate(self._notes)
         self._limits.tell(verdict)
         if self._excused and not verdict.status.fails:
             verdict.findings.insert(0, Finding(kind="rounding", message=self._rounding_in_words()))

@@ -158,14 +158,12 @@ def look_at(sides: Sequence[Generator], steps: Sequence[Step], spec: OrtSpec, sc
     for plan, own in step_plans(sides, steps, scratch):
         runs = run_side(plan.baseline, scratch), run_side(plan.candidate, scratch)
         verdict = judge_cell(*runs, plan.feeds.names, spec)
-        for rank, row in enumerate(verdict.cases):
+        for row in verdict.cases:
             step = unchecked.pop(row.name)
             if not row.status.agrees:
-                # Only the verdict's own reason, which is of its worst case, names the layer.
-                reason = row.reason if rank or verdict.status is not row.status else verdict.reason
-                objections.setdefault(
-                    step.prompt, f"Run again from one cache, {step_in_words(step.number)} gives: {reason}"
-                )
+                said = verdict.notes.get(row.name, row.reason)
+                again = f"Run again from one cache, {step_in_words(step.number)} fails too."
+                objections.setdefault(step.prompt, f"{again} {said}")
         for step, outputs in zip(own, runs[1].outcomes, strict=True):
             if isinstance(outputs, Failure) or not _repeats(step, outputs, sides[1]):
                 again = f"run again alone, the candidate does not repeat its {step_in_words(step.number)}"

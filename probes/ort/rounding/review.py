@@ -1,7 +1,7 @@
 """What second looks make of a cell's mismatches, and how the user is told."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from bitwatch.probes.errors import Failure, listing
 from bitwatch.probes.numerics.compare import DEFAULT
@@ -23,8 +23,8 @@ class Review:
         """By output."""
         self._least_cosine = 1.0
         self._integers: dict[str, int] = {}
-        self._worst: tuple[float, str] | None = None
-        """Of the cases whose mismatch stands: the size of its error, and what the look said."""
+        self._notes: dict[int, str] = {}
+        """What the look said of each case whose mismatch stands."""
 
     def look_again(self, number: int, comparisons: list[Comparison]) -> list[Comparison]:
         own_rule = {each.name for each in comparisons if self._tolerance_for(each.name) != DEFAULT}
@@ -36,21 +36,18 @@ class Review:
             return comparisons
         excused = {each.name: _as_rounding(each) for each in wrong if look.is_rounding and _may_be_excused(each)}
         if len(excused) < len(wrong):
-            size = max(each.error_size for each in wrong if each.name not in excused)
-            if self._worst is None or size > self._worst[0]:
-                self._worst = size, in_words(look)
+            self._notes[number] = in_words(look)
         self._count(list(excused.values()), look)
         return [excused.get(each.name, each) for each in comparisons]
 
-    def tell(self, verdict: Verdict, cases: int) -> None:
-        if verdict.status is Status.MISMATCH and self._worst:
-            verdict.reason += f" {self._worst[1]}"
+    def tell(self, verdict: Verdict, names: Sequence[str | None]) -> None:
+        verdict.annotate({names[number]: note for number, note in self._notes.items()})
         if verdict.status.fails or not self._largest:
             return
         # A model's first output is its main one. Those after it are often only its cache.
         order = {name: at for at, name in enumerate(self._runs[0].setup.model.graph.outputs)}
         largest = min(self._largest.values(), key=lambda each: order.get(each.name, len(order)))
-        share = f" in {self._excused:,} of {cases:,} cases" if cases > 1 else ""
+        share = f" in {self._excused:,} of {len(names):,} cases" if len(names) > 1 else ""
         effect = f"{largest.label} moves by up to {largest.max_abs_error:.3g}"
         if largest.baseline_mean_abs:
             effect += f", in values of about {largest.baseline_mean_abs:.3g}"

@@ -12,18 +12,16 @@ import numpy as np
 
 from bitwatch.probes.cases.stored import Stored, StoredTensors, store
 from bitwatch.probes.errors import Failure, one_line
-from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors
-from bitwatch.probes.numerics.formats import FORMATS, Array, NumberFormat, type_name
-from bitwatch.probes.numerics.tolerance import judge
+from bitwatch.probes.numerics.formats import FORMATS, NumberFormat
 from bitwatch.probes.ort.cause.branches import Branches
 from bitwatch.probes.ort.cause.cut_points import showing_every_tensor
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
+from bitwatch.probes.ort.rounding.guard import Guard
 from bitwatch.probes.ort.rounding.layers import changed_nodes, layer_in_words
 from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
-from bitwatch.probes.ort.rounding.pins import Rounding, shared_pins
-from bitwatch.probes.ort.rounding.steps import FLOAT32_LAYER, beyond_a_step, is_noise_of, off_the_ties, relative_errors
+from bitwatch.probes.ort.rounding.pins import Pin, Rounding, shared_pins
+from bitwatch.probes.ort.rounding.steps import FLOAT32_LAYER, difference, off_the_ties, relative_errors, same_bits
 from bitwatch.probes.ort.session import OrtSession, Setup, Variant
-from bitwatch.probes.result import Status
 
 Files = Mapping[str, Stored]
 Loader = Callable[[Path], Variant]
@@ -144,8 +142,10 @@ class PinnedPair:
         graphs = [each.graph for each in self._roundings]
         if look.partings and changed_nodes(graphs[0], graphs[1], look.partings[0].nodes):
             return look  # no cut can have brought that about
-        for session, own, uncut, others in zip(self._sessions, free, outputs, outputs[::-1], strict=True):
-            if changed := self._changed_by_cutting(uncut, own, others):
+        quantises = any(pin != Pin() for pin in self._pins.values())
+        guard = Guard(outputs, free, lambda name: self._precision(name, pinned=False), quantises)
+        for side, session in enumerate(self._sessions):
+            if changed := guard.changed_output(side):
                 return Look(doubt=f'cutting the graph at its pins changes the {session.role}\'s own output "{changed}"')
         return look
 
@@ -174,21 +174,6 @@ class PinnedPair:
         session.feed(StoredTensors({**feed, **pin_inputs(values, folder, on)}))
         return session.run()
 
-    def _changed_by_cutting(self, uncut: StoredTensors, free: StoredTensors, others: StoredTensors) -> str | None:
-        """The guard. A cut switches off any fusion across it, and that fusion's fault would vanish with it."""
-        for name in uncut:
-            if name not in free:
-                return name
-            if _same_bits(uncut[name], free[name]):
-                continue
-            precision = self._precision(name, pinned=False)
-            # In half precision, a cut moves the places at which values are narrowed. The other side can vouch too: if
-            # it gives what this one does uncut, no fusion did harm.
-            witnesses = [free, others] if precision and name in others else [free]
-            if not any(_is_alike(uncut[name], each[name], precision) for each in witnesses):
-                return name
-        return None
-
     def _partings(self, runs: Sequence[StoredTensors], names: Sequence[str], only: str | None = None) -> list[Parting]:
         differences = {name: how for name in ([only] if only else names) if (how := self._how(runs, name))}
         rounding, partings, seen, suspect = self._roundings[1], [], set[int](), set[int]()
@@ -206,12 +191,12 @@ class PinnedPair:
         if not all(shown in run for run in runs):
             return "only one side has it"
         left, right = (run[shown] for run in runs)
-        if _same_bits(left, right):
+        if same_bits(left, right):
             return None
         precision = self._precision(name)
         if precision and name in self._inner:  # a masked score overflows only on a side that really narrows it
             left, right = (np.maximum(each, float(ml_dtypes.finfo(precision.dtype).min)) for each in (left, right))
-        how = _difference(left, right, precision, step)
+        how = difference(left, right, precision, step)
         if how or precision or left.dtype != np.float32 or any(each.is_coarse for each in self._roundings):
             return how
         error, _ = relative_errors(left, right)
@@ -255,37 +240,3 @@ class PinnedPair:
 def _inspect(graph: ModelGraph, session: OrtSession, on_cpu: bool) -> Rounding:
     session.open(showing_every_tensor(graph))
     return Rounding(graph, session.output_types(), on_cpu)
-
-
-def _same_bits(left: Array, right: Array) -> bool:
-    number = FORMATS.get(type_name(left))
-    if number is None or left.dtype != right.dtype:
-        return False
-    return np.array_equal(left.view(number.unsigned), right.view(number.unsigned))
-
-
-def _is_alike(left: Array, right: Array, precision: NumberFormat | None) -> bool:
-    if _difference(left, right, precision) is None:
-        return True
-    is_float = (left.dtype, left.shape) == (right.dtype, right.shape) and "float" in type_name(left)
-    return bool(precision and is_float and is_noise_of(precision, left, right))
-
-
-def _difference(left: Array, right: Array, precision: NumberFormat | None, step: float | None = None) -> str | None:
-    """How two tensors differ, if by more than one layer's rounding."""
-    number = FORMATS.get(type_name(left))
-    if number and (left.dtype, left.shape) == (right.dtype, right.shape):
-        if step is not None and (how := beyond_a_step(left, right, step)) is None:
-            return None
-        if number.default_tolerance:
-            is_coarser = precision and (precision.default_tolerance or 0) > number.default_tolerance
-            found, broken = judge(left, right, DEFAULT, precision if is_coarser else None)
-            if found.nonfinite_mismatches:
-                return f"{found.nonfinite_mismatches:,} values differ in being NaN or infinite"
-            if broken is None:
-                return None
-            if step is not None:
-                return how
-            return f"by up to {found.max_abs_error:.3g}, in values of about {found.baseline_mean_abs:.3g}"
-    comparison = compare_tensors(left, right)
-    return comparison.reason if comparison.status is Status.MISMATCH else None

@@ -4,8 +4,11 @@ import math
 
 import numpy as np
 
-from bitwatch.probes.numerics.formats import Array, NumberFormat
+from bitwatch.probes.numerics.compare import DEFAULT, compare_tensors
+from bitwatch.probes.numerics.formats import FORMATS, Array, NumberFormat, type_name
+from bitwatch.probes.numerics.tolerance import judge
 from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
+from bitwatch.probes.result import Status
 
 FEW = 0.01
 """The share of values that may be a step apart in any direction."""
@@ -20,6 +23,33 @@ FLOAT32_LAYER = 1e-5
 """The RMS error, over the values' own, that one layer may make in a model with no coarser rounding."""
 _OPENVINO_GROUP = 32
 _ONE_STEP = 1.25  # levels that are held in float16 are not evenly spaced
+
+
+def same_bits(left: Array, right: Array) -> bool:
+    number = FORMATS.get(type_name(left))
+    if number is None or left.dtype != right.dtype:
+        return False
+    return np.array_equal(left.view(number.unsigned), right.view(number.unsigned))
+
+
+def difference(left: Array, right: Array, precision: NumberFormat | None, step: float | None = None) -> str | None:
+    """How two tensors differ, if by more than one layer's rounding."""
+    number = FORMATS.get(type_name(left))
+    if number and (left.dtype, left.shape) == (right.dtype, right.shape):
+        if step is not None and (how := beyond_a_step(left, right, step)) is None:
+            return None
+        if number.default_tolerance:
+            is_coarser = precision and (precision.default_tolerance or 0) > number.default_tolerance
+            found, broken = judge(left, right, DEFAULT, precision if is_coarser else None)
+            if found.nonfinite_mismatches:
+                return f"{found.nonfinite_mismatches:,} values differ in being NaN or infinite"
+            if broken is None:
+                return None
+            if step is not None:
+                return how
+            return f"by up to {found.max_abs_error:.3g}, in values of about {found.baseline_mean_abs:.3g}"
+    comparison = compare_tensors(left, right)
+    return comparison.reason if comparison.status is Status.MISMATCH else None
 
 
 def relative_errors(baseline: Array, candidate: Array) -> tuple[float, float]:

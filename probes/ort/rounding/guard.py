@@ -1,0 +1,74 @@
+"""Whether a pinned model still computes what the model did.
+
+A cut switches off any fusion across it, and that fusion's fault would vanish with it.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bitwatch.probes.cases.stored import StoredTensors
+from bitwatch.probes.numerics.formats import Array, NumberFormat, type_name
+from bitwatch.probes.ort.rounding.steps import difference, is_noise_of, relative_errors, same_bits
+
+MOST_NOISE = 0.1
+"""A relative RMS error. A cut that does more to both sides may have undone a fault that they share."""
+TIMES_THE_NOISE = (2, 4)
+"""For the RMS error, and for the largest."""
+
+
+class Guard:
+    def __init__(
+        self,
+        uncut: Sequence[StoredTensors],
+        cut: Sequence[StoredTensors],
+        precision_of: Callable[[str], NumberFormat | None],
+        quantises: bool,
+    ) -> None:
+        """The outputs are each side's, and the cut models ran on their own values."""
+        self._uncut, self._cut, self._precision_of, self._quantises = uncut, cut, precision_of, quantises
+
+    def changed_output(self, side: int) -> str | None:
+        return next((name for name in self._uncut[side] if not self._holds(side, name)), None)
+
+    def _holds(self, side: int, name: str) -> bool:
+        if name not in self._cut[side]:
+            return False
+        own, cut = self._uncut[side][name], self._cut[side][name]
+        if same_bits(own, cut) or _is_alike(own, cut, precision := self._precision_of(name)):
+            return True
+        if precision is None or name not in self._uncut[1 - side]:
+            return False
+        # In half precision, a cut also moves the places at which values are narrowed, and quantisers magnify that.
+        # But no fusion did harm if the uncut sides are as near each other as rounding alone would leave them.
+        other = self._uncut[1 - side][name]
+        if _is_alike(own, other, precision):
+            return True
+        return self._quantises and bool((_errors(own, other) <= self._noise * TIMES_THE_NOISE).all())
+
+    @functools.cached_property
+    def _noise(self) -> Array:
+        """How far apart the cut sides end, or how far the cut moves the side that it moves less."""
+        noise, runs = np.zeros(2), [*self._uncut, *self._cut]
+        for name in (name for name in runs[0] if all(name in run for run in runs)):
+            left, right, left_cut, right_cut = (run[name] for run in runs)
+            moved = np.minimum(_errors(left, left_cut), _errors(right, right_cut))
+            for errors in (_errors(left_cut, right_cut), moved):
+                if errors[0] <= MOST_NOISE:
+                    noise = np.maximum(noise, errors)
+        return noise
+
+
+def _are_floats(left: Array, right: Array) -> bool:
+    return (left.dtype, left.shape) == (right.dtype, right.shape) and "float" in type_name(left)
+
+
+def _errors(left: Array, right: Array) -> Array:
+    return np.array(relative_errors(left, right) if _are_floats(left, right) else (np.inf, np.inf))
+
+
+def _is_alike(left: Array, right: Array, precision: NumberFormat | None) -> bool:
+    if difference(left, right, precision) is None:
+        return True
+    return bool(precision and _are_floats(left, right) and is_noise_of(precision, left, right))
