@@ -58,6 +58,12 @@ HIDDEN = {
     "after the last pin, and smaller than the rounding": ("dynamic", {"times": {"last": 1.001}}, "y"),
     "an epsilon, far below a step": ("blocks", {"times": {"epsilon1": 300}}, "safe1"),
     "in float32, between layers of float16": ("half", {"times": {"last": 1.002}}, "y"),
+    "a weight that moves a static quantiser's input by a fraction of a step": (
+        "static",
+        {"times": {"shift": 1.005}},
+        "n0",
+    ),
+    "a weight that moves float16 by less than its tolerance": ("half", {"times": {"scale2": 1.003}}, "less2"),
     "a quantiser that truncates": (
         "static",
         {
@@ -248,6 +254,12 @@ def test_a_cut_may_move_outputs_only_where_quantisers_magnify_half_precision(fau
     runs[1]["y"] += fault
     guard = Guard(runs[:2], runs[2:], lambda _: FORMATS.get(precision), quantises)
     assert guard.changed_output(1) == (None if holds else "y")
+
+
+def test_a_few_logits_near_zero_are_held_to_the_noise_of_larger_ones():
+    logits = np.array([0.052, -0.03])
+    assert is_noise_of(FORMATS["float16"], logits, logits + 0.0013)
+    assert not is_noise_of(FORMATS["float16"], logits, logits + 0.02)
 
 
 def test_values_off_the_ties_keep_their_scale():

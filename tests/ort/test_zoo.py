@@ -22,6 +22,7 @@ TINY_FAULTS = [
     ("tiny-bert-float16", faults.ignored_mask),
     ("tiny-bert-float32", faults.wrong_epsilon),
     ("tiny-genai-int4", faults.shifted_block_scales),
+    ("tiny-genai-int4", faults.wrong_gain),
     ("tiny-window-int4", faults.wrong_window),
     ("tiny-whisper-merged-int8", faults.wrong_scale),
     ("tiny-resnet-qdq", faults.wrong_zero_point),

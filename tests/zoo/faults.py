@@ -104,6 +104,13 @@ def wrong_epsilon(graph):
     return layer_of(node)
 
 
+def wrong_gain(graph):
+    """In a normalisation that also gives the residual stream, as onnxruntime-genai's do."""
+    node = in_the_middle([node for node in graph.nodes if node.op_type.startswith("Skip")])[-1]
+    graph.edit(node.input[2], lambda gains: gains * 1.1)
+    return layer_of(node)
+
+
 def ignored_mask(graph):
     """One layer attends to everything. In an encoder, only a padded input shows it."""
     softmax = in_the_middle([node for node in graph.nodes if node.op_type == "Softmax"])[0]

@@ -1,4 +1,4 @@
-"""Naming the nodes between two pins to the user."""
+"""The nodes between two pins: which of them the two files have otherwise, and how they are named to the user."""
 
 import hashlib
 import re
@@ -7,9 +7,15 @@ import numpy as np
 import onnx
 
 from bitwatch.probes.errors import listing
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 
 MOST_NAMED = 8
+_LAST_BITS: dict[int, float] = {
+    onnx.TensorProto.FLOAT: 1e-5,
+    onnx.TensorProto.FLOAT16: 2**-10,
+    onnx.TensorProto.BFLOAT16: 2**-7,
+}
 _NOTABLE = re.compile("MatMul|Gemm|Conv|Attention|Norm|Softmax|Pool|LSTM|GRU")
 
 
@@ -34,11 +40,41 @@ def changed_nodes(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes) -> 
     return changed
 
 
+def has_other_weights(baseline: ModelGraph, candidate: ModelGraph, place: int) -> bool:
+    """Whether both files have a node, and a weight of it differs by more than rounding. Shapes do not count."""
+    node = candidate.nodes[place]
+    twin = _twin(baseline, node)
+    if twin is None or twin.op_type != node.op_type:
+        return False
+    for old, new in zip(map(baseline.weight, twin.input), map(candidate.weight, node.input), strict=False):
+        if old is None or new is None or (old.data_type, old.dims) != (new.data_type, new.dims):
+            continue
+        if old.data_type != onnx.TensorProto.INT64 and _differ(
+            old.data_type, _bytes(baseline, old), _bytes(candidate, new)
+        ):
+            return True
+    return False
+
+
+def _differ(code: int, old: Array, new: Array) -> bool:
+    if np.array_equal(old, new):
+        return False
+    if code not in _LAST_BITS:
+        return True
+    left, right = (each.view(onnx.helper.tensor_dtype_to_np_dtype(code)).astype(np.float32) for each in (old, new))
+    share = _LAST_BITS[code]
+    return not np.allclose(left, right, share, share * float(np.median(np.abs(left))), equal_nan=True)
+
+
+def _twin(baseline: ModelGraph, node: onnx.NodeProto) -> onnx.NodeProto | None:
+    place = baseline.producer.get(next(filter(None, node.output), ""))
+    return None if place is None else baseline.nodes[place]
+
+
 def _is_changed(baseline: ModelGraph, candidate: ModelGraph, place: int) -> bool:
     node = candidate.nodes[place]
-    if (twin := baseline.producer.get(next(filter(None, node.output), ""))) is None:
-        return True
-    return _essence(baseline, baseline.nodes[twin]) != _essence(candidate, node)
+    twin = _twin(baseline, node)
+    return twin is None or _essence(baseline, twin) != _essence(candidate, node)
 
 
 def _essence(graph: ModelGraph, node: onnx.NodeProto) -> list[object]:
@@ -47,8 +83,14 @@ def _essence(graph: ModelGraph, node: onnx.NodeProto) -> list[object]:
 
 
 def _digest(graph: ModelGraph, weight: onnx.TensorProto) -> bytes:
+    return hashlib.sha256(_bytes(graph, weight).data).digest()
+
+
+def _bytes(graph: ModelGraph, weight: onnx.TensorProto) -> Array:
+    if weight.data_type == onnx.TensorProto.STRING:
+        return np.frombuffer(b"\0".join(weight.string_data), np.uint8)
     if weight.data_location != onnx.TensorProto.EXTERNAL:
-        return hashlib.sha256(onnx.numpy_helper.to_array(weight).tobytes()).digest()
+        return np.frombuffer(onnx.numpy_helper.to_array(weight).tobytes(), np.uint8)
     place = {entry.key: entry.value for entry in weight.external_data}
     data = np.memmap(graph.folder / place["location"], np.uint8, "r")[int(place.get("offset", 0)) :]
-    return hashlib.sha256(data[: int(place.get("length", 0)) or None].data).digest()
+    return np.asarray(data[: int(place.get("length", 0)) or None])

@@ -118,7 +118,8 @@ class Rounding:
 
     def lacks_pins(self, name: str, pinned: Collection[str]) -> bool:
         """Whether rounding can still grow on the way from those pins to a tensor."""
-        return any(each in self.pins and each != name for each in self.graph.writes(self.layer(name, pinned)))
+        on_the_way = set(self.graph.writes(self.layer(name, pinned))) - {name}
+        return any(each in self.pins and each not in pinned for each in on_the_way)
 
     @functools.cached_property
     def closed_quantisers(self) -> Nodes:

@@ -17,10 +17,17 @@ from bitwatch.probes.ort.cause.branches import Branches
 from bitwatch.probes.ort.cause.cut_points import showing_every_tensor
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 from bitwatch.probes.ort.rounding.guard import Guard
-from bitwatch.probes.ort.rounding.layers import changed_nodes, layer_in_words
+from bitwatch.probes.ort.rounding.layers import changed_nodes, has_other_weights, layer_in_words
 from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
 from bitwatch.probes.ort.rounding.pins import Pin, Rounding, shared_pins
-from bitwatch.probes.ort.rounding.steps import FLOAT32_LAYER, difference, off_the_ties, relative_errors, same_bits
+from bitwatch.probes.ort.rounding.steps import (
+    FLOAT32_LAYER,
+    beyond_last_bits,
+    difference,
+    off_the_ties,
+    relative_errors,
+    same_bits,
+)
 from bitwatch.probes.ort.session import OrtSession, Setup, Variant
 
 Files = Mapping[str, Stored]
@@ -129,6 +136,7 @@ class PinnedPair:
         self._inner = {name: pin for name, pin in self._pins.items() if name in graphs[0].producer}
         """The others are inputs of the model, which both sides have in common anyway."""
         self._precisions: dict[tuple[str, bool], NumberFormat | None] = {}
+        self._reweighted: dict[int, bool] = {}
         paths = {rounding: save_pinned(rounding, self._inner) for rounding in set(self._roundings)}
         for session, loader, rounding in zip(sessions, loaders, self._roundings, strict=True):
             session.open(loader(paths[rounding]))
@@ -196,11 +204,24 @@ class PinnedPair:
         precision = self._precision(name)
         if precision and name in self._inner:  # a masked score overflows only on a side that really narrows it
             left, right = (np.maximum(each, float(ml_dtypes.finfo(precision.dtype).min)) for each in (left, right))
-        how = difference(left, right, precision, step)
-        if how or precision or left.dtype != np.float32 or any(each.is_coarse for each in self._roundings):
+        if how := difference(left, right, precision, step):
             return how
+        if (precision or step or left.dtype != np.float32) and self._has_other_weights(name):
+            return beyond_last_bits(left, right, step)
+        if precision or left.dtype != np.float32 or any(each.is_coarse for each in self._roundings):
+            return None
         error, _ = relative_errors(left, right)
         return None if error <= FLOAT32_LAYER else f"by {error:.2g} of its size"
+
+    def _has_other_weights(self, name: str) -> bool:
+        """Then what rounding could have done may as well be their doing."""
+        baseline, candidate = (each.graph for each in self._roundings)
+        if baseline is candidate:
+            return False
+        nodes = self._roundings[1].layer(self._tensor_of(name), self._inner)
+        for place in nodes - self._reweighted.keys():
+            self._reweighted[place] = has_other_weights(baseline, candidate, place)
+        return any(self._reweighted[place] for place in nodes)
 
     def _tensor_of(self, name: str) -> str:
         producer = self._roundings[1].graph.producer

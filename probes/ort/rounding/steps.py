@@ -21,6 +21,7 @@ CHANCE = 4
 NEAR_TIE = 1e-3
 FLOAT32_LAYER = 1e-5
 """The RMS error, over the values' own, that one layer may make in a model with no coarser rounding."""
+FEW_VALUES = 32
 _OPENVINO_GROUP = 32
 _ONE_STEP = 1.25  # levels that are held in float16 are not evenly spaced
 
@@ -52,20 +53,29 @@ def difference(left: Array, right: Array, precision: NumberFormat | None, step: 
     return comparison.reason if comparison.status is Status.MISMATCH else None
 
 
-def relative_errors(baseline: Array, candidate: Array) -> tuple[float, float]:
+def beyond_last_bits(left: Array, right: Array, step: float | None) -> str | None:
+    """How two tensors differ, if by more than float32's rounding could make them."""
+    if step is None:
+        return difference(left.astype(np.float32), right.astype(np.float32), None)
+    count = np.count_nonzero(left != right)
+    return None if count <= max(1, FEW * left.size) else f"{count:,} of {left.size:,} quantised values differ"
+
+
+def relative_errors(baseline: Array, candidate: Array, least_size: float = 0) -> tuple[float, float]:
     """The RMS error and the largest, over the RMS of the values that differ. Masks are equal, and so do not count."""
     differs = (baseline != candidate) & ~(np.isnan(baseline) & np.isnan(candidate))
     if not differs.any():
         return 0, 0
     values = baseline[differs].astype(np.float64)
     with np.errstate(all="ignore"):
-        errors = np.abs(candidate[differs] - values) / np.sqrt(np.square(values).mean())
+        errors = np.abs(candidate[differs] - values) / max(np.sqrt(np.square(values).mean()), least_size)
         return float(np.sqrt(np.square(errors).mean())), float(errors.max())
 
 
 def is_noise_of(precision: NumberFormat, baseline: Array, candidate: Array) -> bool:
     """After many layers in half precision, a few values may move by far more than its tolerance, but no more do."""
-    rms, largest = relative_errors(baseline, candidate)
+    # A few logits may all be near zero, and then say nothing of the size of the terms that were summed.
+    rms, largest = relative_errors(baseline, candidate, least_size=1 if baseline.size <= FEW_VALUES else 0)
     return rms <= (precision.default_tolerance or 0) / 2 and largest <= 0.5
 
 
