@@ -1,6 +1,8 @@
 """CPU time and memory of `bitwatch ort --inputs` on text, against a plain script that runs both releases on it.
 
-The model is all-MiniLM-L6-v2, in float32 and in dynamic int8. Exits 1 if a target is missed.
+The model is all-MiniLM-L6-v2, in float32 and in dynamic int8. In int8 nearly every case also gets a second look, which
+the plain script has nothing like. So the check is measured with a tolerance of its own, and the looks apart. Exits 1 if
+a target is missed.
 """
 
 import json
@@ -24,6 +26,7 @@ RELEASES = BASELINE, CANDIDATE = "1.20.1", "1.32.0"
 CASES, MANY_CASES = 200, 2000
 REPEATS = 3
 MOST_CPU_RATIO = 1.5
+MOST_LOOK_RATIO = 3
 MOST_MEMORY_RATIO = 1.1
 """All processes together, with MANY_CASES over that with CASES."""
 
@@ -60,9 +63,11 @@ def lay_out(folder: Path) -> None:
     (folder / "plain.py").write_text(PLAIN)
 
 
-def bitwatch(folder: Path, model: Path, tokenizer: str, cases: int = CASES, watch_memory: str | None = None) -> Cost:
+def bitwatch(
+    folder: Path, model: Path, tokenizer: str, *options: str, cases: int = CASES, watch_memory: str | None = None
+) -> Cost:
     sides = ["--baseline", BASELINE, "--candidate", CANDIDATE]
-    inputs = ["--inputs", f"{cases}.txt", "--tokenizer", tokenizer]
+    inputs = ["--inputs", f"{cases}.txt", "--tokenizer", tokenizer, *options]
     cost = run(
         [sys.executable, "-m", "bitwatch", "ort", model, *sides, *inputs, "--no-timing", "--json"], folder, watch_memory
     )
@@ -87,7 +92,7 @@ def main() -> int:
         lay_out(folder)
         models = {name: download_from_hub(f"{HUB}/{file}", findings=[]) for name, file in MODELS.items()}
         few, many = (
-            bitwatch(folder, models["float32"], "unpadded.json", cases, SHARED_ONCE).peak_bytes
+            bitwatch(folder, models["float32"], "unpadded.json", cases=cases, watch_memory=SHARED_ONCE).peak_bytes
             for cases in (CASES, MANY_CASES)
         )
         print(
@@ -96,14 +101,21 @@ def main() -> int:
         )
         for name, padding in (("float32", "padded"), ("float32", "unpadded"), ("int8", "padded")):
             work = folder, models[name], f"{padding}.json"
-            rounds = [(bitwatch(*work).cpu_seconds, plain(*work).cpu_seconds) for _ in range(REPEATS)]
+            options = ["--atol", "100"] if name == "int8" else []
+            rounds = [(bitwatch(*work, *options).cpu_seconds, plain(*work).cpu_seconds) for _ in range(REPEATS)]
             ours, floor = map(min, zip(*rounds, strict=True))
             ratios.append(ours / floor)
             print(
                 f"{name}, {padding}: {ours:.1f} CPU s against the plain script's {floor:.1f}: "
                 f"{ratios[-1]:.2f} (target {MOST_CPU_RATIO})"
             )
-    return int(max(ratios) > MOST_CPU_RATIO or many / few > MOST_MEMORY_RATIO)
+        looked = min(bitwatch(*work).cpu_seconds for _ in range(REPEATS))
+        look_ratio = (looked - ours) / ours
+        print(
+            f"int8, with its second looks: {looked:.1f} CPU s, or {looked / floor:.2f} times the plain script. "
+            f"The looks against the check: {look_ratio:.2f} (target {MOST_LOOK_RATIO})"
+        )
+    return int(max(ratios) > MOST_CPU_RATIO or look_ratio > MOST_LOOK_RATIO or many / few > MOST_MEMORY_RATIO)
 
 
 if __name__ == "__main__":
