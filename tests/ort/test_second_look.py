@@ -12,7 +12,7 @@ from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
 from bitwatch.probes.ort.rounding.steps import beyond_a_step, is_noise_of, off_the_ties
 from bitwatch.probes.ort.session import OrtSession
 
-from support import RECENT, findings, one_cell, save_model
+from support import BAD, RECENT, findings, one_cell, save_model
 
 slow = pytest.mark.slow
 
@@ -126,6 +126,18 @@ def test_the_fault_of_a_fusion_that_a_pin_undoes_stands_and_is_found():
     assert result.status == "mismatch" and 'changes the candidate\'s own output "y"' in result.reason
     assert (result.cause["nodes"], result.cause["optimizers"]) == (["same", "product"], ["GemmTransposeFusion"])
     assert result.cause["cures_whole_model"]
+
+
+@slow
+def test_a_workaround_counts_in_float32_if_it_leaves_only_rounding():
+    pooled = """image = Unsqueeze(h4, axis) low = Sub(image, far) pad = Pad(low, pads)
+        pool = MaxPool<kernel_shape=[3,3]>(pad) high = Add(pool, far) y = Squeeze(high, axis)"""
+    constants = """axis = Constant<value_ints=[0]>() far = Constant<value_float=9.0>()
+        pads = Constant<value_ints=[0,0,1,1,0,0,1,1]>()"""
+    model = stack("float32", change=replacing("y = Mul(h4, last)", f"{constants} {pooled}"))
+    assert_rounding(one_cell(model, UNFUSED, inputs=inputs()))
+    cause = one_cell(model, UNFUSED, BAD, inputs=inputs(), explain=True).cause
+    assert (cause["optimizers"], cause["cures_whole_model"]) == (["Pad_Fusion"], True)
 
 
 @slow

@@ -27,7 +27,7 @@ from bitwatch.probes.ort.cause.wording import findings_in_words
 from bitwatch.probes.ort.cause.workarounds import Workarounds
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.records import OrtCause, OrtDetails, Release, Role
-from bitwatch.probes.ort.rounding.pins import rounds_coarsely
+from bitwatch.probes.ort.rounding.pins import which_round_coarsely
 from bitwatch.probes.ort.rounding.review import in_words
 from bitwatch.probes.ort.rounding.second_look import Files, Look, SecondLook
 from bitwatch.probes.ort.session import Variant
@@ -120,7 +120,7 @@ class Investigation:
             with self._step("optimizers", "disabling optimiser passes", 0.5):
                 cases = {setup.role: setup.cases for setup in (self._plan.baseline, self._plan.candidate)}
                 cut = exhibit.trial if exhibit else None
-                cures = Workarounds(whole, cut, self._judge, self._repeats, self._scratch, cases, self._rounds)
+                cures = Workarounds(whole, cut, self._judge, self._repeats, self._scratch, cases, self._is_coarse)
                 cures.find(cause, {role: self._model_name(role) for role in ROLES})
         if exhibit:
             with self._step("reproducer", "writing the reproducer", 0.5):
@@ -131,8 +131,8 @@ class Investigation:
                     cause.error_by_depth.append(point)
 
     @functools.cached_property
-    def _rounds(self) -> bool:
-        return rounds_coarsely(self._plan.baseline.model, self._plan.candidate.model)
+    def _is_coarse(self) -> set[bool]:
+        return which_round_coarsely(self._plan.baseline.model, self._plan.candidate.model)
 
     def _recur(self) -> Recurrence:
         """On the worst case alone, unless the fault needs the calls before it."""
@@ -156,7 +156,7 @@ class Investigation:
         outputs = [outcome for side in sides if not isinstance(outcome := side.outcomes[whole.feed], Failure)]
         with SecondLook(setups, self._scratch, graphs, tf32=self._judge.tf32) as looks:
             opened = looks.graphs_for(feeds)
-            may_be_rounding = self._cause.symptom == "values" and not whole.unsteady and self._rounds
+            may_be_rounding = self._cause.symptom == "values" and not whole.unsteady and all(self._is_coarse)
             if may_be_rounding and self._judge.by_default.faults(*outputs):
                 look = looks.at(feeds, outputs)
                 if not look.adds_nothing:

@@ -5,7 +5,7 @@ import itertools
 import math
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -19,6 +19,7 @@ from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.child.serve_session import LEVELS
 from bitwatch.probes.ort.records import OrtCause, Role
+from bitwatch.probes.ort.rounding.pins import may_be_rounding
 from bitwatch.probes.ort.rounding.second_look import Files, Loader, SecondLook
 from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.ort.side import Side
@@ -148,11 +149,11 @@ class Workarounds:
         repeats: int,
         scratch: Path,
         cases: Mapping[Role, Sequence[StoredTensors]],
-        rounds: bool,
+        is_coarse: Collection[bool],
     ) -> None:
-        """`whole` may have run fewer than the cell's `cases`. With `rounds`, a second look may excuse what is left."""
+        """`whole` may have run fewer than the cell's `cases`. `is_coarse` is of each side's model."""
         self._whole, self._cut, self._judge, self._repeats, self._scratch = whole, cut, judge, repeats, scratch
-        self._cases, self._rounds = cases, rounds
+        self._cases, self._is_coarse = cases, is_coarse
 
     def find(self, cause: OrtCause, model_names: dict[Role, str]) -> None:
         """Fills in the cause as it goes, so that a set which is not yet confirmed survives the end of the time."""
@@ -164,7 +165,7 @@ class Workarounds:
             if self._cut and (passes := least_cure(self._cut_workload(self._cut, role))) and not cause.optimizers:
                 cause.optimizers, cause.optimizers_side = passes, role
             if not (passes and whole.cured_by(passes)):
-                lies_elsewhere = (cause.only_place is False or not self._cut) and not self._rounds
+                lies_elsewhere = (cause.only_place is False or not self._cut) and not all(self._is_coarse)
                 passes = least_cure(whole) if passes or lies_elsewhere else []
             if passes and self._cures_other_cases(role, passes):
                 side = whole.runner.setup.side
@@ -222,9 +223,10 @@ class Workarounds:
     def _is_rounding(self, looks: SecondLook, feeds: Sequence[Files], outcomes: Sequence[Outcome]) -> bool:
         """As the cell itself would be excused."""
         outputs = [outcome for outcome in outcomes if not isinstance(outcome, Failure)]
-        if not self._rounds or len(outputs) < 2:
+        faults = self._judge.faults(*outputs) if len(outputs) == 2 else []
+        if not faults or not may_be_rounding(self._is_coarse, (fault.size for fault in faults)):
             return False
-        for fault in self._judge.faults(*outputs):
+        for fault in faults:
             if fault.symptom != "values" or self._judge.tolerance_for(fault.tensor or "") != DEFAULT:
                 return False
         own_rule = [name for name in outputs[0] if self._judge.tolerance_for(name) != DEFAULT]

@@ -147,7 +147,7 @@ class GenerationJudge:
         is_alike = (each.dtype, each.shape) == (each.candidate_dtype, each.candidate_shape)
         if not is_alike or each.nonfinite_mismatches or self._spec.tolerance_for(each.name) != DEFAULT:
             return False
-        return may_be_rounding(self._is_coarse, [each])
+        return may_be_rounding(self._is_coarse, [each.error_size])
 
     @functools.cached_property
     def _is_coarse(self) -> list[bool]:

@@ -98,8 +98,8 @@ class AcceptedOutputs(OtherSide):
 
     def repeated(self, own: SideRun, other: SideRun, verdict: Verdict) -> SideRun | None:
         """The accepted release on tonight's model, if that gives the accepted bits. Stored outputs cannot be pinned."""
-        side, wrong = other.setup.side, [each for each in verdict.comparisons if each.status.fails]
-        if not (self.record and side.is_onnx_runtime and may_be_rounding([rounds_coarsely(other.setup.model)], wrong)):
+        side, sizes = other.setup.side, [each.error_size for each in verdict.comparisons if each.status.fails]
+        if not (self.record and side.is_onnx_runtime and may_be_rounding([rounds_coarsely(other.setup.model)], sizes)):
             return None
         if (then := self.record.facts.get("version")) in (None, other.facts.get("version")):
             return None

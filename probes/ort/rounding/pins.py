@@ -12,7 +12,6 @@ from bitwatch.probes.numerics.formats import FORMATS, NumberFormat
 from bitwatch.probes.ort.cause.cut_points import Types
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 from bitwatch.probes.ort.model import Model
-from bitwatch.probes.result import Comparison
 
 DYNAMIC_QUANTISERS = frozenset({"DynamicQuantizeLinear", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"})
 QUANTISERS = DYNAMIC_QUANTISERS | {"QuantizeLinear"}
@@ -44,17 +43,18 @@ class Pin:
     """For what a kernel quantises out of sight: how many values share a scale."""
 
 
-def rounds_coarsely(*models: Model) -> bool:
-    """Whether each has quantisers, quantised weights or half precision."""
-    return all(
-        not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts) or computes_in_half(model)
-        for model in {model.sha256: model for model in models}.values()
-    )
+def rounds_coarsely(model: Model) -> bool:
+    """Whether it has quantisers, quantised weights or half precision."""
+    return not (QUANTISERS | QUANTISED_WEIGHTS).isdisjoint(model.graph.op_counts) or computes_in_half(model)
 
 
-def may_be_rounding(is_coarse: Collection[bool], wrong: Iterable[Comparison]) -> bool:
+def which_round_coarsely(*models: Model) -> set[bool]:
+    return {rounds_coarsely(model) for model in {model.sha256: model for model in models}.values()}
+
+
+def may_be_rounding(is_coarse: Collection[bool], error_sizes: Iterable[float]) -> bool:
     """`is_coarse` is of each side's model. Where only one is, they differ by design."""
-    return all(is_coarse) or (not any(is_coarse) and all(each.error_size <= SLIGHT for each in wrong))
+    return all(is_coarse) or (not any(is_coarse) and all(size <= SLIGHT for size in error_sizes))
 
 
 def computes_in_half(model: Model) -> bool:

@@ -7,7 +7,7 @@ from bitwatch.probes.errors import Failure, listing
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.numerics.verdict import Verdict
-from bitwatch.probes.ort.rounding.pins import may_be_rounding, rounds_coarsely
+from bitwatch.probes.ort.rounding.pins import may_be_rounding, which_round_coarsely
 from bitwatch.probes.ort.rounding.second_look import Look, SecondLook
 from bitwatch.probes.ort.session import SideRun
 from bitwatch.probes.result import Comparison, Finding, Status
@@ -29,7 +29,7 @@ class Review:
     def look_again(self, number: int, comparisons: list[Comparison]) -> list[Comparison]:
         own_rule = {each.name for each in comparisons if self._tolerance_for(each.name) != DEFAULT}
         wrong = [each for each in comparisons if each.status is Status.MISMATCH and each.name not in own_rule]
-        if not wrong or not may_be_rounding(self._is_coarse, wrong):
+        if not wrong or not may_be_rounding(self._is_coarse, (each.error_size for each in wrong)):
             return comparisons
         look = self._look(number, own_rule)
         if look.adds_nothing:
@@ -62,9 +62,8 @@ class Review:
         verdict.findings.insert(0, Finding(kind="rounding", message=f"{message} End to end, {effect}"))
 
     @functools.cached_property
-    def _is_coarse(self) -> list[bool]:
-        models = {run.setup.model.sha256: run.setup.model for run in self._runs}
-        return [rounds_coarsely(model) for model in models.values()]
+    def _is_coarse(self) -> set[bool]:
+        return which_round_coarsely(*(run.setup.model for run in self._runs))
 
     def _look(self, number: int, own_rule: set[str]) -> Look:
         for run in self._runs:
