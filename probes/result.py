@@ -20,6 +20,7 @@ from pydantic import (
 
 from bitwatch.probes.errors import one_line
 
+UNNAMED_CASE = "inputs"
 FORMAT = 1
 
 
@@ -95,6 +96,11 @@ class Comparison(Differences):
     candidate_shape: list[int] | None
     tolerance_inflated: bool = False
     """Always false, since huge values do not widen the default tolerance. Programs read it, and stored runs set it."""
+
+    @property
+    def case(self) -> str:
+        """The name of its case's row."""
+        return self.feed or UNNAMED_CASE
 
     @property
     def label(self) -> str:

@@ -39,7 +39,7 @@ def case_lines(result: Result, details: Details, tensors: bool) -> list[str]:
 
 def _worst_case(result: Result, worst: CaseRow, tensors: bool) -> list[str]:
     text = "" if worst.text is None else f": {_quoted(worst.text)}"
-    own = [each.model_copy(update={"feed": None}) for each in result.comparisons if each.feed == worst.name]
+    own = [each.model_copy(update={"feed": None}) for each in result.comparisons if each.case == worst.name]
     outputs = tensor_lines(own, is_brief=True) if tensors else []
     return [f"  worst case, {one_line(worst.name, 100)}{text}", *(f"  {line}" for line in outputs)]
 
@@ -50,7 +50,7 @@ def _other_cases(result: Result, cases: Sequence[CaseRow], tensors: bool) -> lis
         more = max(len(failing), int(result.measures.get("cases_failed", 0)) - 1) - MOST_NAMED
         lines.append(f"  also failing: {'; '.join(failing[:MOST_NAMED])}{f'; and {more:,} more' if more > 0 else ''}")
     wrong = [each for each in result.comparisons if each.status.fails]
-    named = {each.name for each in wrong if each.feed == cases[0].name}
+    named = {each.name for each in wrong if each.case == cases[0].name}
     if tensors and (others := [each.name for each in wrong if each.name not in named]):
         lines.append(f"  outputs that fail only in other cases: {names_in_words(others)}")
     return lines

@@ -12,7 +12,7 @@ from bitwatch.probes.keys import Strict
 from bitwatch.probes.numerics.compare import compare_named, overall, tensor_findings
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import Tolerance
-from bitwatch.probes.result import CaseRow, Comparison, Finding, Status
+from bitwatch.probes.result import UNNAMED_CASE, CaseRow, Comparison, Finding, Status
 
 Outcome = Mapping[str, Array] | Failure
 """What one side made of one case."""
@@ -55,7 +55,7 @@ class Verdict:
     cases: list[CaseRow] = field(default_factory=list)
     """The worst first."""
     case_counts: Counter[Status] = field(default_factory=Counter)
-    notes: Mapping[str | None, str] = field(default_factory=dict)
+    notes: Mapping[str, str] = field(default_factory=dict)
     """What more is known of the cases that mismatch, by their names."""
 
     @property
@@ -74,12 +74,12 @@ class Verdict:
         count = f"{self.measures['cases_failed']:,} of {self.measures['cases']:,} cases"
         return [Finding(kind="cases", message=f"{count} failed. The worst: {listing(names)}.")]
 
-    def annotate(self, notes: Mapping[str | None, str]) -> None:
+    def annotate(self, notes: Mapping[str, str]) -> None:
         """Each case's reason gets its note, and the verdict's that of the worst case."""
         self.notes = notes
         for row in self.cases:
             row.reason = f"{row.reason} {notes.get(row.name, '')}".strip()
-        if self.status is Status.MISMATCH and (note := notes.get(self.cases[0].name if self.cases else None)):
+        if self.status is Status.MISMATCH and (note := notes.get(self.cases[0].name if self.cases else UNNAMED_CASE)):
             self.reason += f" {note}"
 
     def overrule(self, status: Status, reason: str, failure: Failure | None = None) -> None:
@@ -235,7 +235,7 @@ class Tally:
 
     def add_unchecked(self, name: str | None, reason: str) -> None:
         """For a case that another's obstacle kept from being checked."""
-        self._keep(name, CaseRow(name=name or "inputs", status=Status.UNVERIFIED, reason=reason), 0, [])
+        self._keep(name, CaseRow(name=name or UNNAMED_CASE, status=Status.UNVERIFIED, reason=reason), 0, [])
 
     def _keep(
         self,
@@ -283,7 +283,7 @@ class Tally:
 
 def _row(name: str | None, status: Status, reason: str, comparisons: Sequence[Comparison]) -> tuple[CaseRow, float]:
     """And the size of its error."""
-    row = CaseRow(name=name or "inputs", status=status, reason=reason)
+    row = CaseRow(name=name or UNNAMED_CASE, status=status, reason=reason)
     top = max(comparisons, key=lambda each: (each.status.severity, each.error_size), default=None)
     if top is None:
         return row, 0

@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from generation_support import LONG, NAN, NEWEST_SCALED, OLDEST_WIPED, SCALED, SHORT, ZOO, copy_of, generate, tampered
 from zoo.faults import plant, wrong_scale, wrong_window
@@ -213,6 +214,29 @@ def test_many_sound_prompts_hide_no_broken_one_from_the_limits(monkeypatch):
     result = generate("tiny-llama-float32", candidate=candidate, ids=[LONG] * 29 + [SHORT], generate=2, max_kl=0.5)
     assert result.measures["kl_mean"] < 0.5
     assert (result.status, result.measures["cases"], result.measures["cases_failed"]) == ("mismatch", 30, 1)
+
+
+def test_a_loose_min_top1_hides_no_prompt_that_misses_every_token():
+    path = copy_of("tiny-llama-float32") / "model.onnx"
+    model = onnx.load(path)
+    next(node for node in model.graph.node if "logits" in node.output).output[0] = "own"
+    text = """g () => () { at = Constant<value_ints=[1]>() shape = Shape(attention_mask) total = Gather(shape, at)
+        most = Constant<value_ints=[15]>() short = Less(total, most) other = Neg(own)
+        logits = Where(short, other, own) }"""
+    model.graph.node.extend(onnx.parser.parse_graph(text).node)
+    onnx.save(model, path)
+    result = generate(
+        "tiny-llama-float32", candidate=f"{RECENT},model={path}", ids=[LONG] * 9 + [SHORT], generate=8, min_top1=0.85
+    )
+    assert result.measures["top1_agreement"] > 0.85
+    assert (result.status, result.measures["cases_failed"]) == ("mismatch", 1)
+
+
+def test_limits_cover_the_step_that_reads_the_cache_after_a_text_of_one_token():
+    candidate = tampered("tiny-llama-float32", "logits", len(SHORT) + 1, "y = Neg(x)")
+    result = generate("tiny-llama-float32", candidate=candidate, ids=[SHORT], generate=1, max_kl=0.01)
+    assert result.status == "mismatch"
+    assert "an export that ignores it would pass" in findings(result, "inputs")
 
 
 def test_the_baseline_generates_once_a_job(monkeypatch):

@@ -4,6 +4,7 @@ import numpy as np
 import onnx
 import pytest
 from rounding_support import ROWS, UNFUSED, WIDTH, in_a_branch, inputs, replacing, stack
+from zoo.models import MODELS
 
 from bitwatch import compare_ort
 from bitwatch.probes.numerics.formats import FORMATS
@@ -12,7 +13,7 @@ from bitwatch.probes.ort.rounding.pins import WHOLE_TENSOR
 from bitwatch.probes.ort.rounding.steps import beyond_a_step, is_noise_of, off_the_ties
 from bitwatch.probes.ort.session import OrtSession
 
-from support import BAD, RECENT, findings, one_cell, save_model
+from support import BAD, GOOD, RECENT, findings, one_cell, save_model
 
 slow = pytest.mark.slow
 
@@ -104,16 +105,38 @@ def test_a_fault_that_pins_could_hide(kind, fault, node):
 
 
 @slow
-def test_a_residual_stream_in_half_precision_does_not_drown_a_layers_fault():
-    def export(path, scale):
-        text = """g (float[64,64] x) => (float[64,64] y) { h = Cast<to=10>(x) product = MatMul(h, w)
-            branch = Add(product, bias) sum = Add(h, branch) y = Cast<to=1>(sum) }"""
-        weights = scale * np.random.default_rng(0).standard_normal((64, 64))
-        return save_model(text, path, initializers={"w": weights.astype("f2"), "bias": np.full(64, 0.001, "f2")})
+@pytest.mark.parametrize("branch", ["Add(more, bias)", "Mul(more, gate)"], ids=["a bias", "SiLU"])
+def test_a_residual_stream_in_half_precision_does_not_drown_a_layers_fault(branch):
+    def export(path, more):
+        text = f"""g (float[64,64] x) => (float[64,64] y) {{ h = Cast<to=10>(x) product = Gemm(h, w) more = {more}
+            gate = Sigmoid(more) branch = {branch} sum = Add(h, branch) y = Cast<to=1>(sum) }}"""
+        weights = {"w": 0.002 * np.random.default_rng(0).standard_normal((64, 64)), "bias": [0.001] * 64, "k": 1.1}
+        return save_model(text, path, initializers={name: np.array(each, "f2") for name, each in weights.items()})
 
-    assert_fault(
-        one_cell(export("old.onnx", 0.001), candidate=f"{RECENT},model={export('new.onnx', 0.0011)}"), "product"
-    )
+    faulty = export("new.onnx", "Mul(product, k)")
+    assert_fault(one_cell(export("old.onnx", "Identity(product)"), candidate=f"{RECENT},model={faulty}"), "more")
+
+
+@slow
+def test_labels_that_flip_at_near_ties_in_half_precision_are_rounding():
+    model = onnx.load(MODELS["tiny-bert-float16"].path)
+    model.graph.node.append(onnx.helper.make_node("ArgMax", ["last_hidden_state"], ["ids"], axis=-1))
+    model.graph.output.append(onnx.helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, None))
+    onnx.save(model, "model.onnx")
+    result = one_cell("model.onnx", GOOD, dims={"batch_size": 64, "sequence_length": 48})
+    assert_rounding(result)
+    assert "in ids" in findings(result, "rounding")
+
+
+@slow
+def test_equal_strings_after_other_weights_are_no_obstacle():
+    def export(path, factor):
+        text = """g (float[4,8] x) => (float[4,2] y, string[4] label) { h = Relu(x) y = MatMul(h, w)
+            at = ArgMax<axis=1, keepdims=0>(y) names = Constant<value_strings=["cat", "dog"]>()
+            label = Gather(names, at) }"""
+        return save_model(text, path, initializers={"w": factor * np.float32([[1, 2]] * 8)})
+
+    assert_fault(one_cell(export("old.onnx", 1), candidate=f"{RECENT},model={export('new.onnx', 1.005)}"), "y")
 
 
 @slow

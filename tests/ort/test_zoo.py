@@ -20,6 +20,9 @@ LOADS_ONLY_ON = {"smollm2-float16": (OLD, ["1.22.1", "1.29.0", RECENT])}
 TINY_FAULTS = [
     ("tiny-bert-int8", faults.wrong_scale),
     ("tiny-bert-float16", faults.ignored_mask),
+    ("tiny-bert-float16", faults.slightly_wrong_epsilon),
+    ("tiny-bert-qdq", faults.slightly_wrong_epsilon),
+    ("tiny-bert-float16", faults.wrong_scale),
     ("tiny-bert-float32", faults.wrong_epsilon),
     ("tiny-genai-int4", faults.shifted_block_scales),
     ("tiny-genai-int4", faults.wrong_gain),

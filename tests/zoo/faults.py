@@ -104,6 +104,13 @@ def wrong_epsilon(graph):
     return layer_of(node)
 
 
+def slightly_wrong_epsilon(graph):
+    """ONNX's default in place of BERT's 1e-12, which moves the values by less than coarse rounding does."""
+    node = next(node for node in graph.nodes if attribute_of(node, "epsilon"))
+    node.attribute.remove(attribute_of(node, "epsilon"))
+    return layer_of(node)
+
+
 def wrong_gain(graph):
     """In a normalisation that also gives the residual stream, as onnxruntime-genai's do."""
     node = in_the_middle([node for node in graph.nodes if node.op_type.startswith("Skip")])[-1]

@@ -33,7 +33,7 @@ from bitwatch.probes.ort.rounding.second_look import Files, Look, SecondLook
 from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS, Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
-from bitwatch.probes.result import Result
+from bitwatch.probes.result import UNNAMED_CASE, Result
 from bitwatch.probes.runtimes.packages import list_releases
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit, seconds_left, time_limit
@@ -136,12 +136,13 @@ class Investigation:
 
     def _recur(self) -> Recurrence:
         """On the worst case alone, unless the fault needs the calls before it."""
-        names, rows = self._plan.feeds.names, OrtDetails.read(self._result.details).cases
+        names = [name or UNNAMED_CASE for name in self._plan.feeds.names]
+        rows = OrtDetails.read(self._result.details).cases
         if len(names) > 1 and rows and rows[0].name in names:
             setups, at = [runner.setup for runner in self._runners], names.index(rows[0].name)
             for runner, setup in zip(self._runners, setups, strict=True):
                 runner.setup = replace(setup, cases=[setup.cases[at]])
-            own = {"comparisons": [each for each in self._result.comparisons if each.feed == rows[0].name]}
+            own = {"comparisons": [each for each in self._result.comparisons if each.case == rows[0].name]}
             if (whole := recur(self._runners, self._result.model_copy(update=own), self._judge, self._scratch)).fault:
                 return whole
             for runner, setup in zip(self._runners, setups, strict=True):

@@ -9,7 +9,9 @@ from bitwatch.probes.errors import listing
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.cell import CellRunner, cell_details, cell_facts, fallbacks
+from bitwatch.probes.ort.dimensions import Role
 from bitwatch.probes.ort.generation.judging import GenerationJudge
+from bitwatch.probes.ort.generation.language_model import LanguageModel
 from bitwatch.probes.ort.generation.limits import limits_in_words
 from bitwatch.probes.ort.generation.plan import GenerationPlan, GenerationPlanner
 from bitwatch.probes.ort.generation.session import ENCODER, GenerationRun, run_generator, timed_workloads
@@ -148,12 +150,24 @@ def _withhold_misplaced_pass(verdict: Verdict, runs: Sequence[GenerationRun], sp
     verdict.withhold_pass(one_build_by_accident(runs[0].build, runs[1].build))
 
 
+def _padding_mask(model: LanguageModel) -> str | None:
+    """A decoder's own. GroupQueryAttention only counts its mask."""
+    if model.wiring["encoder"] is not None or "GroupQueryAttention" in model.whole.graph.op_counts:
+        return None
+    return next(
+        (name for name, port in model.wiring["first"]["inputs"].items() if port["role"] == Role.MASK.name), None
+    )
+
+
 def _findings(plan: GenerationPlan, spec: OrtSpec, verdict: Verdict) -> list[Finding]:
     findings = []
     for role, model in zip(("baseline", "candidate"), plan.models, strict=True):
         if model.unused and (role == "baseline" or model is not plan.models[0]):
             message = f"Generation runs {listing(model.parts)}. These were not checked: {listing(model.unused)}."
             findings.append(Finding(kind="parts", message=message))
+    if plan.baseline.model.sha256 != plan.candidate.model.sha256 and (mask := _padding_mask(plan.models[1])):
+        message = f"Generation feeds {mask} no 0, so an export that ignores it would pass. Also run without generate."
+        findings.append(Finding(kind="inputs", message=message))
     if not limits_in_words(spec):
         findings += advice(plan.baseline.model.graph, plan.candidate.model.graph, verdict.comparisons)
         logits = next(iter(verdict.comparisons), None)

@@ -51,7 +51,7 @@ class GenerationJudge:
         self._scores: dict[int, Scores] = {}
         self._texts: list[tuple[tuple[bool, float, int], TextPair]] = []
         self._texts_changed = self._excused = self._steps_run = 0
-        self._notes: dict[str | None, str] = {}
+        self._notes: dict[str, str] = {}
         """What more is known of a prompt that fails, by its name."""
         for number in range(len(prompts.names)):
             if traces := self.traces(number):
@@ -80,7 +80,9 @@ class GenerationJudge:
         texts = [prompts.decoded(each.own[skipped:]) for each in (baseline, candidate)]
         pair = TextPair(prompt=prompts.text(number), baseline=texts[0], candidate=texts[1], case=prompts.names[number])
         if left.shape == right.shape:
-            counted = slice(skipped, len(baseline.own))
+            # A text of one token has a second step, the only one that reads the cache. Limits must cover it.
+            has_limits = self._spec.max_kl is not None or self._spec.min_top1 is not None
+            counted = slice(skipped, None if has_limits else len(baseline.own))
             self._scores[number] = score(left[counted], right[counted])
             measures = self._scores[number].measures
             pair.kl_mean, pair.top1_agreement = measures.get("kl_mean"), measures.get("top1_agreement")

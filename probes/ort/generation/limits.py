@@ -11,6 +11,7 @@ from bitwatch.probes.result import Comparison, Status
 
 ONE_PROMPT = 10
 """The limits are on all tokens together. So that many sound prompts cannot hide one, none may be this much worse."""
+MOST_MISSED = 0.75
 
 
 class Limits:
@@ -35,9 +36,12 @@ class Limits:
         count = spec.generate or 1
         if spec.max_kl is not None and np.nansum(scores.kl) / count > ONE_PROMPT * spec.max_kl:
             keys.add("max_kl")
-        missed = int((~scores.same_top).sum())
-        if spec.min_top1 is not None and missed > max(2, count * ONE_PROMPT * (1 - spec.min_top1), count / 2):
-            keys.add("min_top1")
+        if spec.min_top1 is not None:
+            share = ONE_PROMPT * (1 - spec.min_top1)
+            if spec.min_top1 >= 1 / 2:  # a looser limit expects some prompts to miss nearly all
+                share = min(share, MOST_MISSED)
+            if (~scores.same_top).sum() > max(2, count * share, count / 2):
+                keys.add("min_top1")
         return keys
 
     def applied(self, number: int, logits: Comparison, has_own_rule: bool) -> Comparison:

@@ -4,7 +4,7 @@ A cut switches off any fusion across it, and that fusion's fault would vanish wi
 """
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 import numpy as np
 
@@ -14,6 +14,7 @@ from bitwatch.probes.ort.rounding.steps import difference, is_noise_of, relative
 
 MOST_NOISE = 0.1
 """A relative RMS error. A cut that does more to both sides may have undone a fault that they share."""
+MOST_FLIPPED = 0.02
 TIMES_THE_NOISE = (2, 4)
 """For the RMS error, and for the largest."""
 
@@ -29,8 +30,9 @@ class Guard:
         """The outputs are each side's, and the cut models ran on their own values."""
         self._uncut, self._cut, self._precision_of, self._quantises = uncut, cut, precision_of, quantises
 
-    def changed_output(self, side: int) -> str | None:
-        return next((name for name in self._uncut[side] if not self._holds(side, name)), None)
+    def changed_output(self, side: int, leaving_out: Collection[str] = ()) -> str | None:
+        names = [name for name in self._uncut[side] if name not in leaving_out]
+        return next((name for name in names if not self._holds(side, name)), None)
 
     def _holds(self, side: int, name: str) -> bool:
         if name not in self._cut[side]:
@@ -40,6 +42,10 @@ class Guard:
             return True
         if precision is None or name not in self._uncut[1 - side]:
             return False
+        if own.dtype.kind in "iub" and own.shape == cut.shape:
+            # Labels flip at near ties. A lone one may do so only where an output of floats is guarded too.
+            has_floats = any("float" in type_name(each) for each in self._uncut[side].values())
+            return np.count_nonzero(own != cut) <= max(has_floats, MOST_FLIPPED * own.size)
         # In half precision, a cut also moves the places at which values are narrowed, and quantisers magnify that.
         # But no fusion did harm if the uncut sides are as near each other as rounding alone would leave them.
         other = self._uncut[1 - side][name]

@@ -1,6 +1,7 @@
 """The nodes between two pins: which of them the two files have otherwise, and how they are named to the user."""
 
 import hashlib
+import math
 import re
 
 import numpy as np
@@ -40,12 +41,15 @@ def changed_nodes(baseline: ModelGraph, candidate: ModelGraph, nodes: Nodes) -> 
     return changed
 
 
-def has_other_weights(baseline: ModelGraph, candidate: ModelGraph, place: int) -> bool:
-    """Whether both files have a node, and a weight of it differs by more than rounding. Shapes do not count."""
+def has_other_numbers(baseline: ModelGraph, candidate: ModelGraph, place: int) -> bool:
+    """Whether both files have a node, and a weight or a setting such as epsilon differs by more than rounding."""
     node = candidate.nodes[place]
     twin = _twin(baseline, node)
     if twin is None or twin.op_type != node.op_type:
         return False
+    before, after = _float_attributes(twin), _float_attributes(node)
+    if not all(math.isclose(before[name], after[name], rel_tol=1e-5) for name in before.keys() & after.keys()):
+        return True
     for old, new in zip(map(baseline.weight, twin.input), map(candidate.weight, node.input), strict=False):
         if old is None or new is None or (old.data_type, old.dims) != (new.data_type, new.dims):
             continue
@@ -54,6 +58,13 @@ def has_other_weights(baseline: ModelGraph, candidate: ModelGraph, place: int) -
         ):
             return True
     return False
+
+
+def _float_attributes(node: onnx.NodeProto) -> dict[str, float]:
+    """With the defaults, which one exporter writes and another leaves out."""
+    known = onnx.defs.get_schema(node.op_type).attributes.values() if onnx.defs.has(node.op_type) else ()
+    attributes = [*(each.default_value for each in known), *node.attribute]
+    return {each.name: each.f for each in attributes if each.type == onnx.AttributeProto.FLOAT}
 
 
 def _differ(code: int, old: Array, new: Array) -> bool:

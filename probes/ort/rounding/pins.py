@@ -27,7 +27,7 @@ _HALVES = {"tensor(float16)": FORMATS["float16"], "tensor(bfloat16)": FORMATS["b
 _HALF_CODES = (onnx.TensorProto.FLOAT16, onnx.TensorProto.BFLOAT16)
 _FLOATS = ("tensor(float)", *_HALVES)
 _BYTES = ("tensor(int8)", "tensor(uint8)")
-_LINEAR = frozenset("Add Mul Div BatchNormalization Reshape Transpose Identity Dropout".split())
+_MAGNIFIERS = frozenset({"Softmax", "ArgMax", "ArgMin", "TopK"})
 _NORMALISES = re.compile("Pow|ReduceMean|Normalization")
 _INT8_COMPUTE = 4
 _HALF_COMPUTE = {2: FORMATS["float16"], 3: FORMATS["bfloat16"]}
@@ -158,7 +158,7 @@ class Rounding:
             yield source, Pin(block_size=WHOLE_TENSOR)
         elif op == "Cast":
             yield from self._edge_of_half_precision(source, result)
-        elif op == "Softmax" and source in self._halves:
+        elif op in _MAGNIFIERS and source in self._halves:
             yield source, Pin()
         elif op in _PRODUCTS | _CONVOLUTIONS and not self.is_coarse:
             if not self._varies(node.input[1]):
@@ -169,19 +169,23 @@ class Rounding:
             yield source, Pin(block_size=attribute(node, "block_size") if in_int8 else None)
             if op in _PRODUCTS and op != "Gemm" and not self._may_fuse_onwards(result):
                 yield result, Pin()
-            elif source in self._halves and (branch := self._joining_a_sum(result)) in self._halves:
-                yield branch, Pin()
+            if source in self._halves:
+                yield from ((branch, Pin()) for branch in self._joining_a_sum(result) & self._halves)
 
-    def _joining_a_sum(self, name: str) -> str:
+    def _joining_a_sum(self, result: str) -> set[str]:
         """A layer's result as it is added to a residual stream, beside which its error could pass for rounding."""
-        while len(places := self.graph.consumers[name]) == 1:
-            node = self.graph.nodes[min(places)]
-            if sum(map(self._varies, node.input)) > 1 and node.op_type != "Reshape":
-                return name if node.op_type in ("Add", "Sum") or node.op_type.startswith("Skip") else ""
-            if node.op_type not in _LINEAR:
-                break
-            name = node.output[0]
-        return ""
+        graph, own, joining = self.graph, {result}, set[str]()
+        waiting = set(graph.consumers[result])
+        while waiting:
+            waiting.remove(place := min(waiting))
+            node = graph.nodes[place]
+            if any(self._varies(name) and name not in own for name in node.input):
+                if node.op_type in ("Add", "Sum") or node.op_type.startswith("Skip"):
+                    joining |= own.intersection(node.input)
+            elif node.op_type not in _PRODUCTS | _CONVOLUTIONS and place not in graph.from_shapes:
+                own.update(node.output)
+                waiting.update(*(graph.consumers[name] for name in node.output if name))
+        return joining
 
     def _static_pin(self, node: onnx.NodeProto) -> tuple[str, Pin]:
         """A pin before the quantiser would part it from the op that it fuses with, so the pin comes after it."""

@@ -10,7 +10,7 @@ from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.rounding.pins import may_be_rounding, which_round_coarsely
 from bitwatch.probes.ort.rounding.second_look import Look, SecondLook
 from bitwatch.probes.ort.session import SideRun
-from bitwatch.probes.result import Comparison, Finding, Status
+from bitwatch.probes.result import UNNAMED_CASE, Comparison, Finding, Status
 
 
 class Review:
@@ -41,7 +41,7 @@ class Review:
         return [excused.get(each.name, each) for each in comparisons]
 
     def tell(self, verdict: Verdict, names: Sequence[str | None]) -> None:
-        verdict.annotate({names[number]: note for number, note in self._notes.items()})
+        verdict.annotate({names[number] or UNNAMED_CASE: note for number, note in self._notes.items()})
         if verdict.status.fails or not self._largest:
             return
         # A model's first output is its main one. Those after it are often only its cache.

@@ -12,12 +12,12 @@ import numpy as np
 
 from bitwatch.probes.cases.stored import Stored, StoredTensors, store
 from bitwatch.probes.errors import Failure, one_line
-from bitwatch.probes.numerics.formats import FORMATS, NumberFormat
+from bitwatch.probes.numerics.formats import FORMATS, NumberFormat, type_name
 from bitwatch.probes.ort.cause.branches import Branches
 from bitwatch.probes.ort.cause.cut_points import showing_every_tensor
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
 from bitwatch.probes.ort.rounding.guard import Guard
-from bitwatch.probes.ort.rounding.layers import changed_nodes, has_other_weights, layer_in_words
+from bitwatch.probes.ort.rounding.layers import changed_nodes, has_other_numbers, layer_in_words
 from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
 from bitwatch.probes.ort.rounding.pins import Pin, Rounding, shared_pins
 from bitwatch.probes.ort.rounding.steps import (
@@ -136,7 +136,7 @@ class PinnedPair:
         self._inner = {name: pin for name, pin in self._pins.items() if name in graphs[0].producer}
         """The others are inputs of the model, which both sides have in common anyway."""
         self._precisions: dict[tuple[str, bool], NumberFormat | None] = {}
-        self._reweighted: dict[int, bool] = {}
+        self._renumbered: dict[int, bool] = {}
         paths = {rounding: save_pinned(rounding, self._inner) for rounding in set(self._roundings)}
         for session, loader, rounding in zip(sessions, loaders, self._roundings, strict=True):
             session.open(loader(paths[rounding]))
@@ -153,7 +153,7 @@ class PinnedPair:
         quantises = any(pin != Pin() for pin in self._pins.values())
         guard = Guard(outputs, free, lambda name: self._precision(name, pinned=False), quantises)
         for side, session in enumerate(self._sessions):
-            if changed := guard.changed_output(side):
+            if changed := guard.changed_output(side, leaving_out):
                 return Look(doubt=f'cutting the graph at its pins changes the {session.role}\'s own output "{changed}"')
         return look
 
@@ -206,22 +206,22 @@ class PinnedPair:
             left, right = (np.maximum(each, float(ml_dtypes.finfo(precision.dtype).min)) for each in (left, right))
         if how := difference(left, right, precision, step):
             return how
-        if (precision or step or left.dtype != np.float32) and self._has_other_weights(name):
+        if (precision or step) and type_name(left) in FORMATS and self._has_other_numbers(name):
             return beyond_last_bits(left, right, step)
         if precision or left.dtype != np.float32 or any(each.is_coarse for each in self._roundings):
             return None
         error, _ = relative_errors(left, right)
         return None if error <= FLOAT32_LAYER else f"by {error:.2g} of its size"
 
-    def _has_other_weights(self, name: str) -> bool:
+    def _has_other_numbers(self, name: str) -> bool:
         """Then what rounding could have done may as well be their doing."""
         baseline, candidate = (each.graph for each in self._roundings)
         if baseline is candidate:
             return False
         nodes = self._roundings[1].layer(self._tensor_of(name), self._inner)
-        for place in nodes - self._reweighted.keys():
-            self._reweighted[place] = has_other_weights(baseline, candidate, place)
-        return any(self._reweighted[place] for place in nodes)
+        for place in nodes - self._renumbered.keys():
+            self._renumbered[place] = has_other_numbers(baseline, candidate, place)
+        return any(self._renumbered[place] for place in nodes)
 
     def _tensor_of(self, name: str) -> str:
         producer = self._roundings[1].graph.producer

@@ -12,6 +12,8 @@ from bitwatch.probes.result import Status
 
 FEW = 0.01
 """The share of values that may be a step apart in any direction."""
+RARE = 2e-4
+"""The share that last bits alone move across a step, where no value lies on a tie."""
 MANY = 0.25
 """The share that may be if they amount to no factor, as where an average or a sum often lands on an exact tie."""
 LEAST_FACTOR = 0.01
@@ -58,7 +60,7 @@ def beyond_last_bits(left: Array, right: Array, step: float | None) -> str | Non
     if step is None:
         return difference(left.astype(np.float32), right.astype(np.float32), None)
     count = np.count_nonzero(left != right)
-    return None if count <= max(1, FEW * left.size) else f"{count:,} of {left.size:,} quantised values differ"
+    return None if count <= RARE * left.size else f"{count:,} of {left.size:,} quantised values differ"
 
 
 def relative_errors(baseline: Array, candidate: Array, least_size: float = 0) -> tuple[float, float]:
