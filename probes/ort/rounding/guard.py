@@ -45,7 +45,7 @@ class Guard:
         if own.dtype.kind in "iub" and own.shape == cut.shape:
             # Labels flip at near ties. A lone one may do so only where an output of floats is guarded too.
             has_floats = any("float" in type_name(each) for each in self._uncut[side].values())
-            return np.count_nonzero(own != cut) <= max(has_floats, MOST_FLIPPED * own.size)
+            return int(np.count_nonzero(own != cut)) <= max(has_floats, MOST_FLIPPED * own.size)
         # In half precision, a cut also moves the places at which values are narrowed, and quantisers magnify that.
         # But no fusion did harm if the uncut sides are as near each other as rounding alone would leave them.
         other = self._uncut[1 - side][name]
