@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from bitwatch.probes.result import Result
+from bitwatch.probes.result import TOO_MUCH_MEMORY, Result
 from bitwatch.tracking.store.records import RunRecord
 
 
@@ -22,6 +22,7 @@ STYLES = {
     "planned": Style("p", "#ececec"),
     "infeasible": Style("/", "#cfcfcf"),
     "too slow": Style("S", "#e69f00", is_problem=True),
+    TOO_MUCH_MEMORY: Style("M", "#e69f00", is_problem=True),
     "unverified": Style("?", "#f0e442", is_problem=True),
     MISSING: Style("∅", "#333333", "#ffffff", is_problem=True),
     "mismatch": Style("≠", "#c24e00", "#ffffff", is_problem=True),
@@ -36,6 +37,8 @@ PATTERNS = ("", "/", ".", "x", "\\", "-")
 def state_of(record: RunRecord | Result) -> str:
     if record.speed_unverified and record.status.agrees:
         return "unverified"
+    if record.memory_over_limit and not record.status.fails:
+        return TOO_MUCH_MEMORY
     return "too slow" if record.too_slow and not record.status.fails else record.status.value
 
 

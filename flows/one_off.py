@@ -108,7 +108,7 @@ def _run_probe(
             with job_context(strict=True) as context:
                 done = run_job(job, context, keep)
                 for result in done.results:
-                    if inquiry and (result.status.fails or result.slower):
+                    if inquiry and result.has_a_cause:
                         result.cause = explain_result(job, result, context, inquiry)
                         keep(result)
             outcome.results += done.results

@@ -36,6 +36,7 @@ class Outcome(BaseModel):
 
 
 def _reasons(result: Result) -> list[str]:
-    speed = [finding.message for finding in result.findings if finding.kind in ("slowdown", "timing")]
+    kinds = ("slowdown", "timing", *result.memory_over_limit)
+    speed = [finding.message for finding in result.findings if finding.kind in kinds]
     more = [f"  {sentence}" for sentence in (*speed, *result.cause_in_words) if sentence not in result.reason]
     return [f"{result.probe} / {result.cell}: {result.status_in_words}. {result.reason}", *more]

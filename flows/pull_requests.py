@@ -68,7 +68,7 @@ def write_markdown(outcome: Outcome, suite: str, path: Path) -> None:
 def _headline(result: Result) -> str:
     """Where the numbers agree, their reason would read as a pass."""
     kinds = ("slowdown", "timing") if result.speed_unverified else ("slowdown",)
-    on_speed = [finding.message for finding in result.findings if finding.kind in kinds]
+    on_speed = [each.message for each in result.findings if each.kind in (*kinds, *result.memory_over_limit)]
     return on_speed[0] if on_speed and not result.status.fails else result.reason
 
 

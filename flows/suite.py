@@ -27,7 +27,9 @@ _CRON_WORDS = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnig
 class AlertSettings(Strict):
     notify: list[str] = []
     heartbeat: str | None = None
-    ignore: list[Literal["unverified", "slowdown", "now_close", "outputs_changed", "fallback", "infeasible"]] = []
+    ignore: list[
+        Literal["unverified", "slowdown", "now_close", "outputs_changed", "fallback", "infeasible", "memory", "leak"]
+    ] = []
 
 
 class ExplainSettings(Strict):

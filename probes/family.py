@@ -87,6 +87,10 @@ class Job(Generic[Spec]):
         result.measures = verdict.measures | result.measures
         if verdict.cases:
             result.details["cases"] = [as_json(row) for row in verdict.cases]
+        if verdict.dropped:
+            result.details["dropped_cases"] = [*verdict.dropped]
+        if verdict.edge_cases:
+            result.details["edge_cases"] = [as_json(each) for each in verdict.edge_cases]
         if verdict.failure:
             result.details["failure"] = verdict.failure.details
         return result

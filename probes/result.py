@@ -21,6 +21,7 @@ from pydantic import (
 from bitwatch.probes.errors import one_line
 
 UNNAMED_CASE = "inputs"
+TOO_MUCH_MEMORY = "too much memory"
 FORMAT = 1
 
 
@@ -175,6 +176,23 @@ class CaseRow(BaseModel):
     cosine: float | None = None
 
 
+class EdgeCase(BaseModel):
+    """One on which the sides differ."""
+
+    name: str
+    reason: str
+    nodes: list[str] = []
+    ops: list[str] = []
+
+
+class MemoryCheck(BaseModel):
+    size: float
+    """Of the peak, its ratio to the baseline's. Of a leak, kB a call."""
+    is_found: bool
+    over_limit: bool | None = None
+    """None where the probe sets no limit."""
+
+
 class TextPair(Record):
     """What each side wrote, left to itself, after one prompt."""
 
@@ -215,6 +233,9 @@ class Details(Record):
     dataset: Dataset | None = None
     cases: list[CaseRow] = []
     """For several cases, or a named one. Worst first, and no more than 1,000."""
+    dropped_cases: list[str] = []
+    """Generated cases for which the baseline gave nothing to compare with."""
+    edge_cases: list[EdgeCase] = []
     texts: list[TextPair] = []
 
 
@@ -252,7 +273,11 @@ class Result(BaseModel):
     """Against the probe's `max_slowdown`. None: it has no limit, or the timing could not tell."""
     speed_unverified: bool = False
     """The probe has a `max_slowdown`, and the timing failed or could not tell. A `timing` finding says which."""
+    memory: dict[str, MemoryCheck] = {}
+    """By the kind of finding: `memory` or `leak`. One that was not measured is left out."""
     comparisons: list[Comparison] = []
+    added_cases: list[str] = []
+    """The names of the cases that bitwatch added to the probe's own."""
     findings: list[Finding] = []
     marks: list[str] = []
     """The ways in which it fails that `comparisons` do not tell apart. A new one reopens an accepted alert."""
@@ -290,7 +315,17 @@ class Result(BaseModel):
     @property
     def status_in_words(self) -> str:
         speed = ["too slow"] if self.too_slow else ["speed unverified"] if self.speed_unverified else []
-        return ", ".join([self.status, *speed, *(waiver.how for waiver in self.waived)])
+        memory = [TOO_MUCH_MEMORY] if self.memory_over_limit else []
+        return ", ".join([self.status, *speed, *memory, *(waiver.how for waiver in self.waived)])
+
+    @property
+    def memory_over_limit(self) -> list[str]:
+        return [kind for kind, check in self.memory.items() if check.over_limit]
+
+    @property
+    def has_a_cause(self) -> bool:
+        """Whether a search has anything to look for."""
+        return self.status.fails or self.slower or bool(self.details.get("edge_cases"))
 
     @property
     def slower(self) -> bool:
@@ -311,6 +346,8 @@ class Result(BaseModel):
     def exit_code(self) -> int:
         waived = {waiver.kind for waiver in self.waived}
         if (self.status.fails and self.status not in waived) or (self.too_slow and "slowdown" not in waived):
+            return 1
+        if not waived.issuperset(self.memory_over_limit):
             return 1
         unverified = self.status is Status.UNVERIFIED or self.speed_unverified
         return 3 if unverified and Status.UNVERIFIED not in waived else 0

@@ -10,7 +10,7 @@ from bitwatch.probes.errors import UserError
 
 def ort(
     context: typer.Context,
-    model: Annotated[str, typer.Argument(help="A file, a folder with a manifest.json, hf://... or an MLflow URI.")],
+    model: Annotated[str, typer.Argument(help="A .onnx or .ort file, a folder, hf://... or an MLflow URI.")],
     baseline: Annotated[str, typer.Option(metavar="SIDE", help="Such as 1.20.1, latest or installed.")],
     candidate: Annotated[list[str], typer.Option(metavar="SIDE", help="Such as latest,provider=cuda. Repeatable.")],
     inputs: Annotated[
@@ -39,6 +39,15 @@ def ort(
     shape: Annotated[Many, typer.Option(metavar="INPUT=N,N", help="Set an input's shape. Repeatable.")] = None,
     ranges: Annotated[Many, typer.Option("--range", metavar="INPUT=LOW,HIGH", help="Both ends included.")] = None,
     kv_cache: Annotated[str | None, typer.Option(metavar="both|empty|filled", help="Default: both.")] = None,
+    variants: Annotated[
+        int | None,
+        typer.Option(
+            metavar="N", help="How many ordinary cases to add. Default: up to about 20, and none to --inputs."
+        ),
+    ] = None,
+    edge_cases: Annotated[
+        str | None, typer.Option(metavar="report|fail|off", help="NaN, infinities and extreme values. Default: report.")
+    ] = None,
     require_on_provider: Annotated[Many, typer.Option(metavar="OP", help="Unverified if it falls back.")] = None,
     python: Annotated[str | None, typer.Option(metavar="PATH", help="The interpreter of a torch= side.")] = None,
     requirements: Annotated[
@@ -51,6 +60,12 @@ def ort(
     atol: options.Atol = None,
     min_cosine: options.MinCosine = None,
     max_slowdown: options.MaxSlowdown = None,
+    max_memory: Annotated[
+        float | None, typer.Option(metavar="RATIO", help="Fail if peak memory is over this times the baseline's.")
+    ] = None,
+    max_leak: Annotated[
+        float | None, typer.Option(metavar="KB", help="Fail if memory grows by more than this with each call.")
+    ] = None,
     no_timing: options.NoTiming = False,
     timeout: options.Timeout = None,
     explain: Annotated[
@@ -65,8 +80,9 @@ def ort(
 ) -> None:
     """Run an ONNX model on two sides and compare outputs and speed.
 
-    A SIDE is VERSION[,key=value...], with the keys provider, opt, threads, python, model and name. Or it is
-    outputs=PATH, for stored outputs, or torch=FILE.py:FUNCTION, for the module that was exported.
+    A SIDE is VERSION[,key=value...], with the keys provider, opt, threads, saved, python, model and name. Or it is
+    reference, for ONNX's own evaluator; outputs=PATH, for stored outputs; or torch=FILE.py:FUNCTION, for the module
+    that was exported.
     """
     from bitwatch import compare_ort
     from bitwatch.cli.tables import finish

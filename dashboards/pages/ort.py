@@ -32,7 +32,7 @@ from bitwatch.dashboards.theme import MISSING, state_of, urgency
 from bitwatch.probes.cases.effect import effect_in_words
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.ort.records import OrtDetails
-from bitwatch.probes.result import Result
+from bitwatch.probes.result import TOO_MUCH_MEMORY, Result
 from bitwatch.tracking.store.records import RunRecord
 
 _RELEASE = "ONNX Runtime release"
@@ -46,7 +46,7 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
             "The latest result of each release as a candidate, with its time against the baseline's where it was timed."
         )
         yield chart("Model and provider by release", matrix, note)
-        yield Legend(["identical", "close", "too slow", "unverified", MISSING, "mismatch", "crash"])
+        yield Legend(["identical", "close", "too slow", TOO_MUCH_MEMORY, "unverified", MISSING, "mismatch", "crash"])
     by_probe = grouped(records, lambda record: record.probe)
     for probe, series in grouped(suite.current("ort"), lambda each: each.latest.probe).items():
         results = {each.latest.cell: (each.result, link_to(each.latest)) for each in series if each.result}

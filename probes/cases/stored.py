@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -49,6 +50,10 @@ class StoredTensors(Mapping[str, Array]):
 
     def entries(self, folder: Path | None = None) -> list[dict[str, object]]:
         return [stored.entry(name, folder) for name, stored in self.files.items()]
+
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(stored.shape) for stored in self.files.values())
 
     def sha256(self) -> str:
         digest = hashlib.sha256()

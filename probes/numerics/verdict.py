@@ -12,7 +12,7 @@ from bitwatch.probes.keys import Strict
 from bitwatch.probes.numerics.compare import compare_named, overall, tensor_findings
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import Tolerance
-from bitwatch.probes.result import UNNAMED_CASE, CaseRow, Comparison, Finding, Status
+from bitwatch.probes.result import UNNAMED_CASE, CaseRow, Comparison, EdgeCase, Finding, Status
 
 Outcome = Mapping[str, Array] | Failure
 """What one side made of one case."""
@@ -57,13 +57,16 @@ class Verdict:
     case_counts: Counter[Status] = field(default_factory=Counter)
     notes: Mapping[str, str] = field(default_factory=dict)
     """What more is known of the cases that mismatch, by their names."""
+    dropped: list[str] = field(default_factory=list)
+    edge_cases: list[EdgeCase] = field(default_factory=list)
 
     @property
     def measures(self) -> dict[str, float]:
         if not self.case_counts:
             return {}
         failed = sum(count for status, count in self.case_counts.items() if status.fails)
-        return {"cases": self.case_counts.total(), "cases_failed": failed}
+        dropped = {"cases_dropped": len(self.dropped)} if self.dropped else {}
+        return {"cases": self.case_counts.total(), "cases_failed": failed, **dropped}
 
     @property
     def worst_cases(self) -> list[Finding]:
@@ -164,15 +167,19 @@ def judge_cases(
     remedy: str = "check the inputs.",
     tf32: bool = False,
     look_again: Callable[[int, list[Comparison]], list[Comparison]] | None = None,
+    numbers: Collection[int] | None = None,
 ) -> Verdict:
     """Each side has an outcome for each named case. A side's first output of floats is taken for its main one.
 
     `look_again` gets the number and the comparisons of each case that mismatches, and returns those that stand.
+    `numbers` chooses among the cases.
     """
     tally = Tally()
     # Naming a case says something only if the cases fared differently.
-    varies = any(len({getattr(each, "message", None) for each in side}) > 1 for side in (baseline, candidate))
-    for number, (name, left, right) in enumerate(zip(names, baseline, candidate, strict=True)):
+    numbers = range(len(names)) if numbers is None else numbers
+    varies = any(len({getattr(side[at], "message", None) for at in numbers}) > 1 for side in (baseline, candidate))
+    for number in numbers:
+        name, left, right = names[number], baseline[number], candidate[number]
         failures = [each for each in (left, right) if isinstance(each, Failure)]
         if failures and all(each.case not in (None, number) for each in failures):
             tally.add_unchecked(name, f"The {failures[0].role} died on another case.")

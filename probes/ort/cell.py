@@ -14,12 +14,14 @@ from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.plan import Cell, Plan
 from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
 from bitwatch.probes.ort.records import FeedShapes, OrtDetails, SlowerOp
-from bitwatch.probes.ort.session import OrtSession, SideRun, timed_session
+from bitwatch.probes.ort.session import OrtSession, timed_session
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import add_sweep
 from bitwatch.probes.ort.verdict import advice, interface_changes, judge_cell
 from bitwatch.probes.result import Finding, Result, Status, as_json
 from bitwatch.probes.runtimes.host_lock import host_lock
+from bitwatch.probes.runtimes.memory import add_leak, add_peaks
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.speed import Pair
 from bitwatch.probes.runtimes.time_limit import OutOfTime
@@ -43,10 +45,10 @@ class CellRunner:
     def run(self, cell: Cell, plan: Plan) -> Result:
         spec, scratch = self._spec, self._context.scratch
         progress(f"{spec.name} / {cell.name}: comparing outputs")
-        key = plan.baseline.model.sha256, plan.feeds.sha256
+        key = plan.baseline.model.sha256, plan.feeds.key
         if key not in self._baselines or spec.baseline.is_accepted:  # each cell's series has accepted its own
             self._baselines[key] = plan.others.run(plan.baseline, scratch)
-        runs = self._baselines[key], plan.others.run(plan.candidate, scratch)
+        runs = self._baselines[key], plan.others.run(plan.candidate, scratch, self._baselines[key])
         verdict = plan.others.judged(runs, spec, lambda left, right: judge_cell(left, right, plan.feeds.names, spec))
         graphs = plan.baseline.model.graph, plan.candidate.model.graph
         verdict.findings += [*plan.feeds.findings, *interface_changes(*graphs), *advice(*graphs, verdict.comparisons)]
@@ -57,14 +59,16 @@ class CellRunner:
             row.text = plan.feeds.texts.get(row.name)
 
         timed: dict[int, list[Pair]] = {}
-        for number in plan.feeds.timed if spec.timing and not plan.others else ():
+        for number in plan.feeds.timed if spec.timing and all(run.setup.side.is_onnx_runtime for run in runs) else ():
             if verdict.status not in (Status.CRASH, Status.UNVERIFIED) and not verdict.failure:
                 progress(f"{spec.name} / {cell.name}: timing")
                 timed[number] = self._time(plan, number, verdict)
         result = self._result(cell, verdict, cell_facts(plan, runs), cell_details(plan, runs))
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
         result.fingerprints, result.fallbacks = fingerprints, fallbacks(runs)
+        result.added_cases = [str(plan.feeds.names[number]) for number in plan.feeds.added]
         plan.others.add_to(result)
+        add_memory(result, runs, spec)
         add_timings(result, timed.get(plan.feeds.timed[-1], []), spec.max_slowdown)
         slowest = add_sweep(result, timed, spec.max_slowdown) if len(plan.feeds.timed) > 1 else plan.feeds.timed[-1]
         if result.slower and result.timings:
@@ -104,6 +108,19 @@ class CellRunner:
             written["part"] = parts["part"] = details.part = cell.part
             details.candidate = cell.candidate.cell_name
         return self._job.judged(cell.name, verdict, cell_parts=parts, facts=written | facts, details=details)
+
+
+def add_memory(result: Result, runs: tuple[SideRun, SideRun], spec: OrtSpec) -> None:
+    baseline, candidate = runs
+    if not result.comparisons:
+        return
+    if baseline.peak_memory_mb and candidate.peak_memory_mb:
+        is_alike = baseline.setup.side.provider == candidate.setup.side.provider
+        add_peaks(result, baseline.peak_memory_mb, candidate.peak_memory_mb, spec.max_memory, is_alike)
+    if candidate.later:
+        add_leak(
+            result, candidate.later.leak_bytes, lambda: getattr(baseline.later_calls, "leak_bytes", None), spec.max_leak
+        )
 
 
 def fallbacks(runs: tuple[SideRun, SideRun]) -> list[str] | None:

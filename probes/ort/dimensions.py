@@ -1,6 +1,7 @@
 """What each input of a graph is for, and the sizes to give it."""
 
 import itertools
+import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -120,6 +121,10 @@ class Layout:
     sequence: int
     is_swept: bool = False
 
+    @property
+    def elements(self) -> int:
+        return sum(math.prod(max(size, 1) for size in shape) for shape in self.shapes.values())
+
 
 def choose_layouts(declared: Sequence[Port], spec: OrtSpec, hints: Hints) -> list[Layout]:
     """One for each size of a sweep. With no sweep one, or two for a KV cache that can be both empty and filled."""
@@ -169,12 +174,17 @@ def implied_layout(ports: Sequence[Port], given: Mapping[str, Sequence[int]], hi
     """The shapes that go with those of the inputs that a case gives."""
     caches = [port for port in ports if role_of(port) is Role.CACHE and port.shape]
     past = next((given[port.name][cache_axis(port)] for port in caches if port.name in given), 0)
-    fixed, main = _symbols(ports, given), main_input(ports)
+    fixed, main = symbol_sizes(ports, given), main_input(ports)
     if main and len(given.get(main.name, ())) > 1 and sequence_axis(main):
         for port in ports:  # an exporter may give each input's batch another name
             if port.shape and len(port.shape) > 1 and isinstance(port.shape[0], str):
                 fixed.setdefault(port.shape[0], given[main.name][0])
     return _Sizer(ports, fixed, hints, past if caches else None).layout(None)
+
+
+def layout_with(ports: Sequence[Port], sizes: Mapping[str, int], hints: Hints, past: int | None) -> Layout:
+    """`sizes` are of symbols. `past` is None for a model with no KV cache."""
+    return _Sizer(ports, sizes, hints, past).layout(None)
 
 
 def prefill_layouts(ports: Sequence[Port], filled: Layout, hints: Hints) -> list[Layout]:
@@ -187,11 +197,11 @@ def prefill_layouts(ports: Sequence[Port], filled: Layout, hints: Hints) -> list
     step = filled.past if isinstance(dim, str) else dim
     if not step or filled.past % step:
         return []
-    fixed = _symbols(ports, filled.shapes) | {str(dim): step}
+    fixed = symbol_sizes(ports, filled.shapes) | {str(dim): step}
     return [_Sizer(ports, fixed, hints, past).layout(None) for past in range(0, filled.past, step)]
 
 
-def _symbols(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
+def symbol_sizes(ports: Sequence[Port], shapes: Mapping[str, Sequence[int]]) -> dict[str, int]:
     """The sizes that these shapes give to symbols, but for the axes whose size follows from their role."""
     main, found = main_input(ports), dict[str, int]()
     for port in ports:

@@ -18,7 +18,8 @@ from bitwatch.probes.ort.other_sides.sides import add_local_files
 from bitwatch.probes.ort.parts import summarize_parts
 from bitwatch.probes.ort.plan import Plan, Planner, plan_again, with_ranges_listed
 from bitwatch.probes.ort.records import OrtCause, OrtDetails
-from bitwatch.probes.ort.session import OrtSession
+from bitwatch.probes.ort.reference import nearest_to_reference, session_for
+from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Result, Summary
@@ -35,8 +36,8 @@ TEXT_FILES = (
 
 class OrtFamily(Family[OrtSpec]):
     spec, details_type, cause_type = OrtSpec, OrtDetails, OrtCause
-    failure_findings = ("parts_verdict", "cases")
-    release_facts = ("build_info", "available_providers")
+    failure_findings = ("parts_verdict", "cases", "interface")
+    release_facts = ("build_info", "available_providers", "commit")
 
     def jobs(self, spec: OrtSpec, folder: Path) -> list[Job[OrtSpec]]:
         # Ranges get jobs of their own: listing them needs the package index, which the other cells may do without.
@@ -57,10 +58,14 @@ class OrtFamily(Family[OrtSpec]):
                 if context.strict:
                     raise
                 result = runner.unplanned(cell, str(error))
+            if result.details.get("edge_cases") and isinstance(plan, Plan) and not plan.others:
+                from bitwatch.probes.ort.cause.edge_nodes import name_edge_nodes  # most runs have none
+
+                name_edge_nodes(result, plan, job.spec, context.scratch)
             yield result
 
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
-        return summarize_parts(results)
+        return [*summarize_parts(results), *nearest_to_reference(results)]
 
     def explain(self, job: Job[OrtSpec], result: Result, context: Context, inquiry: Inquiry) -> OrtCause:
         from bitwatch.probes.ort.cause.investigation import Investigation  # most runs have nothing to explain
@@ -88,20 +93,25 @@ class OrtFamily(Family[OrtSpec]):
                 continue
             for setup in (each for each in (plan.baseline, plan.candidate) if each.side.text not in checked):
                 checked.add(setup.side.text)
-                if not setup.side.is_onnx_runtime:
+                if not setup.side.runs_model:
                     yield plan.others.examine(setup, context.scratch)
                     continue
-                try:
-                    with OrtSession(setup, context.scratch) as session:
-                        session.check_provider()
-                except Failure as failure:
-                    yield Check(setup.side.text, False, failure.sentence)
-                else:
-                    provider = setup.side.execution_provider.name
-                    yield Check(setup.side.text, True, f"ONNX Runtime {session.facts['version']} starts on {provider}.")
+                yield _examined(setup, context.scratch)
 
 
 FAMILY = OrtFamily()
+
+
+def _examined(setup: Setup, scratch: Path) -> Check:
+    try:
+        with session_for(setup, scratch) as session:
+            if setup.side.is_reference:
+                return Check(setup.side.text, True, f"The reference evaluator of onnx {session.facts['onnx']} starts.")
+            session.check_provider()
+    except Failure as failure:
+        return Check(setup.side.text, False, failure.sentence)
+    provider = setup.side.execution_provider.name
+    return Check(setup.side.text, True, f"ONNX Runtime {session.facts['version']} starts on {provider}.")
 
 
 def _planner(job: Job[OrtSpec], context: Context) -> Planner:

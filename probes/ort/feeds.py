@@ -1,5 +1,6 @@
 """The input cases of a cell: read or generated once, then written for each side with the same values."""
 
+import contextlib
 import functools
 import hashlib
 import json
@@ -14,27 +15,21 @@ from bitwatch.probes.cases.stored import Spool, StoredTensors
 from bitwatch.probes.errors import UserError, listing
 from bitwatch.probes.numerics.formats import FORMATS, Array, converted, type_name
 from bitwatch.probes.ort.containers import is_given, item_ports, map_keys, ports_to_generate, stored_input
-from bitwatch.probes.ort.dimensions import (
-    DEFAULT_SIZE,
-    Layout,
-    Role,
-    choose_layouts,
-    implied_layout,
-    main_input,
-    prefill_layouts,
-    role_of,
-    sequence_axis,
-)
-from bitwatch.probes.ort.generated import generate_case, padded
+from bitwatch.probes.ort.dimensions import Layout, Role, choose_layouts, prefill_layouts, role_of
+from bitwatch.probes.ort.generated import generate_case
 from bitwatch.probes.ort.given import GivenCases
 from bitwatch.probes.ort.graph import Graph, Port
-from bitwatch.probes.ort.model import Hints, Model
+from bitwatch.probes.ort.model import Model
+from bitwatch.probes.ort.session import Kind
 from bitwatch.probes.ort.spec import MOST_SIZES, OrtSpec
+from bitwatch.probes.ort.variants.axes import Axes, layout_of
+from bitwatch.probes.ort.variants.choice import choose_variants
+from bitwatch.probes.ort.variants.maker import Maker, Variant
+from bitwatch.probes.ort.variants.ordinary import LEFT_PADDING, RIGHT_PADDING
 from bitwatch.probes.result import Dataset, Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}
-LONGEST_GENERATED = 1100
-"""Tokens. The logits of a longer prompt run to gigabytes."""
+MOST_PREFILL_CALLS = 150
 
 
 @dataclass
@@ -56,15 +51,33 @@ class Feeds:
     prefills: dict[int, list[StoredTensors]] = field(default_factory=dict)
     """For each case whose KV cache is still random: the baseline's calls that would fill it."""
     dataset: Dataset | None = None
+    added: dict[int, Kind] = field(default_factory=dict)
+    """The variants, by their numbers. They come after the cell's own cases."""
 
     @functools.cached_property
     def sha256(self) -> str:
-        """Of the baseline's, as one JSON list. Their files are named by their content."""
+        """Of the baseline's own cases, as one JSON list. Their files are named by their content.
+
+        Variants are left out, so that a series goes on unbroken when there are more of them, or others.
+        """
         digest = hashlib.sha256(b"[")
         for number, case in enumerate(self.baseline):
-            digest.update(f"{', ' if number else ''}{json.dumps(case.entries(self.folder))}".encode())
+            if number not in self.added:
+                digest.update(f"{', ' if number else ''}{json.dumps(case.entries(self.folder))}".encode())
         digest.update(b"]")
         return digest.hexdigest()
+
+    @property
+    def key(self) -> str:
+        """The same only if the variants are, too."""
+        return hashlib.sha256(
+            repr([self.sha256, *(self.baseline[at].entries() for at in self.added)]).encode()
+        ).hexdigest()
+
+    def only(self, numbers: Sequence[int]) -> "Feeds":
+        """These cases, as if the user had given them."""
+        left, right = (Spool(self.folder, (side[at] for at in numbers)) for side in (self.baseline, self.candidate))
+        return Feeds(self.graphs, self.folder, left, right, [], [self.names[at] for at in numbers], timed=[0])
 
     def stored(self, case: Case) -> tuple[StoredTensors, StoredTensors]:
         # Passing through each side's type leaves values that both can hold, as for a float16 build.
@@ -88,62 +101,85 @@ def prepare_feeds(
 ) -> Feeds:
     ports, findings = _shared_ports(baseline.graph, candidate.graph)
     feeds = Feeds((baseline.graph, candidate.graph), scratch, Spool(scratch), Spool(scratch), findings)
+    needed = [port for port in ports.values() if not port.optional]
     if given is None:
-        _add_generated(feeds, [port for port in ports.values() if not port.optional], baseline, spec)
+        _add_generated(feeds, needed, baseline, candidate, spec)
         return feeds
-    cases, sizes, longest = GivenCases(given, ports, baseline, candidate), [], 0
+    cases, sizes, longest, first = GivenCases(given, ports, baseline, candidate), [], 0, None
     for case in cases:
         feeds.add(case)
+        first = first or case
         sizes.append(sum(array.size for array in case.tensors.values()))
         longest = max(longest, cases.tokens_in(case))
-    findings += [*cases.findings, *_unreached_window(feeds.graphs, longest + (spec.generate or 0))]
     feeds.timed = [sorted(range(len(sizes)), key=sizes.__getitem__)[len(sizes) // 2]]
     types = {name: stored.dtype for name, stored in feeds.baseline[0].files.items()}
     feeds.dataset = given.dataset(feeds.sha256, len(sizes), types)
+    if first and (spec.adds_ordinary_cases(has_inputs=True) or spec.adds_edge_cases(has_inputs=True)):
+        tensors = [port for port in needed if not port.items]
+        layout = layout_of(first.shapes, tensors)
+        longest = max(longest, _add_variants(feeds, tensors, [first], layout, (baseline, candidate), spec))
+    is_padded = any(feeds.names[number] == RIGHT_PADDING for number in feeds.added)
+    findings += [*cases.findings(is_padded), *_unreached_window(feeds.graphs, longest + (spec.generate or 0))]
     return feeds
 
 
-def _add_generated(feeds: Feeds, needed: Sequence[Port], baseline: Model, spec: OrtSpec) -> None:
+def _add_generated(feeds: Feeds, needed: Sequence[Port], baseline: Model, candidate: Model, spec: OrtSpec) -> None:
     spec, hints = _with_shared_cache(spec, needed, feeds), baseline.hints
     ports = [each for port in needed for each in ports_to_generate(port)]
     keys = {port.items[0].name: map_keys(port) for port in needed if port.dtype == "map"}
-    layouts = choose_layouts(ports, spec, hints)
+    layouts, own = choose_layouts(ports, spec, hints), list[Case]()
     for layout in layouts:
         case = generate_case(ports, layout, spec, hints)
         case = replace(case, tensors={**case.tensors, **keys})
-        extra = padded(case, ports, layout) if not layout.is_swept and _may_lose_mask(spec, feeds.graphs) else None
         if layout.is_swept or layout is layouts[-1]:
             feeds.timed.append(len(feeds.names))
-        calls = prefill_layouts(ports, layout, hints) if spec.baseline.is_onnx_runtime else []
-        prefill = list(_prefill_calls(feeds, ports, calls, spec, baseline))
-        for each in filter(None, [case, extra]):
-            if prefill:
-                feeds.prefills[len(feeds.names)] = prefill
-            feeds.add(each)
-    longest, window = max(each.past + each.sequence for each in layouts), _changed_window(feeds.graphs)
-    long = _lengthened(ports, layouts[0], window + DEFAULT_SIZE, hints) if window and not spec.swept else None
-    if long and window and longest - 1 <= window < LONGEST_GENERATED:
-        feeds.add(generate_case(ports, long, spec, hints))
-    else:
-        feeds.findings += _unreached_window(feeds.graphs, longest)
+        _add_with_prefill(feeds, case, ports, prefill_layouts(ports, layout, hints), spec, baseline)
+        own += [case] if len(own) < 2 else []
+    varied = [port for port in ports if port.name not in keys]
+    longest = _add_variants(feeds, varied, own, layouts[0], (baseline, candidate), spec)
+    feeds.findings += _unreached_window(feeds.graphs, max(longest, *(each.past + each.sequence for each in layouts)))
 
 
-def _changed_window(graphs: Sequence[Graph]) -> int | None:
-    """The length past which two exports' attention windows make them differ."""
-    left, right = (Counter(graph.windows) for graph in graphs)
-    return min((left - right) + (right - left), default=None)
+def _add_variants(
+    feeds: Feeds, ports: Sequence[Port], own: Sequence[Case], first: Layout, models: tuple[Model, Model], spec: OrtSpec
+) -> int:
+    """Returns the most tokens in any of them."""
+    baseline, candidate = models
+    # They have any shape that the baseline takes, so a re-export that takes fewer fails.
+    declared = {name: port.shape for name, port in baseline.graph.inputs.items() if port.shape is not None}
+    ports = [replace(port, shape=declared.get(port.name, port.shape)) for port in ports]
+    axes = Axes(ports, first, {*spec.dims, *spec.shapes}, baseline.hints)
+    maker = Maker(axes, own[0], baseline.graph, spec, baseline.hints, is_given=feeds.dataset is not None)
+    choice = choose_variants(maker, own, baseline, candidate, spec)
+    feeds.findings += choice.findings
+    # On the left, padding leaves a decoder's first rows nothing to attend to, and each export fills those its own way.
+    are_exports = baseline.sha256 != candidate.sha256 or any(side.torch for side in (spec.baseline, *spec.candidates))
+    kinds: list[tuple[Variant, Kind]] = [
+        (each, "edge" if are_exports and each.case.name == LEFT_PADDING else "ordinary") for each in choice.ordinary
+    ]
+    kinds += [(each, "edge") for each in choice.edges]
+    for variant, kind in kinds:
+        calls = [] if maker.is_given and first.past else prefill_layouts(axes.ports, variant.layout, baseline.hints)
+        if len(calls) <= MOST_PREFILL_CALLS:
+            with contextlib.suppress(UserError):  # one side's types cannot hold its values
+                _add_with_prefill(feeds, variant.case, axes.ports, calls, spec, baseline)
+                feeds.added[len(feeds.names) - 1] = kind
+    return max((each.layout.past + each.layout.sequence for each in choice.ordinary), default=0)
 
 
-def _lengthened(ports: Sequence[Port], layout: Layout, tokens: int, hints: Hints) -> Layout | None:
-    main = main_input(ports)
-    if layout.past or not (main and main.shape and isinstance(main.shape[axis := sequence_axis(main)], str)):
-        return None
-    shape = [tokens if at == axis else size for at, size in enumerate(layout.shapes[main.name])]
-    return replace(implied_layout(ports, {main.name: shape}, hints), name="long prompt")
+def _add_with_prefill(
+    feeds: Feeds, case: Case, ports: Sequence[Port], calls: Sequence[Layout], spec: OrtSpec, baseline: Model
+) -> None:
+    prefill = list(_prefill_calls(feeds, ports, calls, spec, baseline)) if spec.baseline.is_onnx_runtime else []
+    feeds.add(case)
+    if prefill:
+        feeds.prefills[len(feeds.names) - 1] = prefill
 
 
 def _unreached_window(graphs: Sequence[Graph], longest: int) -> list[Finding]:
-    window = _changed_window(graphs)
+    """Past the shortest window that only one of them has, two exports differ."""
+    left, right = (Counter(graph.windows) for graph in graphs)
+    window = min((left - right) + (right - left), default=None)
     if window is None or longest > window + 1:
         return []
     message = (
@@ -160,16 +196,6 @@ def _prefill_calls(
     for number, layout in enumerate(layouts):
         own = spec.model_copy(update={"seed": spec.seed + number})  # or every token would be the same
         yield feeds.stored(generate_case(uncached if number else ports, layout, own, baseline.hints))[0]
-
-
-def _may_lose_mask(spec: OrtSpec, graphs: Sequence[Graph]) -> bool:
-    """Whether the probe compares exports. GroupQueryAttention only counts a mask, and cannot skip cached tokens."""
-    sides = [spec.baseline, *spec.candidates]
-    return (
-        len({side.model or spec.model for side in sides}) > 1
-        and all(side.is_onnx_runtime for side in sides)
-        and not any("GroupQueryAttention" in graph.op_counts for graph in graphs)
-    )
 
 
 def _with_shared_cache(spec: OrtSpec, needed: Sequence[Port], feeds: Feeds) -> OrtSpec:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import ml_dtypes
 import numpy as np
 
-from bitwatch.probes.cases.case import Case, Values, stream_for
+from bitwatch.probes.cases.case import Case, Random, Values, stream_for
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.numerics.formats import FORMATS, Array
-from bitwatch.probes.ort.dimensions import SAMPLE_RATE, Layout, Role, covers_cache, main_input, role_of
+from bitwatch.probes.ort.dimensions import SAMPLE_RATE, Layout, Role, role_of
 from bitwatch.probes.ort.graph import Port
 from bitwatch.probes.ort.implied import bookkeeping
 from bitwatch.probes.ort.model import Hints
@@ -17,40 +17,24 @@ from bitwatch.probes.ort.spec import OrtSpec
 
 MAX_GENERATED_ELEMENTS = 2**28
 UNKNOWN_VOCABULARY = 100
-_WORDS = np.array(["the", "quick", "model", "ran", "twice", "today"], dtype=object)
+WORDS = ("the", "quick", "model", "ran", "twice", "today")
 
 
 def generate_case(ports: Sequence[Port], layout: Layout, spec: OrtSpec, hints: Hints) -> Case:
     """Values in a wide type of the right kind, which are then narrowed to each side's."""
-    total = sum(math.prod(max(size, 1) for size in shape) for shape in layout.shapes.values())
-    if total > MAX_GENERATED_ELEMENTS:
+    if (total := layout.elements) > MAX_GENERATED_ELEMENTS:
         raise UserError(
             f"the inputs would have {total:,} elements, over the limit of {MAX_GENERATED_ELEMENTS:,} for generated "
             "ones. Set smaller dims, or give inputs in a file."
         )
-    return Case({port.name: _values(port, layout, spec, hints) for port in ports}, name=layout.name)
+    return Case({port.name: generate_values(port, layout, spec, hints) for port in ports}, name=layout.name)
 
 
-def padded(case: Case, ports: Sequence[Port], layout: Layout) -> Case | None:
-    """The case with a quarter of its tokens masked out, without which a mask that is ignored would change nothing.
-
-    They are the last of an encoder's, and the first of a decoder's cache, so that no row is left with nothing to see.
-    """
-    main = main_input(ports)
-    masks = [port.name for port in ports if covers_cache(port, main) and len(port.shape or ()) == 2]
-    has_cache = any(role_of(port) is Role.CACHE for port in ports)
-    count = (layout.past if has_cache else layout.sequence) // 4
-    if not (masks and count and main and role_of(main) is Role.TOKENS):
-        return None
-    mask = np.array(case.tensors[masks[0]])
-    mask[:, slice(count) if has_cache else slice(-count, None)] = 0
-    return Case({**case.tensors, masks[0]: mask}, name="padded cache" if has_cache else "padded")
-
-
-def _values(port: Port, layout: Layout, spec: OrtSpec, hints: Hints) -> Array:
+def generate_values(port: Port, layout: Layout, spec: OrtSpec, hints: Hints) -> Array:
+    """Stored series rest on these very values, so those that a model accepts must never change."""
     random, shape, role = stream_for(port.name, spec.seed), layout.shapes[port.name], role_of(port)
     if port.dtype == "string":
-        return np.asarray(_WORDS[Values(shape, (0, len(_WORDS) - 1), np.int64).draw(random)], dtype=object)
+        return words_from(WORDS, shape, random)
     is_float = FORMATS[port.dtype].kind == "float"
     if between := spec.ranges.get(port.name):
         return (Values(shape, between) if is_float else _integers(port, *between, shape)).draw(random)
@@ -61,11 +45,28 @@ def _values(port: Port, layout: Layout, spec: OrtSpec, hints: Hints) -> Array:
         return np.broadcast_to(layout.past + np.arange(shape[-1]), shape)
     if role is Role.WAVEFORM:
         return Values(shape, (-0.5, 0.5)).draw(random)
-    return (Values(shape) if is_float else _integers(port, *_default_range(port, role, hints), shape)).draw(random)
+    if is_float:
+        return Values(shape).draw(random)
+    low, high = _default_range(port, role, hints)
+    if port.usage.bound and (high >= port.usage.bound or port.usage.needs_distinct):
+        return indices_below(port.usage.bound, port, shape, random)
+    return _integers(port, low, high, shape).draw(random)
+
+
+def words_from(words: Sequence[str], shape: tuple[int, ...], random: Random) -> Array:
+    return np.asarray(np.array(words, object)[Values(shape, (0, len(words) - 1), np.int64).draw(random)], object)
+
+
+def indices_below(bound: int, port: Port, shape: tuple[int, ...], random: Random) -> Array:
+    bound, count = min(bound, type_range(port)[1] + 1), math.prod(shape)
+    if not port.usage.needs_distinct or not count:
+        return _integers(port, 0, bound - 1, shape).draw(random)
+    # Where there are more indices than places, each line along the last axis is distinct, as far as it can be.
+    return np.resize(random.permutation(min(bound, MAX_GENERATED_ELEMENTS >> 4)), count).reshape(shape)
 
 
 def _default_range(port: Port, role: Role, hints: Hints) -> tuple[int, int]:
-    least, most = _type_range(port)
+    least, most = type_range(port)
     limits = [limit for limit in (port.usage.index_limit, hints.vocab_size if role is Role.TOKENS else None) if limit]
     if limits:
         return 0, min(most, min(limits) - 1)
@@ -77,7 +78,7 @@ def _default_range(port: Port, role: Role, hints: Hints) -> tuple[int, int]:
     return (least, most) if most < 256 else (1, 7)
 
 
-def _type_range(port: Port) -> tuple[int, int]:
+def type_range(port: Port) -> tuple[int, int]:
     if port.dtype == "bool":
         return 0, 1
     limits = ml_dtypes.iinfo(FORMATS[port.dtype].dtype)
@@ -85,7 +86,7 @@ def _type_range(port: Port) -> tuple[int, int]:
 
 
 def _integers(port: Port, low: float, high: float, shape: tuple[int, ...]) -> Values:
-    least, most = _type_range(port)
+    least, most = type_range(port)
     first, last = math.ceil(low), math.floor(high)
     if not least <= first <= last <= most:
         raise UserError(f"the range [{low}, {high}] does not fit the input {port.described}. Correct it.")

@@ -29,14 +29,13 @@ class GivenCases:
         ]
         self._idle_masks = self._masks if baseline.sha256 != candidate.sha256 else []
 
-    @property
-    def findings(self) -> list[Finding]:
-        """Complete once the cases have been read."""
+    def findings(self, is_padded: bool) -> list[Finding]:
+        """Complete once the cases have been read. `is_padded` says that a variant of them has padding."""
         notes = list(self._notes)
-        if self._idle_masks:
+        if self._idle_masks and not is_padded:
             notes.append(
                 f"No case has a 0 in {listing(self._idle_masks)}, so an export that ignores it would pass. "
-                "Add a padded case, or also run with generated inputs."
+                "Add a padded case, or set variants (--variants 20)."
             )
         return [*self._given.findings, *(Finding(kind="inputs", message=note) for note in notes)]
 

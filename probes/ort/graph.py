@@ -10,11 +10,16 @@ import onnx
 from google.protobuf.message import DecodeError
 
 from bitwatch.probes.errors import UserError
-from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.onnx_graphs import MAX_MODEL_BYTES, subgraphs, with_subgraphs
+from bitwatch.probes.ort.conditions import Branch, find_branches
+from bitwatch.probes.ort.ort_format import is_ort_format, read_ort_format
 from bitwatch.probes.ort.usage import Usage, find_usage
 
 Dim = int | str
+RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
+MOST_WORDS = 256
+_WINDOW = re.compile(r"window|chunk_size|sparse_block_size")
+_WORDS = re.compile(r"(keys|cats|pool|classes)_strings|stopwords")
 _POSITION_TABLE = re.compile(r"position_embeddings?\b|embed_positions|\bwpe\b|^cos_cache$")
 
 
@@ -54,7 +59,14 @@ class Graph:
     most_positions: int | None = None
     """The rows of its largest table of positions, which no text can be longer than."""
     windows: tuple[int, ...] = ()
-    """The sliding window of each attention node that has one."""
+    """The window of each node whose attributes name one, as sliding-window attention does."""
+    branches: tuple[Branch, ...] = ()
+    words: tuple[str, ...] = ()
+    """Strings that its nodes look for."""
+
+    @property
+    def is_random(self) -> bool:
+        return any(op.startswith(RANDOM_OPS) for op in self.op_counts)
 
 
 def read_graph(path: Path, shown: str) -> Graph:
@@ -83,22 +95,25 @@ def read_graph(path: Path, shown: str) -> Graph:
             (each.dims[0] for name, each in constants.items() if len(each.dims) == 2 and _POSITION_TABLE.search(name)),
             default=None,
         ),
-        windows=tuple(
-            each.i for node in nodes for each in node.attribute if each.name == "local_window_size" and each.i > 0
+        windows=tuple(each.i for node in nodes for each in node.attribute if _WINDOW.search(each.name) and each.i > 1),
+        branches=find_branches(model),
+        words=tuple(
+            word.decode(errors="replace")
+            for node in nodes
+            for each in node.attribute
+            if _WORDS.fullmatch(each.name)
+            for word in each.strings[:MOST_WORDS]
         ),
     )
 
 
 def _parse(path: Path, shown: str) -> onnx.ModelProto:
-    if read_head(path, 64)[4:8] == b"ORTM":
-        raise UserError(
-            f"{shown} is in ORT format, whose graph is already optimised. Name the .onnx file it came from."
-        )
+    is_ort = is_ort_format(path)
     if path.stat().st_size > MAX_MODEL_BYTES:
         raise UserError(f"{shown} is over ONNX's limit of 2 GiB. Name the .onnx file, not its external data.")
     damaged = f"{shown} is cut short or is not an ONNX model"
     try:
-        model = onnx.load_model(path, format="protobuf", load_external_data=False)
+        model = read_ort_format(path, shown) if is_ort else onnx.load_model(path, "protobuf", load_external_data=False)
     except DecodeError:
         raise UserError(f"{damaged}: it cannot be parsed. Export or download it again.") from None
     # A file that is cut between two fields still parses. The opsets come after the graph, so they go first.

@@ -12,6 +12,7 @@ from bitwatch.probes.family import Context
 from bitwatch.probes.files.local import link_or_copy, read_head, read_text
 from bitwatch.probes.files.location import Location
 from bitwatch.probes.ort.graph import Graph, read_graph
+from bitwatch.probes.ort.ort_format import ORT_SUFFIX, is_ort_format, read_ort_format
 
 MANIFEST = "manifest.json"
 USUAL_FOLDER = "onnx"  # where a repository on the hub keeps its exports, below its tokenizer
@@ -81,10 +82,21 @@ class Model:
     sha256: str
     """Of the file, followed by its external data files in name order."""
     hints: Hints
+    ort_file: Path | None = None
+    """For a model in ORT format. `path` is then the same graph as an ONNX file."""
+
+    @property
+    def shipped(self) -> Path:
+        return self.ort_file or self.path
+
+    @property
+    def size(self) -> int:
+        """In bytes, with its external data."""
+        return self.path.stat().st_size + sum(self.graph.external_sizes.values())
 
 
 def list_parts(location: Location, context: Context) -> dict[str, Source]:
-    if location.address.lower().endswith(".onnx") and not Path(location.address).is_dir():
+    if location.address.lower().endswith((".onnx", ORT_SUFFIX)) and not Path(location.address).is_dir():
         return {WHOLE: Source(location)}
     if location.address.endswith("/" + MANIFEST):
         location = location.parent
@@ -128,7 +140,12 @@ def models_in(folder: Path) -> dict[str, str]:
 
 
 def _models_among(paths: Iterable[str], shown: str) -> dict[str, str]:
-    models = [path for path in sorted(map(Path, paths)) if path.suffix.lower() == ".onnx" and path.name[0] != "."]
+    visible = [path for path in sorted(map(Path, paths)) if path.name[0] != "."]
+    # A converter leaves its .ort files beside the .onnx files that they came from.
+    onnx_files, ort_files = (
+        [path for path in visible if path.suffix.lower() == each] for each in (".onnx", ORT_SUFFIX)
+    )
+    models = onnx_files or ort_files
     for folder in (Path(), Path(USUAL_FOLDER)):
         if files := [model for model in models if model.parent == folder]:
             parts = by_stem(Path(shown, file) for file in files)
@@ -165,6 +182,13 @@ def open_model(source: Source, context: Context) -> Model:
     for file in (path, *data_files.values()):
         with file.open("rb") as stream:
             hashlib.file_digest(stream, lambda: digest)
+    if is_ort_format(path):
+        # ONNX Runtime may go by a file's suffix, and the hub's cache has none.
+        folder = Path(tempfile.mkdtemp(dir=context.scratch))
+        twin, ort_file = folder / f"{path.stem}.onnx", folder / f"{path.stem}{ORT_SUFFIX}"
+        twin.write_bytes(read_ort_format(path, shown).SerializeToString())
+        link_or_copy(path, ort_file)
+        return Model(twin, graph, digest.hexdigest(), source.hints, ort_file)
     return Model(_gathered(path, data_files, context.scratch), graph, digest.hexdigest(), source.hints)
 
 

@@ -61,7 +61,8 @@ class Plan:
         return replace(self, baseline=baseline, candidate=candidate)
 
     def fed(self, feeds: Feeds) -> "Plan":
-        left, right = replace(self.baseline, cases=feeds.baseline), replace(self.candidate, cases=feeds.candidate)
+        left = replace(self.baseline, cases=feeds.baseline, added=feeds.added)
+        right = replace(self.candidate, cases=feeds.candidate, added=feeds.added)
         return replace(self, baseline=left, candidate=right, feeds=feeds)
 
 
@@ -125,7 +126,13 @@ class Planner:
         self._check_required_ops(cell, left.graph, right.graph)
         if (key := (cell.part, right.sha256)) not in self._feeds:
             self._feeds[key] = prepare_feeds(left, right, self.evaluation_set(cell.part), spec, self._context.scratch)
-        feeds, runtimes = self._feeds[key], (self._runtime(spec.baseline), self._runtime(cell.candidate))
+        for side, model in ((baseline, left), (cell.candidate, right)):
+            if side.saved and model.ort_file:
+                raise UserError(f"{side.model or spec.model} is in ORT format already. Remove saved={side.saved}.")
+        sides = spec.baseline, cell.candidate
+        # The reference borrows kernels that it lacks from the other side.
+        runtimes = [self._runtime(other if own.is_reference else own) for own, other in (sides, sides[::-1])]
+        feeds = self._feeds[key]
         setups = (
             Setup("baseline", spec.baseline, runtimes[0], left, feeds.baseline, spec.seed, spec.timeout),
             Setup("candidate", cell.candidate, runtimes[1], right, feeds.candidate, spec.seed, spec.timeout),

@@ -1,5 +1,6 @@
 """A generated KV cache from the baseline's own prefill. Random values are unlike any that a model meets."""
 
+import contextlib
 import hashlib
 import re
 from collections.abc import Mapping, Sequence
@@ -42,7 +43,7 @@ class Prefills:
     def filled(self, feeds: Feeds, baseline: Setup) -> Feeds:
         if not feeds.prefills or not cache_outputs(baseline.model.graph):
             return feeds
-        if (key := (baseline.model.sha256, feeds.sha256)) not in self._done:
+        if (key := (baseline.model.sha256, feeds.key)) not in self._done:
             self._done[key] = self._run(feeds, baseline)
         if (caches := self._done[key]) is not None:
             try:
@@ -53,14 +54,16 @@ class Prefills:
         return replace(feeds, findings=[*feeds.findings, Finding(kind="inputs", message=message)])
 
     def _run(self, feeds: Feeds, baseline: Setup) -> Caches | None:
-        sources = cache_outputs(baseline.model.graph)
-        try:
-            with OrtSession(baseline, self._scratch) as session:
-                session.load(profile=None)
-                caches = {number: _prefill(session, calls, sources) for number, calls in feeds.prefills.items()}
-        except Failure:  # if the cell's own cases fail too, its verdict says how
-            return None
-        return caches if all(_can_stand_in(cache, feeds.baseline[at]) for at, cache in caches.items()) else None
+        """None unless each of the cell's own cases gets its cache. A variant may go without."""
+        sources, caches = cache_outputs(baseline.model.graph), Caches()
+        # If the cell's own cases fail too, its verdict says how.
+        with contextlib.suppress(Failure), OrtSession(baseline, self._scratch) as session:
+            session.load(profile=None)
+            for number, calls in feeds.prefills.items():
+                with contextlib.suppress(Failure):
+                    if _can_stand_in(cache := _prefill(session, calls, sources), feeds.baseline[number]):
+                        caches[number] = cache
+        return caches if feeds.prefills.keys() - caches.keys() <= feeds.added.keys() else None
 
 
 def _prefill(session: OrtSession, calls: Sequence[StoredTensors], sources: Mapping[str, str]) -> dict[str, Stored]:
@@ -83,10 +86,15 @@ def _can_stand_in(cache: Mapping[str, Stored], case: StoredTensors) -> bool:
 
 def _with_caches(feeds: Feeds, caches: Caches) -> Feeds:
     filled = replace(feeds, baseline=Spool(feeds.folder), candidate=Spool(feeds.folder), prefills={})
+    # No model meets a random cache.
+    filled.added = {
+        at: "edge" if at in feeds.prefills and at not in caches else kind for at, kind in feeds.added.items()
+    }
     for number, (left, right) in enumerate(zip(feeds.baseline, feeds.candidate, strict=True)):
         own = feeds.stored(Case(StoredTensors(caches.get(number, {}))))
         filled.baseline.append(StoredTensors(left.files | own[0].files))
         filled.candidate.append(StoredTensors(right.files | own[1].files))
     # Of how they were made, not of their bits: a new baseline release must not read as new inputs.
-    filled.sha256 = hashlib.sha256(f"{feeds.sha256} prefilled".encode()).hexdigest()
+    if caches.keys() - feeds.added.keys():
+        filled.sha256 = hashlib.sha256(f"{feeds.sha256} prefilled".encode()).hexdigest()
     return filled

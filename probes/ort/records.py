@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field
 from bitwatch.probes.result import Cause, Details, Record
 
 Role = Literal["baseline", "candidate"]
+ONE_THREAD_WORKAROUND = "options.intra_op_num_threads = 1"
 
 
 class FeedShapes(Record):
@@ -62,12 +63,22 @@ class Release(BaseModel):
     reason: str
 
 
+class FaultPlace(BaseModel):
+    nodes: list[str]
+    ops: list[str]
+    optimizers: list[str] = []
+    inside: list[str] = []
+    """The If, Loop, Scan or function call that holds the nodes, after any that hold that."""
+    symptom: str
+
+
 class OrtCause(Cause):
     """An empty list says that nothing was found only if its step is in `finished`."""
 
     symptom: str | None = None
     nodes: list[str] = []
     ops: list[str] = []
+    places: list[FaultPlace] = []
     graph_nodes: int | None = None
     cuts_tried: int = 0
     shown_by_more_nodes: bool = False
@@ -83,6 +94,10 @@ class OrtCause(Cause):
     cures_whole_model: bool = False
     workaround: str | None = None
     looks_wrong: Role | None = None
+    nearer_to_reference: Role | None = None
+    reference_errors: dict[Role, float | None] = {}
+    """On the cut. Measured as in DepthError, and None for a side that gave no outputs too."""
+    only_when_saved: bool = False
     opinions: list[Opinion] = []
     first_bad_version: str | None = None
     fixed_in: str | None = None

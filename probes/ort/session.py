@@ -1,33 +1,33 @@
-"""ONNX Runtime in a child process, and one run of a side for its outputs and its profile."""
+"""ONNX Runtime in a child process."""
 
 import contextlib
-import dataclasses
-import functools
-import hashlib
 import re
-import tempfile
-from collections.abc import Iterator, Sequence
+import shutil
+import uuid
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 from packaging.version import Version
 
-from bitwatch.probes.cases.stored import Spool, StoredTensors
+from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure, Unavailable, listing, one_line
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import Model
-from bitwatch.probes.ort.profile import Placement, Profile, read_profile
 from bitwatch.probes.ort.side import CPU, Side
 from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.session import Build, Session
+from bitwatch.probes.runtimes.session import Session
 
 SCRIPT = Path(__file__).parent / "child" / "serve_session.py"
 ONE_THREAD = {"OPENBLAS_NUM_THREADS": "1"}  # for numpy, whose idle threads would spin
 NO_SPINNING = {"session.intra_op.allow_spinning": "0", "session.inter_op.allow_spinning": "0"}
-PROFILED_CASES = 3
-PROFILED_CASES_WITH_BRANCHES = 100
+THREADS = "intra_op_num_threads"
+SAVING = {
+    "ort": {"session.save_model_format": "ORT"},
+    "optimized": {"session.optimized_model_external_initializers_file_name": "model.onnx.data"},
+}
 
 # The first release to load each IR version and opset.
 _FIRST_RELEASES = (
@@ -40,7 +40,12 @@ _FIRST_RELEASES = (
     ("1.25", 13, 26),
     ("1.32", 14, 28),
 )
+_COMMIT = re.compile(r"git-commit-id=(\w+)")
+_NEWER_FORMAT = re.compile(r"ORT format model version \[\w+\] is not supported")
 _TOO_NEW = re.compile(r"Unsupported model IR version|official released onnx opset versions")
+
+
+Kind = Literal["ordinary", "edge"]
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Setup:
     seed: int
     timeout: float
     timed_case: int = -1
+    added: Mapping[int, Kind] = field(default_factory=dict)
+    """The cases that are variants, by their numbers."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,9 @@ class Variant:
     log_passes: bool = False
     only_to_inspect: bool = False
     """It will not be run, so it is loaded in the cheapest way: on the CPU, with its weights left unpacked."""
+    threads: int | None = None
+    threaded: bool = False
+    """It gets a second thread where ONNX Runtime would choose one, unless the side says how many."""
 
 
 @contextlib.contextmanager
@@ -83,7 +93,16 @@ class OrtSession(Session):
     def __init__(self, setup: Setup, scratch: Path) -> None:
         super().__init__(self.script, setup.role, setup.runtime, setup.timeout, scratch, ONE_THREAD)
         self._setup, self._provider, self._log_start = setup, setup.side.execution_provider, 0
+        self._saved_folder = scratch / f"saved-{uuid.uuid4().hex}"
         self.facts: dict[str, str] = {}
+        self.borrowed: dict[str, None] = {}
+        """For the reference: the nodes that ONNX Runtime ran for it."""
+        self.lacks_threads = False
+        """ONNX Runtime chose to use only one, as it does on a machine with one physical core."""
+
+    def __exit__(self, *arguments: object) -> None:
+        super().__exit__(*arguments)
+        shutil.rmtree(self._saved_folder, ignore_errors=True)
 
     def prepare(self) -> None:
         hello = self.hello("importing onnxruntime", cuda=self._provider.pool == "cuda")
@@ -93,6 +112,8 @@ class OrtSession(Session):
             "build_info": hello["build_info"],
             "available_providers": ", ".join(providers),
         }
+        if (commit := _COMMIT.search(hello["build_info"])) and not self._setup.side.is_published:
+            self.facts["commit"] = commit[1]
         self.check_release(version)
         if self._provider.name not in providers:
             raise self.unavailable(
@@ -103,12 +124,15 @@ class OrtSession(Session):
     def load(self, profile: Path | None) -> None:
         """Load the model: with a profile for checking, or without one and without spinning threads for timing."""
         try:
-            self.load_ms = self.open(Variant(self._setup.model.path), profile)
+            self.load_ms = self.open(Variant(self._setup.model.shipped), profile)
         except Failure as failure:
             if failure.kind != "raised":
                 raise
             if _TOO_NEW.search(failure.message):
                 raise self.unavailable(_too_old(self.facts["version"], self._setup.model.graph)) from None
+            if _NEWER_FORMAT.search(failure.message):
+                message = f"is ONNX Runtime {self.facts['version']}, which cannot read this version of the ORT format."
+                raise self.unavailable(f"{message} Name the .onnx file, and a side with saved=ort.") from None
             self.check_provider()
             raise
 
@@ -128,20 +152,26 @@ class OrtSession(Session):
     def open(self, variant: Variant, profile: Path | None = None) -> float:
         """Load any model, without `load`'s search for the reason of a failure. Returns the milliseconds it took."""
         side, self._log_start = self._setup.side, self.child.log_size()
-        settings = side.session_settings | ({} if profile else NO_SPINNING)
+        settings = side.session_settings | ({} if profile or variant.threaded else NO_SPINNING)
         if variant.only_to_inspect:
             settings["session.disable_prepacking"] = "1"
-        reply = self.ask(
-            "loading the model",
-            "load",
-            model=str(variant.model),
-            providers=[(CPU, {})] if variant.only_to_inspect else side.providers,
-            opt=variant.opt or side.opt,
-            settings=settings | ({"log_severity_level": 1} if variant.log_passes else {}),
-            disabled=variant.disabled,
-            seed=self._setup.seed,
-            profile=profile and str(profile),
-        )
+        if variant.threads or (variant.threaded and self.lacks_threads):
+            settings[THREADS] = variant.threads or 2
+        request: dict[str, object] = {
+            "model": str(variant.model),
+            "providers": [(CPU, {})] if variant.only_to_inspect else side.providers,
+            "opt": variant.opt or side.opt,
+            "settings": settings | ({"log_severity_level": 1} if variant.log_passes else {}),
+            "disabled": variant.disabled,
+            "seed": self._setup.seed,
+        }
+        if side.saved and not variant.only_to_inspect:
+            request |= self._saved(request, side.saved)
+        reply = self.ask("loading the model", "load", **request, profile=profile and str(profile))
+        if not (reply["has_pool"] or settings.get(THREADS)):
+            self.lacks_threads = True
+            if variant.threaded:
+                return self.open(variant, profile)
         if self._provider.name not in reply["providers"] and not variant.only_to_inspect:
             said = one_line(self.child.log_tail()[-500:], 500)
             raise self.unavailable(
@@ -149,6 +179,25 @@ class OrtSession(Session):
                 f"Check the device and its libraries. It said: {said or 'nothing'}"
             )
         return float(reply["load_ms"])
+
+    def _saved(self, request: Mapping[str, Any], form: str) -> dict[str, object]:
+        """Has the side save the model in that form. Returns what is different about loading it again."""
+        # Each load replaces the last one's files, which a session may have mapped.
+        self.release()
+        shutil.rmtree(self._saved_folder, ignore_errors=True)
+        self._saved_folder.mkdir(parents=True)
+        path = self._saved_folder / ("model.ort" if form == "ort" else "model.onnx")
+        saving = {"settings": request["settings"] | SAVING[form], "save_as": str(path), "profile": None}
+        try:
+            self.ask("saving the model", "load", **{**request, **saving})
+        except Failure as failure:
+            if "compiled nodes" in failure.message:
+                raise self.unavailable(f"cannot save a model that {self._provider.name} has compiled") from None
+            raise
+        self.release()
+        self.ask("reporting its memory", "forget_peak_memory")
+        # An optimised model is shipped so that it need not be optimised again.
+        return {"model": str(path), **({} if form == "ort" else {"opt": "off"})}
 
     def check_provider(self) -> None:
         """Tell a provider that cannot start at all from one that fails on this model, by giving it a trivial one."""
@@ -178,74 +227,3 @@ def _too_old(version: str, graph: Graph) -> str:
         f"is ONNX Runtime {version}, which is too old for this model's opset {graph.opset} and IR version "
         f"{graph.ir_version}. Use {newer}, or export the model with a lower opset and IR version."
     )
-
-
-@dataclass
-class SideRun:
-    setup: Setup
-    folder: Path
-    outcomes: Sequence[StoredTensors | Failure] = ()
-    """One for each case."""
-    facts: dict[str, str] = field(default_factory=dict)
-    profile: Profile | None = None
-    build: Build | None = None
-
-    @functools.cached_property
-    def fingerprint(self) -> str | None:
-        hashes = [outcome.sha256() for outcome in self.outcomes if not isinstance(outcome, Failure)]
-        return hashlib.sha256("".join(hashes).encode()).hexdigest() if hashes else None
-
-    def discard_outputs(self) -> None:
-        for outcome in self.outcomes:
-            for stored in () if isinstance(outcome, Failure) else outcome.files.values():
-                stored.file.unlink()
-
-    @property
-    def placement(self) -> Placement | None:
-        provider = self.setup.side.execution_provider.name
-        return Placement(provider, self.profile.nodes, self.setup.model.graph) if self.profile else None
-
-    @property
-    def idle_provider(self) -> Failure | None:
-        """If the provider that was asked for computed nothing, so that the outputs say nothing of it."""
-        placement = self.placement
-        if placement is None or placement.provider == CPU or placement.ran_a_node:
-            return None
-        instead = f": {placement.fallback_in_words()}" if placement.fell_back else ""
-        return Failure(self.setup.role, "unavailable", f"ran no node on {placement.provider}{instead}")
-
-
-def run_side(setup: Setup, scratch: Path) -> SideRun:
-    """Once, in a fresh process."""
-    run = SideRun(setup, Path(tempfile.mkdtemp(dir=scratch)))
-    session = OrtSession(setup, run.folder)
-    try:
-        with session:
-            session.load(profile=run.folder / "profile")
-            _run_cases(session, run)
-            session.release()
-    except Failure as failure:
-        # Outputs from a process that then failed are not trusted, and have no profile to say who computed them.
-        run.outcomes = [failure] * len(setup.cases)
-    run.facts, run.build = session.facts, session.build
-    if idle := run.idle_provider:
-        run.outcomes = [outcome if isinstance(outcome, Failure) else idle for outcome in run.outcomes]
-    return run
-
-
-def _run_cases(session: OrtSession, run: SideRun) -> None:
-    """The profile ends early, since it grows with each call. In a branch, a later case may still fall back."""
-    setup, outcomes = run.setup, Spool[StoredTensors | Failure](run.folder)
-    may_fall_back_later = setup.side.execution_provider.name != CPU and "If" in setup.model.graph.op_counts
-    profiled = PROFILED_CASES_WITH_BRANCHES if may_fall_back_later else PROFILED_CASES
-    for number, case in enumerate(setup.cases):
-        try:
-            outcomes.append(outcome := session.outputs_for(case))
-        except Failure as death:
-            raise dataclasses.replace(death, case=number if len(setup.cases) > 1 else None) from None
-        has_run = not isinstance(outcome, Failure)
-        if run.profile is None and (number + 1 == len(setup.cases) or (has_run and number + 1 >= profiled)):
-            if has_run:
-                session.time_calls(1)  # a warm call, for the time by op
-            run.profile = read_profile(session.end_profile())
-    run.outcomes = outcomes

@@ -65,8 +65,14 @@ SESSION_ATTRIBUTES = {
     "enable_mem_reuse": bool,
     "use_deterministic_compute": bool,
 }
-_TEXT_KEYS = ("provider", "opt", "python", "model", "name", "threads", "outputs", "torch")
-_KEYS_OF_OTHER_SIDES = {"accepted": {"version"}, "outputs": {"outputs", "name"}, "torch": {"torch", "python", "name"}}
+_TEXT_KEYS = ("provider", "opt", "python", "model", "name", "threads", "saved", "outputs", "torch")
+REFERENCE = "reference"
+_KEYS_OF_OTHER_SIDES = {
+    "accepted": {"version"},
+    REFERENCE: {"version", "model", "name"},
+    "outputs": {"outputs", "name"},
+    "torch": {"torch", "python", "name"},
+}
 MOST_THREADS = 1024
 _RANGE_SIGNS = (">", "<", "==", "!=", "~=")
 
@@ -81,6 +87,7 @@ class Side(Strict):
     model: NonEmpty | None = None
     name: Name | None = None
     threads: int | None = Field(default=None, ge=1, le=MOST_THREADS)
+    saved: Literal["ort", "optimized"] | None = None
     outputs: NonEmpty | None = None
     torch: NonEmpty | None = None
     provider_options: dict[str, Setting] = {}
@@ -105,8 +112,8 @@ class Side(Strict):
     @field_validator("version")
     @classmethod
     def _known_version(cls, version: str) -> str:
-        if version.lower() == sides.ACCEPTED:
-            return sides.ACCEPTED
+        if version.lower() in (sides.ACCEPTED, REFERENCE):
+            return version.lower()
         if not version.startswith(_RANGE_SIGNS):
             return OrtPackage("onnxruntime").version(version)
         try:
@@ -185,12 +192,27 @@ class Side(Strict):
         return self._other_kind is None
 
     @property
+    def runs_model(self) -> bool:
+        """Whether it can run any ONNX graph, and so a cut or a pinned one."""
+        return self.is_onnx_runtime or self.is_reference
+
+    @property
+    def is_reference(self) -> bool:
+        return self.version == REFERENCE
+
+    @property
+    def is_published(self) -> bool:
+        return sides.Side(self.version, self.python).is_published
+
+    @property
     def is_accepted(self) -> bool:
         return self.version == sides.ACCEPTED
 
     @property
     def _other_kind(self) -> str | None:
-        return "accepted" if self.is_accepted else "outputs" if self.outputs else "torch" if self.torch else None
+        if self.is_accepted or self.is_reference:
+            return self.version
+        return "outputs" if self.outputs else "torch" if self.torch else None
 
     def at_release(self, release: Version) -> "Side":
         """The same settings on a published release."""
@@ -228,12 +250,14 @@ class Side(Strict):
         """As written, or a table in the same form."""
         if self.outputs or self.torch:
             return self._written or ",".join(self._pairs("outputs", "torch", "python"))
-        return self._written or ",".join([self.version, *self._pairs("provider", "opt", "python", "model", "threads")])
+        return self._written or ",".join(
+            [self.version, *self._pairs("provider", "opt", "python", "model", "threads", "saved")]
+        )
 
     @property
     def setup(self) -> str:
         """What sets this side apart from the defaults, other than its version."""
-        return self._other_kind or ",".join([self.provider, *self._pairs("opt", "python", "model", "threads")])
+        return self._other_kind or ",".join([self.provider, *self._pairs("opt", "python", "model", "threads", "saved")])
 
     @property
     def cell_name(self) -> str:
@@ -257,6 +281,11 @@ def check_sides(baseline: Side, candidates: Sequence[Side], keys: Collection[str
         raise ValueError("accepted needs a candidate that can be run. Make the stored outputs the baseline instead.")
     if "max_slowdown" in keys and not baseline.is_onnx_runtime:
         raise ValueError(f"max_slowdown cannot be checked: the baseline, {baseline.text}, is not timed. Remove it.")
+    if baseline.is_accepted and any(side.is_reference for side in candidates):
+        raise ValueError("accepted needs a release or a build as its candidate. Make reference the baseline instead.")
+    for key, measured in (("max_memory", (baseline, *candidates)), ("max_leak", candidates)):
+        for side in (side for side in measured if key in keys and not side.is_onnx_runtime):
+            raise ValueError(f"{key} cannot be checked: the memory of {side.text} is not measured. Remove it.")
     if not any(side.torch for side in (baseline, *candidates)):
         for key in (key for key in ("python", "requirements", "send") if key in keys):
             own_build = " For your own build of ONNX Runtime, write python=PATH in the side." if key == "python" else ""

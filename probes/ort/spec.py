@@ -16,6 +16,7 @@ from bitwatch.probes.runtimes.user_code import CodeSpec
 
 MOST_SIZES = 64
 MOST_NEW_TOKENS = 8192
+MOST_VARIANTS = 1000
 
 
 def _two_numbers(ends: Any) -> Any:
@@ -68,6 +69,11 @@ class OrtSpec(ToleranceKeys, TimingKeys, CodeSpec):
     shapes: dict[str, Annotated[list[Size], BeforeValidator(as_sizes)]] = {}
     ranges: dict[str, Range] = {}
     kv_cache: Literal["both", "empty", "filled"] = "both"
+    variants: int | None = Field(default=None, ge=0, le=MOST_VARIANTS)
+    edge_cases: Literal["report", "fail", "off"] | None = None
+
+    max_memory: float | None = Field(default=None, gt=0)
+    max_leak: float | None = Field(default=None, ge=0)
 
     generate: int | None = Field(default=None, ge=1, le=MOST_NEW_TOKENS)
     chat_template: bool = False
@@ -78,13 +84,20 @@ class OrtSpec(ToleranceKeys, TimingKeys, CodeSpec):
 
     @model_validator(mode="after")
     def _sides_go_together(self) -> Self:
-        check_sides(self.baseline, self.candidates, [key for key, value in self if value])
+        keys = [key for key, value in self if value or (key == "max_leak" and value is not None)]
+        check_sides(self.baseline, self.candidates, keys)
+        for key in self._keys_that_add_cases:
+            if any(side.outputs for side in (self.baseline, *self.candidates)):
+                raise ValueError(f"{key} adds cases, for which there are no stored outputs. Remove it.")
         return self
 
     @model_validator(mode="after")
     def _generation_keys_have_an_effect(self) -> Self:
         if self.generate and self.kv_cache != "both":
             raise ValueError("kv_cache has no effect with generate, where each side fills its own cache. Remove it.")
+        for key in (*self._keys_that_add_cases, *(["max_leak"] if self.max_leak is not None else [])):
+            if self.generate:
+                raise ValueError(f"{key} has no effect with generate. Remove it, or check it in a probe of its own.")
         given = {"max_kl": self.max_kl, "min_top1": self.min_top1, "chat_template": self.chat_template or None}
         for key, value in given.items():
             if value is not None and not self.generate:
@@ -96,3 +109,20 @@ class OrtSpec(ToleranceKeys, TimingKeys, CodeSpec):
     @property
     def swept(self) -> list[str]:
         return [name for name, sizes in self.dims.items() if len(sizes) > 1]
+
+    def adds_ordinary_cases(self, has_inputs: bool) -> bool:
+        """Where the user has chosen the cases, as files or as a sweep, only if asked."""
+        if self.variants is None:
+            return not (has_inputs or self.swept or self.generate)
+        return self.variants > 0
+
+    def adds_edge_cases(self, has_inputs: bool) -> bool:
+        """PyTorch makes no promise to treat them as ONNX does, so against it they too must be asked for."""
+        if self.edge_cases is None:
+            return self.adds_ordinary_cases(has_inputs) and not any(s.torch for s in (self.baseline, *self.candidates))
+        return self.edge_cases != "off"
+
+    @property
+    def _keys_that_add_cases(self) -> list[str]:
+        asked = {"variants": self.variants, "edge_cases": self.edge_cases not in (None, "off")}
+        return [key for key, is_asked in asked.items() if is_asked]

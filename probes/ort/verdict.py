@@ -1,18 +1,24 @@
 """From two sides' runs to a cell's status, and what may explain it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from bitwatch.probes.errors import Failure, listing
+from bitwatch.probes.numerics.compare import compare_named
+from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.verdict import Verdict, judge_cases
 from bitwatch.probes.ort.graph import Graph, Port
 from bitwatch.probes.ort.profile import uses_tf32
-from bitwatch.probes.ort.rounding.pins import QUANTISED_WEIGHTS, QUANTISERS
+from bitwatch.probes.ort.rounding.pins import QUANTISED_WEIGHTS, QUANTISERS, computes_in_half
 from bitwatch.probes.ort.rounding.review import Review
 from bitwatch.probes.ort.rounding.second_look import SecondLook
-from bitwatch.probes.ort.session import SideRun
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.steadiness import judge_later_calls
+from bitwatch.probes.ort.variants.judging import Variants
 from bitwatch.probes.result import Comparison, Finding, Status
 from bitwatch.probes.runtimes.session import one_build_by_accident
+
+_IF_MEANT = "If that is meant, set those sizes with dims (--dim)."
 
 
 def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str | None], spec: OrtSpec) -> Verdict:
@@ -31,17 +37,51 @@ def judge_cell(baseline: SideRun, candidate: SideRun, feed_names: Sequence[str |
                 Finding(kind="tf32", message=f"{message} CUDA's provider option use_tf32 = 0 turns it off.")
             )
 
-    remedy = _remedy(baseline, feed_names)
-    with SecondLook([baseline.setup, candidate.setup], candidate.folder, tf32=tf32) as looks:
-        review = Review(baseline, candidate, spec.tolerance_for, looks)
-        outcomes = baseline.outcomes, candidate.outcomes
-        verdict = judge_cases(feed_names, *outcomes, spec.tolerance_for, remedy, tf32, review.look_again)
-    review.tell(verdict, feed_names)
+    verdict = _judge_outputs(baseline, candidate, feed_names, spec, tf32)
     verdict.findings += findings
+    if borrowed := [*baseline.borrowed, *candidate.borrowed]:
+        _note_unchecked(verdict, borrowed)
     if unmet and verdict.comparisons and verdict.status is not Status.CRASH:
         verdict.overrule(Status.UNVERIFIED, f"require_on_provider is not met: {'; '.join(unmet)}.")
     verdict.withhold_pass(one_build_by_accident(baseline.build, candidate.build))
     return verdict
+
+
+def _judge_outputs(
+    baseline: SideRun, candidate: SideRun, names: Sequence[str | None], spec: OrtSpec, tf32: bool
+) -> Verdict:
+    variants, remedy = Variants(baseline, candidate, names, spec), _remedy(baseline, names)
+    with SecondLook([baseline.setup, candidate.setup], candidate.folder, tf32=tf32) as looks:
+
+        def judged(numbers: Sequence[int]) -> Verdict:
+            review = Review(baseline, candidate, spec.tolerance_for, looks)
+
+            def look_again(number: int, comparisons: list[Comparison]) -> list[Comparison]:
+                return review.look_again(number, variants.at_usual_scale(number, comparisons))
+
+            outcomes = baseline.outcomes, candidate.outcomes
+            verdict = judge_cases(names, *outcomes, spec.tolerance_for, remedy, tf32, look_again, numbers)
+            review.tell(verdict, names)
+            return verdict
+
+        def compare(first: Mapping[str, Array], later: Mapping[str, Array]) -> list[Comparison]:
+            # A device that sums in any order gives other last bits each time, in the precision that it computes in.
+            in_half = candidate.setup.side.provider != "cpu" and computes_in_half(candidate.setup.model)
+            return compare_named(first, later, spec.tolerance_for, tf32 or in_half)
+
+        verdict = judged(variants.judged)
+        if verdict.comparisons:
+            judge_later_calls(verdict, baseline, candidate, names, compare)
+        variants.tell(verdict, lambda number: judged([number]))
+    return verdict
+
+
+def _note_unchecked(verdict: Verdict, nodes: Sequence[str]) -> None:
+    message = (
+        f"onnx's reference evaluator cannot run {listing(nodes, 8)}, so ONNX Runtime did, and that is not checked."
+    )
+    verdict.findings.append(Finding(kind="reference", message=message))
+    verdict.withhold_pass(f"{message} The other nodes agree.")
 
 
 def _remedy(baseline: SideRun, feed_names: Sequence[str | None]) -> str:
@@ -74,7 +114,7 @@ def interface_changes(baseline: Graph, candidate: Graph) -> Iterator[Finding]:
     if retyped := [f"{old.name} from {old.dtype} to {new.dtype}" for old, new in ports if old.dtype != new.dtype]:
         changes.append(f"Inputs changed type, and each side was fed its own: {listing(retyped, 4)}.")
     if narrowed := [f"{old.described} is now {new.described}" for old, new in ports if _takes_less(old, new)]:
-        changes.append(f"Inputs no longer take every shape that they did: {listing(narrowed, 4)}.")
+        changes.append(f"Inputs no longer take every shape that they did: {listing(narrowed, 4)}. {_IF_MEANT}")
     if needed := [old.name for old, new in ports if old.optional and not new.optional]:
         changes.append(f"Inputs that could be left out must now be fed: {listing(needed, 4)}.")
     return (Finding(kind="interface", message=message) for message in changes)

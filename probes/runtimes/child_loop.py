@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import faulthandler
+import functools
 import gc
 import json
 import os
@@ -22,6 +23,7 @@ from types import SimpleNamespace
 from typing import Any, Callable, Mapping
 
 REPLY_MARK = "@bitwatch "
+SMALL_OBJECT_BYTES = 56  # a short string
 
 
 class Unsupported(Exception):
@@ -54,16 +56,59 @@ class BaseServer:
 
     def peak_memory(self) -> dict[str, Any]:
         # Linux's ru_maxrss starts from the parent's peak; VmHWM is this program's own.
-        with contextlib.suppress(OSError):
-            for line in Path("/proc/self/status").read_text().splitlines():
-                if line.startswith("VmHWM:"):
-                    return {"mb": int(line.split()[1]) * 1024 / 1e6}
         unit = 1 if sys.platform == "darwin" else 1024
-        return {"mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e6}
+        return {"mb": (_status_bytes("VmHWM") or resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit) / 1e6}
+
+    def forget_peak_memory(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError):
+            Path("/proc/self/clear_refs").write_text("5")
+        return {}
+
+    def memory_in_use(self) -> dict[str, Any]:
+        """Bytes, by three gauges. Resident memory misses no allocator, and the other two miss no small leak."""
+        gc.collect()
+        resident = _status_bytes("VmRSS") or self.peak_memory()["mb"] * 1e6
+        return {"gauges": [resident, _malloc_bytes(), SMALL_OBJECT_BYTES * sys.getallocatedblocks()]}
+
+    def limit_memory(self, more_bytes: int) -> dict[str, Any]:
+        """An input that asks for all the machine's memory then gets an error. 0 lifts the limit."""
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        with contextlib.suppress(ValueError, OSError):
+            in_use = _status_bytes("VmData")
+            resource.setrlimit(resource.RLIMIT_DATA, (in_use + more_bytes if in_use and more_bytes else hard, hard))
+        return {}
 
     def describe_error(self, error: Exception) -> dict[str, Any]:
         """The reply to a request that raised. Further fields reach bitwatch as `Failure.reply`."""
         return {"error": str(error) or type(error).__name__}
+
+
+def _status_bytes(field: str) -> int:
+    """0 where there is no /proc."""
+    with contextlib.suppress(OSError):
+        for line in Path("/proc/self/status").read_text().splitlines():
+            if line.startswith(f"{field}:"):
+                return int(line.split()[1]) * 1024
+    return 0
+
+
+@functools.lru_cache(None)
+def _mallinfo() -> Any:
+    import ctypes
+
+    class Fields(ctypes.Structure):
+        _fields_ = (("sizes", ctypes.c_size_t * 10),)
+
+    function = getattr(ctypes.CDLL(None), "mallinfo2", None)
+    if function:
+        function.restype = Fields
+    return function
+
+
+def _malloc_bytes() -> int:
+    """What glibc has handed out, in mapped blocks and from its heaps. 0 with another C library."""
+    sizes = _mallinfo()().sizes if _mallinfo() else [0] * 10
+    return int(sizes[4] + sizes[7])
 
 
 def read_tensor(entry: Mapping[str, Any]) -> Any:

@@ -113,11 +113,11 @@ class Session:
         folder = self.new_folder()
         return StoredTensors.listed(self.ask(doing, "run", folder=str(folder), **arguments)["outputs"], folder)
 
-    def outputs_for(self, inputs: StoredTensors) -> StoredTensors | Failure:
+    def outputs_for(self, inputs: StoredTensors, **arguments: object) -> StoredTensors | Failure:
         """An error on one case leaves the process fit for the next. Its death does not, and is raised."""
         try:
             self.feed(inputs)
-            return self.run()
+            return self.run(**arguments)
         except Failure as failure:
             if failure.kind == "died":
                 raise

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from bitwatch import UserError, compare_pte
+from bitwatch.probes.files import flatbuffer
 from bitwatch.probes.pte.diff.compare import compare_programs
-from bitwatch.probes.pte.reader import flatbuffer
 from bitwatch.probes.pte.reader.methods import read_program
 from bitwatch.probes.pte.reader.program import JUMP, Blob, Value
 

@@ -14,8 +14,9 @@ from pathlib import Path
 import pytest
 
 from bitwatch import UserError, compare_pte, read_pte
+from bitwatch.probes.files import flatbuffer
 from bitwatch.probes.pte.diff.compare import compare_programs
-from bitwatch.probes.pte.reader import flatbuffer, schemas
+from bitwatch.probes.pte.reader import schemas
 from bitwatch.probes.pte.reader.methods import read_program
 
 from support import CASES, PTE, ROOT, cli, findings, python_with_executorch, strict_json

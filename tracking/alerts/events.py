@@ -18,7 +18,7 @@ class AlertEvent(BaseModel):
 
     id: str
     kind: str
-    """`mismatch`, `crash`, `unverified`, `slowdown`, `now_close`, `outputs_changed`, `fallback` or `infeasible`."""
+    """Such as `mismatch`, `crash`, `unverified` or `slowdown`. docs/alerts.md lists them."""
     event: EventKind
     suite: str
     series: str

@@ -93,9 +93,10 @@ class Judge:
         if memory:
             self._apply_acceptances(series, memory)
         problems = {
-            FAILURE: rules.failure(result),
+            FAILURE: rules.failure(result, new_cases=memory.new_cases(result) if memory else ()),
             UNVERIFIED: rules.not_verified(result),
             f"{SLOWDOWN}:{hardware_of(result.facts)}": speed_rules.over_limit(result),
+            **{kind: rules.memory_use(result, kind) for kind in result.memory_over_limit},
         }
         for topic, problem in problems.items():
             if not isinstance(problem, Problem) or (alert := self._alert_on(series, topic)) is None:
@@ -112,11 +113,14 @@ class Judge:
         memory.stands_for_job = result.job_stopped and memory.verified_at is None
         job = [each for each in self._memory.series.values() if (each.probe, each.pool) == (result.probe, result.pool)]
         was_verified = any(each.verified_at for each in (job if result.job_stopped else [memory]))
+        new_cases = memory.new_cases(result)
+        memory.added_cases |= new_cases
         answers = {
-            FAILURE: rules.failure(result, memory.topics.get(FAILURE, TopicMemory()).known),
+            FAILURE: rules.failure(result, memory.topics.get(FAILURE, TopicMemory()).known, new_cases),
             UNVERIFIED: rules.unverified(result, memory, was_verified),
-            rules.NOW_CLOSE: rules.now_close(result, memory),
+            rules.NOW_CLOSE: rules.now_close(result, memory, new_cases),
             rules.FALLBACK: rules.fallback(result, memory),
+            **{kind: rules.memory_use(result, kind) for kind in result.memory},
         }
         if result.fits is not None:
             answers[rules.INFEASIBLE] = rules.infeasible(result, memory)
@@ -172,6 +176,7 @@ class Judge:
         if event or state.known is None:
             state.known = problem.on_top_of(state.known) if alert and state.known else problem
             state.announced, state.explained = Seen(night=night.label, facts=result.facts), explained
+        state.known.limits = problem.limits | state.known.limits  # those of cases that are new tonight
         state.latest, state.good_nights = problem, 0
         if event:
             event.flapping = state.flapping

@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel
 
-from bitwatch.probes.result import FORMAT, Status
+from bitwatch.probes.result import FORMAT, Result, Status
 
 
 class Problem(BaseModel):
@@ -94,6 +94,10 @@ class SeriesMemory(BaseModel):
     has_fitted: bool = False
     hardware: dict[str, HardwareMemory] = {}
     topics: dict[str, TopicMemory] = {}
+    added_cases: set[str] = set()
+
+    def new_cases(self, result: Result) -> set[str]:
+        return set(result.added_cases) - self.added_cases
 
 
 class SuiteMemory(BaseModel):

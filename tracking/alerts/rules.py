@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.result import Comparison, Details, Result, Status
+from bitwatch.probes.runtimes.memory import LEAK
 from bitwatch.tracking.alerts.facts import changed_facts
 from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory, TopicMemory
 from bitwatch.tracking.store.records import digest, installed_family
@@ -16,7 +17,7 @@ FAILURE, UNVERIFIED, SLOWDOWN = "failure", "unverified", "slowdown"
 NOW_CLOSE, OUTPUTS_CHANGED, FALLBACK, INFEASIBLE = "now_close", "outputs_changed", "fallback", "infeasible"
 # A series that has never been verified may be waiting for its hardware, but must not wait for ever unseen.
 NIGHTS_NEVER_VERIFIED = 3
-WORSE_BY = 2
+WORSE_BY, WORSE_PEAK = 2, 1.25
 LEAST_OVERALL_ERROR = 1e-4
 _SPEED = "speed: "  # starts the mark of a series whose numbers are verified, and whose speed is not
 _FINDINGS_THAT_EXPLAIN = ("all_zero", "all_nan", "nonfinite")
@@ -36,8 +37,11 @@ def finding_text(result: Result, kinds: Collection[str]) -> str:
     return " ".join(finding.message for finding in result.findings if finding.kind in kinds)
 
 
-def failure(result: Result, known: Problem | None = None) -> Answer:
-    """Only a check that ran and passed clears it: an unverified night leaves it open."""
+def failure(result: Result, known: Problem | None = None, new_cases: Collection[str] = ()) -> Answer:
+    """Only a check that ran and passed clears it: an unverified night leaves it open.
+
+    A known problem is no worse for showing in `new_cases`, which bitwatch has added since the series' last night.
+    """
     family = installed_family(result.family)
     kinds = _FINDINGS_THAT_EXPLAIN + (family.failure_findings if family else ())
     reason = f"{result.reason} {finding_text(result, kinds)}".strip()
@@ -59,6 +63,10 @@ def failure(result: Result, known: Problem | None = None) -> Answer:
         marks.add(f"crash: {crash.how if crash else None}")
     sizes = {f"{each.label}: {name}": size for each in wrong for name, size in _sizes(each).items()}
     limits = {name: min(WORSE_BY * size, sys.float_info.max) for name, size in sizes.items()}
+    for each in wrong:
+        if each.feed in new_cases:
+            for name in _sizes(each):
+                del sizes[f"{each.label}: {name}"]
     return Problem(kind=result.status.value, reason=reason, marks=marks, sizes=sizes, limits=limits)
 
 
@@ -104,15 +112,29 @@ def unverified(result: Result, memory: SeriesMemory, was_verified: bool) -> Answ
     return Clear(f"It is verified again, as {result.status}.")
 
 
-def now_close(result: Result, memory: SeriesMemory) -> Answer:
+def now_close(result: Result, memory: SeriesMemory, new_cases: Collection[str]) -> Answer:
     if result.status is Status.IDENTICAL:
         memory.last_agreement = result.status
         return Clear(result.reason)
     if result.only_allowed_changes:
         return None
+    close_cases = {each.feed for each in result.comparisons if each.status is Status.CLOSE}
+    if result.status is Status.CLOSE and close_cases and close_cases <= set(new_cases):
+        memory.last_agreement = result.status  # as it would have been all along
     if result.status is Status.CLOSE and memory.last_agreement is Status.IDENTICAL:
         return Problem(kind=NOW_CLOSE, reason=f"It was identical, and is now only close. {result.reason}")
     return None
+
+
+def memory_use(result: Result, kind: str) -> Answer:
+    if (check := result.memory.get(kind)) is None:
+        return None
+    if not check.is_found:
+        return Clear("Its memory no longer grows." if kind == LEAK else "Its peak memory is back within bounds.")
+    marks = {"over its limit"} if check.over_limit else set()
+    worse_by = WORSE_BY if kind == LEAK else WORSE_PEAK
+    sizes, limits = {kind: check.size}, {kind: worse_by * check.size}
+    return Problem(kind=kind, reason=finding_text(result, [kind]), marks=marks, sizes=sizes, limits=limits)
 
 
 def fallback(result: Result, memory: SeriesMemory) -> Answer:

@@ -82,6 +82,7 @@ class RunRecord:
     facts: dict[str, str]
     """Its params."""
     metrics: dict[str, float]
+    memory_over_limit: bool = False
 
 
 @dataclass(frozen=True)

@@ -143,6 +143,8 @@ def _verdict(result: Result) -> dict[str, str]:
         tags["bitwatch.too_slow"] = str(result.too_slow).lower()
     if result.speed_unverified:
         tags["bitwatch.speed_unverified"] = "true"
+    if result.memory_over_limit:
+        tags["bitwatch.memory_over_limit"] = "true"
     return tags | {"bitwatch.agrees": str(result.status.agrees).lower()}
 
 
@@ -249,6 +251,7 @@ def record_of(run: Run) -> RunRecord:
         status=Status(tags["status"]) if tags["status"] in set(Status) else Status.UNVERIFIED,
         too_slow=tags.get("too_slow") == "true",
         speed_unverified=tags.get("speed_unverified") == "true",
+        memory_over_limit=tags.get("memory_over_limit") == "true",
         facts=dict(run.data.params),
         metrics={key: value for key, value in run.data.metrics.items() if math.isfinite(value)},
     )

@@ -1,7 +1,6 @@
 """A model as one case runs it: with the branch that it takes in the place of each If that holds whole layers."""
 
 import copy
-import uuid
 from collections.abc import Mapping
 
 import onnx
@@ -32,7 +31,7 @@ class Branches:
         conditions = {place: self._condition(self._graph.nodes[place].input[0], feed) for place in self._choices}
         taken = tuple((place, value) for place, value in conditions.items() if value is not None)
         if taken and taken not in self._inlined:
-            self._inlined[taken] = Branches(_inlined(self._graph, dict(taken)))
+            self._inlined[taken] = Branches(with_branches(self._graph, dict(taken)))
         inner = self._inlined.get(taken)
         return self._graph if inner is None or inner._graph is self._graph else inner.taken_by(feed)
 
@@ -52,7 +51,7 @@ class Branches:
             return None
 
 
-def _inlined(whole: ModelGraph, taken: Mapping[int, bool]) -> ModelGraph:
+def with_branches(whole: ModelGraph, taken: Mapping[int, bool]) -> ModelGraph:
     model = copy.deepcopy(whole.model)
     graph = model.graph
     graph.ClearField("node")
@@ -79,6 +78,4 @@ def _inlined(whole: ModelGraph, taken: Mapping[int, bool]) -> ModelGraph:
         graph.value_info.extend(value for value in body.value_info if value.name not in whole.declared)
     if not changed:
         return whole
-    path = whole.folder / f"{uuid.uuid4().hex}.onnx"
-    path.write_bytes(model.SerializeToString())
-    return whole.edited(path)
+    return whole.replaced_by(model)

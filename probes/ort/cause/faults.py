@@ -12,8 +12,9 @@ from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.compare import compare_named
 from bitwatch.probes.numerics.formats import FORMATS, Array, type_name
 from bitwatch.probes.numerics.tolerance import EXACT, Tolerance
+from bitwatch.probes.numerics.verdict import ToleranceKeys
 from bitwatch.probes.ort.cause.runner import Outcome
-from bitwatch.probes.result import Comparison, Status
+from bitwatch.probes.result import Comparison, Result, Status
 
 Symptom = Literal["values", "nonfinite", "shape", "error", "signal", "hang"]
 WRONG_NUMBERS = ("values", "nonfinite")
@@ -97,6 +98,10 @@ class Judge:
         if isinstance(left, Failure):
             return left.kind != "unavailable" and not (isinstance(right, Failure) and right.kind != "raised")
         return not isinstance(right, Failure) and not self.faults(left, right)
+
+
+def judge_for(keys: ToleranceKeys, result: Result) -> Judge:
+    return Judge(keys.tolerance_for, tf32=any(finding.kind == "tf32" for finding in result.findings))
 
 
 SAME_BITS = Judge(lambda _: EXACT)

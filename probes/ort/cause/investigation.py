@@ -3,59 +3,65 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import InvalidVersion, Version
 
-from bitwatch.probes.errors import Failure, Unavailable
+from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Inquiry, reproducer_folder
-from bitwatch.probes.ort.cause.faults import CRASHES, WRONG_NUMBERS, Judge, behaves_alike, worst
-from bitwatch.probes.ort.cause.layer_search import LayerSearch
-from bitwatch.probes.ort.cause.locate import Effects, Locator, error_by_depth
-from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
+from bitwatch.probes.ort.cause.depth import error_by_depth
+from bitwatch.probes.ort.cause.faults import WRONG_NUMBERS, behaves_alike, judge_for
 from bitwatch.probes.ort.cause.oracles import ROLES, Oracles, side_that_looks_wrong
+from bitwatch.probes.ort.cause.places import REPEATS_IF_UNSTEADY, PlaceSearch
 from bitwatch.probes.ort.cause.recurrence import FRESH_RUNS, Recurrence, recur
-from bitwatch.probes.ort.cause.reduction import SMALL, Place
-from bitwatch.probes.ort.cause.releases import History, OutputCheck, SpeedCheck
+from bitwatch.probes.ort.cause.reduction import Place
+from bitwatch.probes.ort.cause.releases import History, OutputCheck, SpeedCheck, Tries
 from bitwatch.probes.ort.cause.reproducer import run_reproducer, write_bug_report, write_reproducer
 from bitwatch.probes.ort.cause.runner import Runner
-from bitwatch.probes.ort.cause.trials import Subject, Trials
+from bitwatch.probes.ort.cause.shrinking import smaller_cases
+from bitwatch.probes.ort.cause.trials import Trials
 from bitwatch.probes.ort.cause.wording import findings_in_words
 from bitwatch.probes.ort.cause.workarounds import Workarounds
+from bitwatch.probes.ort.ort_format import ORT_SUFFIX
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.records import OrtCause, OrtDetails, Release, Role
-from bitwatch.probes.ort.rounding.pins import which_round_coarsely
-from bitwatch.probes.ort.rounding.review import in_words
-from bitwatch.probes.ort.rounding.second_look import Files, Look, SecondLook
+from bitwatch.probes.ort.rounding.second_look import Files
 from bitwatch.probes.ort.session import Variant
 from bitwatch.probes.ort.side import OLDEST_RELEASE, PROVIDERS, Runtimes
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.steadiness import NONDETERMINISTIC, OVERWRITTEN
 from bitwatch.probes.result import UNNAMED_CASE, Result
 from bitwatch.probes.runtimes.packages import list_releases
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime, no_time_limit, seconds_left, time_limit
 
-REPEATS_IF_UNSTEADY = 5
+CALLS_IF_UNSTEADY = 40
+MOST_OTHER_CASES, MOST_OTHER_CASES_IF_LARGE, LARGE_MODEL = 24, 2, 16 << 20
 
 
 class Investigation:
     def __init__(self, plan: Plan, spec: OrtSpec, result: Result, runtimes: Runtimes, scratch: Path) -> None:
-        self._plan, self._spec, self._result, self._runtimes, self._scratch = plan, spec, result, runtimes, scratch
-        self._judge = Judge(spec.tolerance_for, any(finding.kind == "tf32" for finding in result.findings))
+        self._spec, self._result, self._runtimes, self._scratch = spec, result, runtimes, scratch
+        self._details = OrtDetails.read(result.details)
+        self._is_of_edge_case = not result.status.fails and not result.slower and bool(self._details.edge_cases)
+        self._plan = plan.fed(plan.feeds.only(self._cases_in_question(plan))) if self._has_failed else plan
+        self._judge = judge_for(spec, result)
         self._versions = [result.facts.get(f"{role}_version", "unknown") for role in ROLES]
-        self._runners = [Runner(setup, scratch) for setup in (plan.baseline, plan.candidate)]
+        self._runners = [Runner(setup, scratch) for setup in (self._plan.baseline, self._plan.candidate)]
         self._cause = OrtCause(two_models=plan.baseline.model.sha256 != plan.candidate.model.sha256)
-        self._exhibit: Place | None = None
+        self._search: PlaceSearch | None = None
         self._notes: list[str] = []
         self._script_outputs: list[str] = []
 
     def run(self, inquiry: Inquiry) -> OrtCause:
         cause, start = self._cause, time.monotonic()
+        if self._is_of_edge_case:
+            self._notes.append(f"This is about the edge case {self._details.edge_cases[0].name}.")
         with time_limit(inquiry.seconds):
-            if not self._result.status.fails:
+            if not self._has_failed:
                 cause.symptom = "slower"
             elif inquiry.explain:
                 with self._runners[0], self._runners[1]:
@@ -63,20 +69,40 @@ class Investigation:
             if inquiry.bisect:
                 with self._step("releases", "trying other releases"):
                     self._bisect()
-        cause.slower_ops = OrtDetails.read(self._result.details).slower_ops
+        cause.slower_ops = self._details.slower_ops
         if cause.symptom == "slower":
             cause.nodes = [node for each in cause.slower_ops for node in each.nodes]
         cause.nondeterministic |= "candidate" in cause.unsteady
         cause.seconds = round(time.monotonic() - start, 1)
-        cause.summary = self._notes + findings_in_words(cause)
+        cause.summary = [*self._notes, *(self._search.notes if self._search else ()), *findings_in_words(cause)]
         if cause.reproducer:
             sides = [self._plan.baseline.side, self._plan.candidate.side]
             write_bug_report(Path(cause.reproducer), cause, sides, self._versions, self._script_outputs)
         return cause.completed()
 
     @property
+    def _has_failed(self) -> bool:
+        return self._result.status.fails or self._is_of_edge_case
+
+    @property
+    def _exhibit(self) -> Place | None:
+        return self._search.sites[0].exhibit if self._search and self._search.sites else None
+
+    @property
     def _repeats(self) -> int:
-        return REPEATS_IF_UNSTEADY if self._cause.unsteady else 1
+        return self._search.repeats if self._search else REPEATS_IF_UNSTEADY if self._cause.unsteady else 1
+
+    def _has_finding(self, kind: str) -> bool:
+        return any(finding.kind == kind for finding in self._result.findings)
+
+    def _cases_in_question(self, plan: Plan) -> list[int]:
+        names = [name or UNNAMED_CASE for name in plan.feeds.names]
+        if self._is_of_edge_case:
+            return [names.index(self._details.edge_cases[0].name)]
+        judged = {row.name for row in self._details.cases} - set(self._details.dropped_cases)
+        failed = {row.name for row in self._details.cases if row.status.fails}
+        wanted = {None: set(names), "ordinary": judged, "edge": failed}
+        return [number for number, name in enumerate(names) if name in wanted[plan.feeds.added.get(number)]]
 
     @contextlib.contextmanager
     def _step(self, name: str, doing: str, share: float = 1) -> Iterator[None]:
@@ -91,171 +117,128 @@ class Investigation:
             self._cause.finished.append(name)
 
     def _explain(self, folder: Path) -> None:
-        cause, whole, trials, look = self._cause, None, None, None
+        cause, whole = self._cause, None
         with self._step("nodes", "cutting the graph down", 0.6):
             whole = self._recur()
             cause.unsteady = whole.unsteady
             if whole.fault is None:
-                cause.nondeterministic = whole.unsteady != ["baseline"]
-                self._notes.append(f"It is nondeterministic: it did not happen again in {FRESH_RUNS + 1} more runs.")
+                self._note_absence(whole)
                 return
             cause.symptom = whole.fault.symptom
-            look, graphs = self._look(whole)
-            trials = self._trials(whole, graphs)
-            if look:
-                self._search_layers(look, trials)
-            else:
-                self._search_graph(whole, trials)
-        exhibit = self._exhibit
-        if whole is None or trials is None or whole.fault is None:
+            self._search = PlaceSearch(whole, self._judge, cause, self._scratch)
+            self._search.find_first()
+        search = self._search
+        if whole is None or whole.fault is None or search is None or search.trials is None:
             cause.unfinished += ["opinions", "optimizers", "reproducer"]
             return
-        if exhibit:
-            with self._step("opinions", "asking for third opinions", 0.3):
-                for opinion in Oracles(exhibit.trial, self._judge, self._runners, self._runtimes).ask(self._versions):
-                    cause.opinions.append(opinion)
-        cause.looks_wrong = side_that_looks_wrong(cause)
+        self._judge = search.judge
+        case = self._refine(search) if search.sites and "nodes" in cause.finished else search.trials
+        cause.places = [site.record for site in search.sites if site.nodes]
+        cause.nodes, cause.ops = (cause.places[0].nodes, cause.places[0].ops) if cause.places else ([], [])
+        exhibit = self._exhibit
+        if self._plan.baseline.side.is_reference:
+            cause.looks_wrong = None if cause.builds_up or cause.two_models else "candidate"
+        else:
+            if exhibit:
+                with self._step("opinions", "asking for third opinions", 0.3):
+                    Oracles(exhibit.trial, self._judge, self._runners, self._runtimes).ask(cause, self._versions)
+            cause.looks_wrong = side_that_looks_wrong(cause)
         # With no node at fault in such a model, a pass that "cured" it would only be one that rounds otherwise.
-        if exhibit or not look:
+        if exhibit or not search.look:
             with self._step("optimizers", "disabling optimiser passes", 0.5):
-                cases = {setup.role: setup.cases for setup in (self._plan.baseline, self._plan.candidate)}
-                cut = exhibit.trial if exhibit else None
-                cures = Workarounds(whole, cut, self._judge, self._repeats, self._scratch, cases, self._is_coarse)
-                cures.find(cause, {role: self._model_name(role) for role in ROLES})
+                self._find_workarounds(whole, search)
         if exhibit:
             with self._step("reproducer", "writing the reproducer", 0.5):
-                self._reproduce(exhibit, folder)
-        if cause.symptom in WRONG_NUMBERS and (cause.builds_up or (cause.only_place is False and not look)):
+                self._reproduce(exhibit, case, folder)
+        is_spread = cause.only_place is False and not search.look and len(cause.places) < 2
+        if cause.symptom in WRONG_NUMBERS and (cause.builds_up or is_spread):
             with self._step("depth", "measuring error by depth", 0.5):
-                for point in error_by_depth(trials, self._judge, whole.fault.tensor):
+                for point in error_by_depth(search.trials, self._judge, whole.fault.tensor):
                     cause.error_by_depth.append(point)
 
+    def _note_absence(self, whole: Recurrence) -> None:
+        if self._has_finding(OVERWRITTEN):
+            self._notes.append("Each call's outputs are right when it returns, so no node is at fault. Copy them then.")
+            return
+        self._cause.nondeterministic = whole.unsteady != ["baseline"]
+        self._notes.append(f"It is nondeterministic: it did not happen again in {FRESH_RUNS + 1} more runs.")
+
+    def _refine(self, search: PlaceSearch) -> Trials:
+        """Other places, a smaller case, and what is inside nodes that hold others. Returns the trials on that case."""
+        first = search.sites[0]
+        with self._step("places", "looking for other places", 0.4):
+            search.find_others(self._other_failing_cases())
+        with self._step("shrinking", "making the case smaller", 0.2):
+            for trials, exhibit in (
+                smaller_cases(first.trials, first.exhibit, self._judge, self._scratch) if first.nodes else ()
+            ):
+                search.sites[0] = replace(first, trials=trials, exhibit=exhibit)
+        case = search.sites[0].trials
+        with self._step("inside", "looking inside subgraphs", 0.5):
+            search.look_inside()
+        return case
+
+    def _find_workarounds(self, whole: Recurrence, search: PlaceSearch) -> None:
+        cause, cuts = self._cause, [site.exhibit.trial for site in search.sites]
+        cases = {setup.role: setup.cases for setup in (self._plan.baseline, self._plan.candidate)}
+        cut = cuts[0] if cuts else None
+        workarounds = Workarounds(whole, cut, self._judge, self._repeats, self._scratch, cases, search.is_coarse)
+        try:
+            workarounds.find(cause, {role: self._model_name(role) for role in ROLES})
+        finally:
+            if len(cause.places) == 1:
+                cause.places[0].optimizers = cause.optimizers
+        for place, cut in zip(cause.places, cuts, strict=True) if len(cause.places) > 1 else ():
+            place.optimizers = workarounds.passes_for(cut, cause.optimizers_side or cause.looks_wrong or "candidate")
+
     @functools.cached_property
-    def _is_coarse(self) -> set[bool]:
-        return which_round_coarsely(self._plan.baseline.model, self._plan.candidate.model)
+    def _failing_cases(self) -> list[int]:
+        """The worst first, unless that is a variant which fails as one of the cell's own cases does."""
+        names = [name or UNNAMED_CASE for name in self._plan.feeds.names]
+        rows = [row for row in self._details.cases if row.status.fails and row.name in names]
+        added = self._result.added_cases
+        rows.sort(key=lambda row: (-row.status.severity, row.name in added))
+        return [names.index(row.name) for row in rows]
+
+    def _other_failing_cases(self) -> list[list[Files]]:
+        setups = self._plan.baseline, self._plan.candidate
+        most = MOST_OTHER_CASES_IF_LARGE if setups[0].model.size > LARGE_MODEL else MOST_OTHER_CASES
+        return [[setup.cases[number].files for setup in setups] for number in self._failing_cases[1 : 1 + most]]
 
     def _recur(self) -> Recurrence:
         """On the worst case alone, unless the fault needs the calls before it."""
-        names = [name or UNNAMED_CASE for name in self._plan.feeds.names]
-        rows = OrtDetails.read(self._result.details).cases
-        if len(names) > 1 and rows and rows[0].name in names:
-            setups, at = [runner.setup for runner in self._runners], names.index(rows[0].name)
-            for runner, setup in zip(self._runners, setups, strict=True):
-                runner.setup = replace(setup, cases=[setup.cases[at]])
-            own = {"comparisons": [each for each in self._result.comparisons if each.case == rows[0].name]}
-            if (whole := recur(self._runners, self._result.model_copy(update=own), self._judge, self._scratch)).fault:
-                return whole
-            for runner, setup in zip(self._runners, setups, strict=True):
-                runner.setup = setup
-        return recur(self._runners, self._result, self._judge, self._scratch)
+        result, runners = self._result, self._runners
+        setups = [runner.setup for runner in runners]
+        at = self._failing_cases[0] if self._failing_cases else 0
+        name = self._plan.feeds.names[at] or UNNAMED_CASE
+        for runner, setup in zip(runners, setups, strict=True):
+            runner.setup = replace(setup, cases=[setup.cases[at]])
+        if result.status.fails and self._has_finding(NONDETERMINISTIC):
+            runners[1].calls = CALLS_IF_UNSTEADY
+            if (whole := recur(runners, result.reason, None, self._judge, self._scratch)).fault:
+                return replace(whole, unsteady=["candidate"]) if self._varies(whole) else whole
+            runners[1].calls = 1
+        own = None if self._is_of_edge_case else [each for each in result.comparisons if each.case == name]
+        whole = recur(runners, result.reason, own, self._judge, self._scratch)
+        if whole.fault or len(setups[0].cases) == 1:
+            return whole
+        for runner, setup in zip(runners, setups, strict=True):
+            runner.setup = setup
+        return recur(runners, result.reason, None, self._judge, self._scratch)
 
-    def _look(self, whole: Recurrence) -> tuple[Look | None, Sequence[ModelGraph]]:
-        """The second look, where rounding could be taken for the fault; and the graphs to search."""
-        sides = whole.baseline, whole.candidate
-        setups, graphs = [side.runner.setup for side in sides], [side.graph for side in sides]
-        feeds = [setup.cases[whole.feed].files for setup in setups]
-        outputs = [outcome for side in sides if not isinstance(outcome := side.outcomes[whole.feed], Failure)]
-        with SecondLook(setups, self._scratch, graphs, tf32=self._judge.tf32) as looks:
-            opened = looks.graphs_for(feeds)
-            may_be_rounding = self._cause.symptom == "values" and not whole.unsteady and all(self._is_coarse)
-            if may_be_rounding and self._judge.by_default.faults(*outputs):
-                look = looks.at(feeds, outputs)
-                if not look.adds_nothing:
-                    return look, opened
-        # The fault may lie in the If itself.
-        return None, opened if list(opened) != graphs and self._fails_alike(whole, opened, feeds) else graphs
+    def _varies(self, whole: Recurrence) -> bool:
+        """A finding may be of last bits alone, beside a fault that every call has."""
+        runner = self._runners[1]
+        calls, runner.calls = runner.calls, 1
+        runner.restart()
+        [first] = runner.run(Variant(whole.candidate.path), [runner.setup.cases[0].files], self._scratch)
+        is_alike = behaves_alike(first, whole.outcomes[1], self._judge)
+        runner.calls = 1 if is_alike else calls
+        return not is_alike
 
-    def _fails_alike(self, whole: Recurrence, graphs: Sequence[ModelGraph], feeds: Sequence[Files]) -> bool:
-        left, right = (
-            runner.run(Variant(graph.path), [feed], self._scratch)[0]
-            for runner, graph, feed in zip(self._runners, graphs, feeds, strict=True)
-        )
-        return any(whole.fault and fault.is_like(whole.fault) for fault in self._judge.faults(left, right))
-
-    def _search_layers(self, look: Look, trials: Trials) -> None:
-        cause, search = self._cause, LayerSearch(trials, self._judge)
-        if look.is_rounding:
-            cause.builds_up = True
-            self._notes.append("It is only rounding, which the probe's own tolerance does not allow.")
-            return
+    def _reproduce(self, exhibit: Place, case: Trials, folder: Path) -> None:
         try:
-            search.locate(look)
-        finally:
-            cause.cuts_tried, self._exhibit = trials.count, search.place
-            self._name_nodes(trials, search.place.trial.nodes if search.place else frozenset())
-        if search.place is None:
-            self._notes += [
-                in_words(look),
-                "No short cut of the graph shows more than rounding, so no nodes are named.",
-            ]
-        elif look.partings:
-            cause.only_place = len(look.partings) == 1
-
-    def _search_graph(self, whole: Recurrence, trials: Trials) -> None:
-        effects = Effects(trials, whole, self._judge)
-        locator = Locator(trials, self._judge, effects)
-        try:
-            self._locate(locator, trials, effects)
-        finally:
-            self._exhibit = self._note_place(locator, trials)
-
-    def _name_nodes(self, trials: Trials, nodes: Nodes) -> None:
-        graph = trials.candidate.graph
-        self._cause.nodes = [graph.name(node) for node in sorted(nodes)]
-        self._cause.ops = [graph.nodes[node].op_type for node in sorted(nodes)]
-
-    def _trials(self, whole: Recurrence, graphs: Sequence[ModelGraph]) -> Trials:
-        left, right = (
-            Subject(runner, graph, runner.setup.cases[whole.feed].files)
-            for runner, graph in zip(self._runners, graphs, strict=True)
-        )
-        self._cause.graph_nodes = len(right.graph.nodes)
-        if self._cause.two_models:
-            inner = right.graph.producer.keys() - right.graph.outputs.keys()
-            self._judge = replace(self._judge, any_float_type=inner)
-        return Trials(left, right, self._scratch)
-
-    def _locate(self, locator: Locator, trials: Trials, effects: Effects) -> None:
-        cause = self._cause
-        locator.locate(self._repeats)
-        if locator.shown is None or (place := locator.place) is None:
-            self._notes.append("No cut of the graph fails in the same way, so no nodes can be named.")
-            return
-        # A small cut is cheap to run again, and this process's memory is no longer clean.
-        first = locator.shown.trial
-        if not cause.unsteady and not all(
-            behaves_alike(first.candidate, trials.again(first).candidate)
-            for _ in range(1 if place.fault.is_crash else 3)
-        ):
-            cause.unsteady = ["candidate"]
-            locator.locate(self._repeats)
-        # A random op draws by its place in the graph, so the rest of a cut model cannot repeat the whole one's outputs.
-        if cause.symptom not in CRASHES and not cause.unsteady and not trials.candidate.graph.is_random:
-            cause.only_place = locator.is_only_place()
-        place = locator.place or place
-        cause.builds_up = locator.gradual or (
-            cause.only_place is False and effects.is_rounding(place.trial, place.fault)
-        )
-
-    def _note_place(self, locator: Locator, trials: Trials) -> Place | None:
-        """Returns the smallest cut that shows the cell's own symptom, by the cell's own tolerance."""
-        cause, graph, place = self._cause, trials.candidate.graph, locator.place
-        cause.cuts_tried = trials.count
-        if place is None:
-            return None
-        if cause.two_models and place.trial.nodes == graph.all and len(graph.all) > SMALL:
-            self._notes.append("No nodes can be named: two models are cut at the tensor names that they share.")
-        elif not cause.builds_up:
-            self._name_nodes(trials, place.trial.nodes | locator.magnifier)
-        faults = self._judge.faults(place.trial.baseline, place.trial.candidate)
-        if not locator.magnifier and (fault := worst([fault for fault in faults if fault.symptom == cause.symptom])):
-            return Place(place.trial, fault)
-        cause.shown_by_more_nodes = place is not locator.shown
-        return locator.shown
-
-    def _reproduce(self, exhibit: Place, folder: Path) -> None:
-        try:
-            write_reproducer(folder, exhibit, self._runners, self._versions)
+            write_reproducer(folder, exhibit, case.candidate.feed, self._runners, self._versions)
         except OSError as error:
             self._notes.append(f"The reproducer could not be written: {error}.")
             return
@@ -274,14 +257,16 @@ class Investigation:
         written = str(setup.side.model or self._spec.model)
         return (
             written
-            if written.lower().endswith(".onnx") and "://" not in written and ":/" not in written
-            else setup.model.path.name
+            if written.lower().endswith((".onnx", ORT_SUFFIX)) and "://" not in written and ":/" not in written
+            else setup.model.shipped.name
         )
 
     def _bisect(self) -> None:
         plan, cause = self._plan, self._cause
+        # The reference stands before every release.
+        versions = [str(OLDEST_RELEASE), self._versions[1]] if plan.baseline.side.is_reference else self._versions
         try:
-            baseline, candidate = (Version(Version(version).public) for version in self._versions)
+            baseline, candidate = (Version(Version(version).public) for version in versions)
         except InvalidVersion:
             self._notes.append("No other release was tried, since a side did not report its version.")
             return
@@ -298,10 +283,10 @@ class Investigation:
             self._notes.append(f"No other release was tried, since they cannot be listed: {error}")
             return
         check: OutputCheck | SpeedCheck
-        if self._result.status.fails:
-            check = OutputCheck(
-                plan, self._spec, self._judge, self._runtimes, self._scratch, self._repeats, self._exhibit
-            )
+        if self._has_failed:
+            later = self._has_finding(NONDETERMINISTIC) or self._has_finding(OVERWRITTEN)
+            tries = Tries(self._repeats, later_calls=later or "running the model again" in self._result.reason)
+            check = OutputCheck(plan, self._spec, self._judge, self._runtimes, self._scratch, tries, self._exhibit)
             if check.fault is None:
                 self._notes.append("No other release was tried, since the candidate did not fail again.")
                 return

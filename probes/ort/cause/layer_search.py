@@ -13,7 +13,7 @@ from bitwatch.probes.ort.cause.reduction import Place, Reducer
 from bitwatch.probes.ort.cause.trials import Trial, Trials
 from bitwatch.probes.ort.rounding.layers import changed_nodes
 from bitwatch.probes.ort.rounding.pins import closed_quantisers, quantises
-from bitwatch.probes.ort.rounding.second_look import Look
+from bitwatch.probes.ort.rounding.second_look import Look, Parting
 from bitwatch.probes.ort.rounding.steps import beyond_a_step
 
 WINDOW = 32
@@ -33,19 +33,22 @@ class LayerSearch:
 
     def locate(self, look: Look) -> None:
         """Within the first layer that parted. Failing that, a pin may have undone the fault's fusion."""
-        if look.partings:
-            first = look.partings[0]
-            changed = changed_nodes(self._trials.baseline.graph, self._graph, first.nodes)
-            try:
-                for nodes in dict.fromkeys([changed, first.own_nodes, first.nodes]):
-                    if nodes and self._reduce(nodes, least=0):
-                        return
-            finally:
-                self.place = self._reducer.best
+        if look.partings and self.within(look.partings[0]):
+            return
         for nodes in self._windows():
             if (found := self._reduce(nodes, GROSS)) and self._crosses_one_quantiser_at_most(found.trial.nodes):
                 self.place = found
                 return
+
+    def within(self, parting: Parting) -> Place | None:
+        changed = changed_nodes(self._trials.baseline.graph, self._graph, parting.nodes)
+        try:
+            for nodes in dict.fromkeys([changed, parting.own_nodes, parting.nodes]):
+                if nodes and self._reduce(nodes, least=0):
+                    return self._reducer.best
+        finally:
+            self.place = self._reducer.best
+        return None
 
     def _windows(self) -> Iterator[Nodes]:
         places = sorted(self._graph.all - self._graph.constant)

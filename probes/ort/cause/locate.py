@@ -1,20 +1,17 @@
-"""The search for the place in the graph where the whole model's fault comes from, and how error grows with depth."""
+"""The search for the place in the graph where the whole model's fault comes from."""
 
-import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure
 from bitwatch.probes.numerics.formats import FORMATS
 from bitwatch.probes.ort.cause.faults import SAME_BITS, WRONG_NUMBERS, Fault, Judge, worst
-from bitwatch.probes.ort.cause.model_graph import ModelGraph
-from bitwatch.probes.ort.cause.recurrence import Recurrence
+from bitwatch.probes.ort.cause.model_graph import Nodes
 from bitwatch.probes.ort.cause.reduction import LARGE, SMALL, Place, Reducer, Test
 from bitwatch.probes.ort.cause.runner import Outcome
 from bitwatch.probes.ort.cause.trials import Trial, Trials
-from bitwatch.probes.ort.records import DepthError
 
 MOST_LEFT_OVER = 0.1
 LEAST_JUMP = 30
@@ -22,14 +19,13 @@ LEAST_JUMP = 30
 SCAN_NODES = 32
 WORSE_BY = 3
 MOST_WIDENING = 8
-MOST_POINTS = 16
 
 
 class Effects:
-    def __init__(self, trials: Trials, whole: Recurrence, judge: Judge) -> None:
-        assert whole.fault
-        self._trials, self._judge, self.whole = trials, judge, whole.fault
-        self._baseline, self._candidate = (side.outcomes[whole.feed] for side in (whole.baseline, whole.candidate))
+    def __init__(self, trials: Trials, judge: Judge, whole: Fault, outcomes: Sequence[Outcome]) -> None:
+        """`outcomes` are each side's for the whole model, and `whole` is how they differ."""
+        self._trials, self._judge, self.whole = trials, judge, whole
+        self._baseline, self._candidate = outcomes
         self._wrong_outputs = {fault.tensor for fault in judge.faults(self._baseline, self._candidate)}
         self._ends: dict[Path, tuple[Outcome, Outcome] | None] = {}
 
@@ -48,12 +44,12 @@ class Effects:
         ]
         return max(sizes, default=0)
 
-    def is_enough(self, trial: Trial) -> bool:
+    def is_enough(self, trial: Trial, most_left_over: float = MOST_LEFT_OVER) -> bool:
         """Whether the baseline gives nearly the candidate's outputs, once it takes the candidate's results here."""
         ends = self._carried_on(trial)
         if ends is None or isinstance(ends[1], Failure) or isinstance(self._baseline, Failure):
             return False
-        allowed = MOST_LEFT_OVER * (self.whole.size if math.isfinite(self.whole.size) else 1)
+        allowed = most_left_over * (self.whole.size if math.isfinite(self.whole.size) else 1)
         left_over = self._judge.faults(StoredTensors(self._baseline.files | ends[1].files), self._candidate)
         return all(fault.size <= allowed for fault in left_over)
 
@@ -102,10 +98,10 @@ class Locator:
     def place(self) -> Place | None:
         return self.origin or self.shown
 
-    def locate(self, repeats: int) -> None:
+    def locate(self, repeats: int, within: Nodes | None = None) -> None:
         """A second search starts from the first one's result."""
-        reducer, effects = self._reducer, self._effects
-        start, reducer.repeats = self.shown.trial.nodes if self.shown else self._model_graph.all, repeats
+        reducer, effects, within = self._reducer, self._effects, within or self._model_graph.all
+        start, reducer.repeats = self.shown.trial.nodes if self.shown else within, repeats
         try:
             found = reducer.smallest(start, self._is_like_whole)
             if (
@@ -116,8 +112,7 @@ class Locator:
             ):
                 # It never reaches the outputs, as under a mask, or the cutting made it. Now each cut must prove itself.
                 reducer.smallest(
-                    self._model_graph.all,
-                    self._and(lambda trial, fault: effects.matters(trial) and effects.is_real(fault)),
+                    within, self._and(lambda trial, fault: effects.matters(trial) and effects.is_real(fault))
                 )
         finally:
             self.shown = reducer.best or self.shown
@@ -230,52 +225,3 @@ class Locator:
             return False
         sizes = [each.error_size for each in self._judge.compare(earlier.baseline, earlier.candidate)]
         return LEAST_JUMP * max(sizes, default=0) > size
-
-
-def error_by_depth(trials: Trials, judge: Judge, output: str | None) -> Iterator[DepthError]:
-    """Each point is a run of the graph up to it, since showing them all in one run would undo fusions."""
-    graph = trials.candidate.graph
-    ends = [output] if output in graph.producer else list(graph.outputs)
-    depths = _depths(graph, sorted(graph.upstream(map(str, ends)) - graph.constant))
-    shown = {place: graph.writes([place])[0] for place in depths}
-    usable = {
-        place: depth
-        for place, depth in depths.items()
-        if shown[place] in ends or trials.cut_points.carries(shown[place])
-    }
-    for place in _waists(graph, usable, depths):
-        if trial := trials.run_up_to(shown[place]):
-            sizes = [each.error_size for each in judge.compare(trial.baseline, trial.candidate)]
-            trial.discard()
-            if sizes:
-                error = max(sizes) if math.isfinite(max(sizes)) else None
-                yield DepthError(
-                    depth=depths[place], node=graph.name(place), op=graph.nodes[place].op_type, error=error
-                )
-
-
-def _depths(graph: ModelGraph, places: list[int]) -> dict[int, int]:
-    """The nodes on a longest path, each with its place on it. Side branches, such as a mask's, say little."""
-    depth: dict[int, int] = {}
-    parent: dict[int, int | None] = {}
-    for place in places:
-        before = [graph.producer[name] for name in graph.reads[place] if graph.producer.get(name) in depth]
-        parent[place] = deepest = max(before, key=depth.__getitem__, default=None)
-        depth[place] = 1 if deepest is None else depth[deepest] + 1
-    path, step = [], max(depth, key=depth.__getitem__, default=None)
-    while step is not None:
-        path.append(step)
-        step = parent[step]
-    return {place: depth[place] for place in reversed(path)}
-
-
-def _waists(graph: ModelGraph, usable: dict[int, int], depths: dict[int, int]) -> list[int]:
-    """Evenly spread, and each where the fewest tensors pass by, as between two layers."""
-    changes = [0] * (len(graph.nodes) + 1)
-    for name, place in graph.producer.items():
-        if graph.consumers[name] and place not in graph.constant:
-            changes[place] += 1
-            changes[max(graph.consumers[name])] -= 1
-    passing = list(itertools.accumulate(changes))
-    stretches = itertools.groupby(usable, key=lambda place: (usable[place] - 1) * MOST_POINTS // len(depths))
-    return [min(places, key=lambda place: (passing[place], -place)) for _, places in stretches]

@@ -1,8 +1,6 @@
 """A model taken apart into its nodes in running order and what flows between them, and some nodes as a model again."""
 
 import copy
-import graphlib
-import heapq
 import tempfile
 import uuid
 from collections import defaultdict
@@ -16,15 +14,15 @@ import onnx
 
 from bitwatch.probes.cases.stored import Stored
 from bitwatch.probes.files.local import link_or_copy
-from bitwatch.probes.files.onnx_graphs import subgraphs, with_subgraphs
+from bitwatch.probes.files.onnx_graphs import in_running_order, reads_of, subgraphs, with_subgraphs
 from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.ort.graph import RANDOM_OPS
 from bitwatch.probes.ort.model import Model
 
 # Below these, weights stay where they are: loading is quick anyway, and shape inference cannot read external data.
 LEAST_BYTES_TO_MOVE = 4 << 20
 LEAST_TENSOR_BYTES = 16 << 10
 _ALIGNMENT = 64
-_RANDOM_OPS = ("Random", "Multinomial", "Bernoulli")
 
 Nodes = frozenset[int]
 """Places in `ModelGraph.nodes`."""
@@ -44,9 +42,10 @@ class ModelGraph:
         _save_light(model.path, path, self.moved_weights)
         self._take_apart(path)
 
-    def edited(self, path: Path) -> "ModelGraph":
+    def replaced_by(self, model: onnx.ModelProto) -> "ModelGraph":
         """Another graph in `folder`, on the same weights."""
-        other = copy.copy(self)
+        other, path = copy.copy(self), self.folder / f"{uuid.uuid4().hex}.onnx"
+        path.write_bytes(model.SerializeToString())
         other._take_apart(path)
         return other
 
@@ -60,7 +59,7 @@ class ModelGraph:
         self.sparse_weights = {sparse.values.name: sparse for sparse in graph.sparse_initializer}
         self.literals = {node.output[0]: node for node in graph.node if _is_literal(node)}
         in_file = [node for node in graph.node if not _is_literal(node)]
-        self.nodes = _in_running_order(in_file)
+        self.nodes = in_running_order(in_file)
         self.reads = [reads_of(node) for node in self.nodes]
         self.producer = {name: place for place, node in enumerate(self.nodes) for name in node.output if name}
         self.consumers: dict[str, set[int]] = defaultdict(set)
@@ -71,7 +70,7 @@ class ModelGraph:
         """Nodes that only prepare weights for other nodes, such as a DequantizeLinear."""
         self.from_shapes = self._foldable(("Shape", "Size"))
         """Those, and the nodes that are constant too once shapes are known."""
-        self.is_random = any(node.op_type.startswith(_RANDOM_OPS) for node in with_subgraphs(self.nodes))
+        self.is_random = any(node.op_type.startswith(RANDOM_OPS) for node in with_subgraphs(self.nodes))
         self.all = frozenset(range(len(self.nodes)))
 
     def name(self, place: int) -> str:
@@ -131,45 +130,14 @@ class ModelGraph:
                 from_weights
                 and feeds_a_node
                 and not is_output
-                and not node.op_type.startswith((*_RANDOM_OPS, "Dropout"))
+                and not node.op_type.startswith((*RANDOM_OPS, "Dropout"))
             ):
                 constant.add(place)
         return frozenset(constant)
 
 
-def reads_of(node: onnx.NodeProto) -> list[str]:
-    """Its inputs, and whatever the bodies of an If, Loop or Scan take from around them."""
-    names = list(node.input)
-    for graph in subgraphs(node):
-        own = {value.name for value in graph.input} | {tensor.name for tensor in graph.initializer}
-        own |= {sparse.values.name for sparse in graph.sparse_initializer}
-        own |= {name for inner in graph.node for name in inner.output}
-        used = [*(name for inner in graph.node for name in reads_of(inner)), *(value.name for value in graph.output)]
-        names += [name for name in used if name not in own]
-    return [name for name in dict.fromkeys(names) if name]
-
-
 def _is_literal(node: onnx.NodeProto) -> bool:
     return node.op_type == "Constant" and node.domain in ("", "ai.onnx") and len(node.output) == 1
-
-
-def _in_running_order(nodes: list[onnx.NodeProto]) -> list[onnx.NodeProto]:
-    """The file's order as far as it is a valid one: exporters write the nodes of one pattern together."""
-    producer = {name: place for place, node in enumerate(nodes) for name in node.output}
-    sorter = graphlib.TopologicalSorter(
-        {place: [producer[name] for name in reads_of(node) if name in producer] for place, node in enumerate(nodes)}
-    )
-    try:
-        sorter.prepare()
-    except graphlib.CycleError:
-        return nodes
-    ordered, ready = [], list[int]()
-    while sorter.is_active():
-        for place in sorter.get_ready():
-            heapq.heappush(ready, place)
-        sorter.done(place := heapq.heappop(ready))
-        ordered.append(nodes[place])
-    return ordered
 
 
 def _save_light(source: Path, target: Path, move_weights: bool) -> None:

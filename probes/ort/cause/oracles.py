@@ -1,29 +1,22 @@
 """Third opinions on which side is wrong. None of them is always right, so each is only evidence."""
 
-import sys
-import tempfile
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
 
 from packaging.version import InvalidVersion, Version
 
-from bitwatch.probes.cases.stored import StoredTensors
-from bitwatch.probes.errors import Failure, Unavailable, UserError, one_line
+from bitwatch.probes.errors import Failure, Unavailable, UserError, listing, one_line
 from bitwatch.probes.ort.cause.faults import DEATHS, Judge, behaves_alike
-from bitwatch.probes.ort.cause.reproducer import save_standalone
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.records import Opinion, OrtCause, Role
-from bitwatch.probes.ort.session import ONE_THREAD, SCRIPT, Setup
+from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Runtimes, Side
-from bitwatch.probes.runtimes.environments import Runtime
-from bitwatch.probes.runtimes.session import Session
 
 REFERENCE = "onnx's reference evaluator"
 REFERENCE_SECONDS = 60
 ROLES: tuple[Role, Role] = ("baseline", "candidate")
-_EVALUATOR = SCRIPT.with_name("serve_reference.py")
 
 
 class Oracles:
@@ -34,17 +27,15 @@ class Oracles:
         self._runners = dict(zip(ROLES, runners, strict=True))
         self._piece = trial.pieces[1]
 
-    def ask(self, versions: Sequence[str]) -> Iterator[Opinion]:
+    def ask(self, cause: OrtCause, versions: Sequence[str]) -> None:
         """Another release may have to be installed, so it is asked only if the others leave doubt."""
-        heard = []
-        for opinion in self._close_at_hand():
-            heard.append(opinion)
-            yield opinion
-        votes = [opinion.agrees_with for opinion in heard if opinion.independent]
+        for opinion in self._close_at_hand(cause):
+            cause.opinions.append(opinion)
+        votes = [opinion.agrees_with for opinion in cause.opinions if opinion.independent]
         if len(votes) < 2 or len(set(votes)) > 1:
-            yield from self._newest_release(versions)
+            cause.opinions += self._newest_release(versions)
 
-    def _close_at_hand(self) -> Iterator[Opinion]:
+    def _close_at_hand(self, cause: OrtCause) -> Iterator[Opinion]:
         one_model = self._trial.pieces[0] is self._piece
         for role, runner in self._runners.items():
             side = runner.setup.side
@@ -65,7 +56,23 @@ class Oracles:
             if side.provider != "cpu" and (other.provider, other.version) != ("cpu", side.version):
                 on_cpu = side.model_copy(update={"provider": "cpu", "provider_options": {}})
                 yield self._from(replace(runner.setup, side=on_cpu), f"the {role}'s build on the CPU provider", role)
-        yield self._opinion(REFERENCE, self._reference(), None)
+            if side.saved:
+                unsaved = replace(runner.setup, side=side.model_copy(update={"saved": None}))
+                yield (opinion := self._from(unsaved, f"the {role} on the model before it is saved", role))
+                cause.only_when_saved |= opinion.independent
+        reference = self._reference()
+        if not isinstance(reference, Failure) and one_model:
+            self._measure_against(reference, cause)
+        yield self._opinion(REFERENCE, reference, None)
+
+    def _measure_against(self, reference: Outcome, cause: OrtCause) -> None:
+        errors = {
+            role: max((each.error_size for each in self._judge.compare(reference, own)), default=math.inf)
+            for role, own in zip(ROLES, (self._trial.baseline, self._trial.candidate), strict=True)
+        }
+        cause.reference_errors = {role: error if math.isfinite(error) else None for role, error in errors.items()}
+        if len(set(errors.values())) > 1:
+            cause.nearer_to_reference = min(errors, key=errors.__getitem__)
 
     def _newest_release(self, versions: Sequence[str]) -> Iterator[Opinion]:
         try:
@@ -90,16 +97,15 @@ class Oracles:
             return self._opinion(witness, self._piece.run(runner, self._trial.folder), kin)
 
     def _reference(self) -> Outcome:
-        folder = Path(tempfile.mkdtemp(dir=self._trial.folder))
-        save_standalone(self._piece, folder / "model.onnx")
-        runtime = Runtime((sys.executable,), None, "Reinstall onnx.")
-        try:
-            with Session(_EVALUATOR, "reference", runtime, REFERENCE_SECONDS, folder, ONE_THREAD, folder) as session:
-                session.ask("loading the model", "load", model=str(folder / "model.onnx"))
-                session.feed(StoredTensors(self._piece.cut.feed))
-                return self._piece.renamed(session.run())
-        except Failure as failure:  # its errors are its own, and match neither side's
-            return Failure("reference", "unavailable", f"it {failure.message}")
+        """Its errors are its own, and match neither side's."""
+        setup = replace(self._runners["baseline"].setup, side=Side(version="reference"), timeout=REFERENCE_SECONDS)
+        with Runner(setup, self._trial.folder) as runner:
+            outcome = self._piece.run(runner, self._trial.folder)
+            if isinstance(outcome, Failure):
+                return Failure("reference", "unavailable", f"it {outcome.message}")
+            if runner.borrowed:
+                return Failure("reference", "unavailable", f"it cannot run {listing(runner.borrowed, 4)}")
+            return outcome
 
     def _opinion(self, witness: str, outcome: Outcome, kin: Role | None) -> Opinion:
         sides = zip(ROLES, (self._trial.baseline, self._trial.candidate), strict=True)

@@ -10,7 +10,7 @@ from bitwatch.probes.ort.cause.model_graph import ModelGraph
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.records import Role
 from bitwatch.probes.ort.session import Variant
-from bitwatch.probes.result import Comparison, Result
+from bitwatch.probes.result import Comparison
 
 FRESH_RUNS = 4
 LEAST_HANG_SECONDS = 5
@@ -25,6 +25,10 @@ class Whole:
     graph: ModelGraph
     outcomes: list[Outcome]
 
+    @property
+    def path(self) -> Path:
+        return self.runner.setup.model.ort_file or self.graph.path
+
 
 @dataclass(frozen=True)
 class Recurrence:
@@ -35,16 +39,26 @@ class Recurrence:
     """The one on which the fault is worst."""
     unsteady: list[Role]
 
+    @property
+    def outcomes(self) -> list[Outcome]:
+        return [side.outcomes[self.feed] for side in (self.baseline, self.candidate)]
 
-def recur(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path) -> Recurrence:
-    """Where the new outputs measure just as the cell's did, that is already two processes that agree."""
-    runners[1].runs_twice = "running the model again" in result.reason
-    found = _once(runners, result, judge, scratch, move_weights=True)
-    if found.fault and (found.fault.is_crash or _measures(_compared(found, judge)) == _measures(result.comparisons)):
+
+def recur(
+    runners: Sequence[Runner], reason: str, comparisons: Sequence[Comparison] | None, judge: Judge, scratch: Path
+) -> Recurrence:
+    """Where the new outputs measure just as the cell's `comparisons` did, that is already two processes that agree.
+
+    With none, any fault will do.
+    """
+    runners[1].runs_twice = "running the model again" in reason
+    found = _once(runners, reason, judge, scratch, move_weights=True)
+    is_as_before = comparisons is None or _measures(_compared(found, judge)) == _measures(comparisons)
+    if found.fault and (found.fault.is_crash or is_as_before):
         return found
 
     sides = [
-        [_run(whole.runner, whole.runner.setup.model.path, scratch, fresh=True) for _ in range(count)]
+        [_run(whole.runner, whole.runner.setup.model.shipped, scratch, fresh=True) for _ in range(count)]
         for whole, count in ((found.baseline, 2), (found.candidate, FRESH_RUNS))
     ]
     unsteady = [
@@ -53,7 +67,7 @@ def recur(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path
         if not all(all(map(behaves_alike, runs[0], run)) for run in runs[1:])
     ]
     if not unsteady and found.candidate.graph.moved_weights:  # where the weights are kept may be what matters
-        found = _once(runners, result, judge, scratch, move_weights=False)
+        found = _once(runners, reason, judge, scratch, move_weights=False)
     for outcomes in (found.candidate.outcomes, *sides[1]):
         fault, feed = _worst_fault(found.baseline.outcomes, outcomes, judge)
         if fault:
@@ -61,15 +75,15 @@ def recur(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path
     return replace(found, unsteady=unsteady)
 
 
-def _once(runners: Sequence[Runner], result: Result, judge: Judge, scratch: Path, move_weights: bool) -> Recurrence:
+def _once(runners: Sequence[Runner], reason: str, judge: Judge, scratch: Path, move_weights: bool) -> Recurrence:
     left, right = (runner.setup.model for runner in runners)
     graph = ModelGraph(left, scratch, move_weights)
     start = time.monotonic()
     baseline = Whole(runners[0], graph, _run(runners[0], graph.path, scratch))
-    if "hung: it timed out" in result.reason:  # each cut that hangs costs the whole wait
+    if "hung: it timed out" in reason:  # each cut that hangs costs the whole wait
         setup = runners[1].setup
         patience = min(setup.timeout, max(LEAST_HANG_SECONDS, HANG_FACTOR * (time.monotonic() - start)))
-        if "while loading" not in result.reason:
+        if "while loading" not in reason:
             runners[1].run_timeout = patience
         elif setup.side.provider == "cpu":  # others may compile for minutes
             runners[1].load_timeout = patience

@@ -4,7 +4,7 @@ import itertools
 import math
 import tempfile
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from packaging.version import Version
@@ -15,8 +15,9 @@ from bitwatch.probes.ort.cause.reduction import Place
 from bitwatch.probes.ort.cause.runner import Runner
 from bitwatch.probes.ort.plan import Plan
 from bitwatch.probes.ort.records import Release
-from bitwatch.probes.ort.session import Setup, SideRun, run_side, timed_session
+from bitwatch.probes.ort.session import Setup, timed_session
 from bitwatch.probes.ort.side import Runtimes
+from bitwatch.probes.ort.side_run import SideRun, run_side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.result import Result, Status
@@ -103,6 +104,14 @@ def _in_candidates_place(plan: Plan, release: Version, runtimes: Runtimes) -> Se
         return replace(plan.candidate, side=side, runtime=Unavailable(str(error)))
 
 
+@dataclass(frozen=True)
+class Tries:
+    """What it takes to see the fault."""
+
+    repeats: int
+    later_calls: bool
+
+
 class OutputCheck:
     def __init__(
         self,
@@ -111,16 +120,16 @@ class OutputCheck:
         judge: Judge,
         runtimes: Runtimes,
         scratch: Path,
-        repeats: int,
+        tries: Tries,
         cut: Place | None,
     ) -> None:
         """With more than one repeat the candidate's outputs vary, so only its symptom can be recognised."""
         self._plan, self._spec, self._judge, self._runtimes = plan, spec, judge, runtimes
-        self._scratch, self._repeats = scratch, repeats
+        self._scratch, self._repeats, self._effort = scratch, tries.repeats, int(tries.later_calls)
         self._cut = cut
         self._baseline = run_side(plan.baseline, scratch)
-        for _ in range(repeats):
-            self._candidate = run_side(plan.candidate, scratch)
+        for _ in range(self._repeats):
+            self._candidate = run_side(plan.candidate, scratch, effort=self._effort)
             if fault := self._fault_of(self._candidate):
                 break
         self.fault = fault
@@ -129,7 +138,7 @@ class OutputCheck:
         setup = _in_candidates_place(self._plan, release, self._runtimes)
         for _ in range(self._repeats):
             with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
-                found = self._judged(str(release), run_side(setup, Path(folder)))
+                found = self._judged(str(release), run_side(setup, Path(folder), effort=self._effort))
             if found.state != "good":
                 break
         return found
@@ -154,7 +163,13 @@ class OutputCheck:
         return Release(version=version, state="skipped", reason=reason)
 
     def _fault_of(self, run: SideRun) -> Fault | None:
-        pairs = zip(self._baseline.outcomes, run.outcomes, strict=True)
+        pairs = list(zip(self._baseline.outcomes, run.outcomes, strict=True))
+        if run.later:
+            later = [
+                *run.later.overwritten.items(),
+                *((each.number, o) for each in run.later.repeats for o in each.others),
+            ]
+            pairs += [(self._baseline.outcomes[number], outputs) for number, outputs in later]
         return worst([fault for pair in pairs for fault in self._judge.faults(*pair)])
 
     def _cut_fails(self, cut: Place, run: SideRun) -> bool:

@@ -8,6 +8,7 @@ import re
 import signal
 import zipfile
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -26,7 +27,7 @@ from bitwatch.probes.ort.cause.trials import CONTAINERS, Piece
 from bitwatch.probes.ort.cause.wording import SYMPTOMS, findings_in_words
 from bitwatch.probes.ort.child.serve_session import LEVELS, RAW_TYPES
 from bitwatch.probes.ort.records import OrtCause
-from bitwatch.probes.ort.session import ONE_THREAD, SCRIPT
+from bitwatch.probes.ort.session import ONE_THREAD, SAVING, SCRIPT
 from bitwatch.probes.ort.side import Side
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.environments import Runtime
@@ -34,11 +35,15 @@ from bitwatch.probes.runtimes.environments import Runtime
 SCRIPT_NAME = "reproduce.py"
 _NOTHING_CHECKED = 3
 START_SECONDS = 5
+CALLS_FOR_SURE = 5
 MOST_INLINE_BYTES = 64 << 20
 MOST_NODES_SHOWN = 60
 
 
-def write_reproducer(folder: Path, place: Place, runners: Sequence[Runner], versions: Sequence[str]) -> None:
+def write_reproducer(
+    folder: Path, place: Place, case: Mapping[str, Stored], runners: Sequence[Runner], versions: Sequence[str]
+) -> None:
+    """`case` is the whole model's inputs, from which the cut's were computed."""
     trial = place.trial
     folder.mkdir(parents=True, exist_ok=True)
     prefixes = ("" if trial.pieces[0] is trial.pieces[1] else "baseline-", "")
@@ -46,11 +51,20 @@ def write_reproducer(folder: Path, place: Place, runners: Sequence[Runner], vers
         model, feed = _for_numpy(piece, (trial.baseline, trial.candidate))
         save_standalone(piece, folder / f"{prefix}model.onnx", model)
         _save_arrays(folder / f"{prefix}inputs.npz", feed)
+        for number, earlier in enumerate(piece.earlier):
+            before = replace(piece, cut=replace(piece.cut, feed=dict(earlier)))
+            _save_arrays(folder / f"{prefix}earlier-{number}.npz", _for_numpy(before, ())[1])
+    _save_arrays(folder / "case.npz", {key: each for name in case for key, each in _arrays(name, case[name]).items()})
+    if runners[0].setup.side.is_reference and not isinstance(trial.baseline, Failure):
+        _save_arrays(folder / "expected.npz", _as_expected(trial.pieces[0], trial.baseline))
     sides: dict[str, dict[str, Any]] = {
         runner.setup.role: {
-            "version": version,
+            "version": "reference" if runner.setup.side.is_reference else version,
             "model": f"{prefix}model.onnx",
             "inputs": f"{prefix}inputs.npz",
+            "earlier": [f"{prefix}earlier-{number}.npz" for number in range(len(trial.pieces[1].earlier))],
+            "calls": runner.calls * CALLS_FOR_SURE if runner.calls > 1 else 1,
+            "saving": SAVING.get(runner.setup.side.saved or "", {}),
             "providers": runner.setup.side.providers,
             "level": LEVELS[runner.setup.side.opt],
             "settings": runner.setup.side.session_settings,
@@ -71,6 +85,8 @@ def run_reproducer(folder: Path, runner: Runner) -> tuple[bool | None, str]:
     None where it checked nothing.
     """
     role, runtime = runner.setup.role, runner.setup.runtime
+    if runner.setup.side.is_reference:
+        return True, "expected.npz holds the outputs of onnx's reference evaluator."
     assert isinstance(runtime, Runtime)
     command = [*runtime.command, str(folder / SCRIPT_NAME), role, *(["--save"] if role == "baseline" else [])]
     try:
@@ -133,6 +149,32 @@ def _for_numpy(piece: Piece, outcomes: Sequence[Outcome]) -> tuple[onnx.ModelPro
             ):
                 value.CopyFrom(inferred)
     return model, feed
+
+
+def _arrays(name: str, stored: Stored) -> dict[str, Array]:
+    """In types that numpy can save."""
+    if stored.dtype in CONTAINERS:
+        return _items(name, stored)
+    array = stored.read()
+    return {
+        name: array.astype(
+            str if stored.dtype == "string" else np.float32 if stored.dtype in RAW_TYPES else array.dtype
+        )
+    }
+
+
+def _as_expected(piece: Piece, outputs: StoredTensors) -> dict[str, Array]:
+    """Under the names that the script gives them."""
+    shown, expected = {name: output for output, name in piece.cut.outputs.items()}, dict[str, Array]()
+    for name, stored in outputs.files.items():
+        if name.endswith(".keys") and (values := name.removesuffix("keys") + "values") in outputs:
+            pairs = zip(outputs[name], outputs[values], strict=True)
+            expected |= {f"output {name.removesuffix('.keys')}[{key}]": np.asarray(each) for key, each in pairs}
+        elif not name.endswith("[length]") and name.removesuffix("values") + "keys" not in outputs:
+            expected |= _arrays(
+                f"output {shown.get(name, name)}{' (float32)' if stored.dtype in RAW_TYPES else ''}", stored
+            )
+    return expected
 
 
 def _items(name: str, container: Stored) -> dict[str, Array]:
@@ -226,8 +268,8 @@ def write_bug_report(
     lines = [
         f"# {markdown_text(subject)}: {SYMPTOMS[cause.symptom or 'values']} in ONNX Runtime {markdown_text(version)}",
         "",
-        "> **Before you file this:** the model files hold the weights of these nodes, and the .npz files hold values",
-        "> computed from your inputs. Attach them only if you may share them, and delete this note.",
+        "> **Before you file this:** the model files hold the weights of these nodes, and the .npz files hold your",
+        "> inputs and values computed from them. Attach them only if you may share them, and delete this note.",
         "",
         "### Describe the issue",
         "",
@@ -242,6 +284,9 @@ def write_bug_report(
     for role, each, release, output in zip(
         ("baseline", "candidate"), sides, versions, [*outputs, "", ""], strict=False
     ):
+        if each.is_reference:
+            lines += [f"{output}\n"]
+            continue
         numpy = '"numpy<2"' if re.match(r"1\.1[5-8]\.", release) else "numpy"
         install = f"pip install {numpy} {each.execution_provider.package}=={release}"
         first = f"# with our own build of {release}" if each.python else install
@@ -260,7 +305,10 @@ def write_bug_report(
 
 
 def _described(side: Side, version: str) -> str:
-    settings = "".join(f", {key} = {value}" for key, value in (side.provider_options | side.session).items())
+    if side.is_reference:
+        return "onnx's reference evaluator"
+    saved = {"saved": side.saved} if side.saved else {}
+    settings = "".join(f", {key} = {value}" for key, value in (side.provider_options | side.session | saved).items())
     return markdown_text(f"{version} on {side.execution_provider.name}, optimisation {side.opt}{settings}")
 
 

@@ -1,8 +1,9 @@
 """Running a cut of the graph on both sides, with the baseline's values at its edge."""
 
+import copy
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -36,9 +37,15 @@ class Piece:
 
     cut: CutModel
     path: Path
+    earlier: Sequence[Mapping[str, Stored]] = ()
+    """Its inputs in the calls that must come first."""
+
+    @property
+    def feeds(self) -> list[Mapping[str, Stored]]:
+        return [*self.earlier, self.cut.feed]
 
     def run(self, runner: Runner, folder: Path, opt: str | None = None) -> Outcome:
-        return self.renamed(runner.run(Variant(self.path, opt), [self.cut.feed], folder)[0])
+        return self.renamed(runner.run(Variant(self.path, opt), self.feeds, folder)[-1])
 
     def renamed(self, outcome: Outcome) -> Outcome:
         if isinstance(outcome, Failure):
@@ -71,6 +78,15 @@ class Trials:
         self.count = 0
         self._kept = Path(tempfile.mkdtemp(dir=scratch))
         self._values = dict(baseline.feed)
+        self.earlier: list[Trials] = []
+        """On the cases that a session must have run for this one to fail."""
+
+    def on_case(self, baseline: Mapping[str, Stored], candidate: Mapping[str, Stored]) -> "Trials":
+        other = copy.copy(self)
+        other.baseline, other.candidate = replace(self.baseline, feed=baseline), replace(self.candidate, feed=candidate)
+        other._kept, other._values = Path(tempfile.mkdtemp(dir=self._scratch)), dict(baseline)
+        other.earlier, other.count = [], 0
+        return other
 
     def run(self, nodes: Nodes, outputs: Collection[str] | None = None) -> Trial | None:
         """`nodes` must be closed, as `CutPoints.closed` makes them. None if the baseline cannot supply their inputs."""
@@ -82,10 +98,12 @@ class Trials:
         ]
         if not outputs or not self._compute(needed):
             return None
-        left = right = self._piece(self.baseline.graph, own, outputs, self._values)
+        earlier = [each for each in self.earlier if each._compute(needed)]
+        left = self._piece(self.baseline.graph, own, outputs, self._values)
+        left = right = _after(left, [each._values for each in earlier])
         if graph is not self.baseline.graph:
-            values = {name: self._as_candidates(name) for name in graph.needs(nodes) if name in graph.producer}
-            right = self._piece(graph, nodes, outputs, {**self.candidate.feed, **values})
+            right = self._piece(graph, nodes, outputs, self._candidates_values(nodes))
+            right = _after(right, [each._candidates_values(nodes) for each in earlier])
         self.count += 1
         folder = Path(tempfile.mkdtemp(dir=self._scratch))
         expected = self._keep(left.run(self.baseline.runner, folder))
@@ -193,6 +211,11 @@ class Trials:
             file.write(cut.proto.SerializeToString())
         return Piece(cut, Path(file.name))
 
+    def _candidates_values(self, nodes: Nodes) -> dict[str, Stored]:
+        graph = self.candidate.graph
+        values = {name: self._as_candidates(name) for name in graph.needs(nodes) if name in graph.producer}
+        return {**self.candidate.feed, **values}
+
     def _as_candidates(self, name: str) -> Stored:
         return self._in_type(self._values[name], self.cut_points.candidate_type(name) or self._values[name].dtype)
 
@@ -201,3 +224,7 @@ class Trials:
             return stored
         with np.errstate(all="ignore"):
             return store(stored.read().astype(FORMATS[dtype].dtype), self._kept)
+
+
+def _after(piece: Piece, earlier: Iterable[Mapping[str, Stored]]) -> Piece:
+    return replace(piece, earlier=[{name: each[name] for name in piece.cut.feed if name in each} for each in earlier])

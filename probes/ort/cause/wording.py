@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.cause.faults import DEATHS
 from bitwatch.probes.ort.cell import growth_in_words
-from bitwatch.probes.ort.records import DepthError, OrtCause
+from bitwatch.probes.ort.records import ONE_THREAD_WORKAROUND, DepthError, FaultPlace, OrtCause
 
 SYMPTOMS = {
     "values": "different values",
@@ -19,6 +19,9 @@ SYMPTOMS = {
 }
 _STEPS = {
     "nodes": "the nodes",
+    "places": "other places",
+    "shrinking": "a smaller case",
+    "inside": "the inside of subgraphs",
     "depth": "error by depth",
     "opinions": "third opinions",
     "optimizers": "the optimiser passes",
@@ -35,13 +38,14 @@ def findings_in_words(cause: OrtCause) -> list[str]:
         *_passes(cause),
         *_releases(cause),
         *_opinions(cause),
+        *_distances(cause),
     ]
     if cause.slower_ops:
         sentences.insert(0, growth_in_words(cause.slower_ops))
     if cause.reproducer:
         doubt = {True: "", False: " Its script did not show the fault when run.", None: " Its script has not been run."}
         sentences.append(
-            f"Reproducer, which holds your weights for these nodes and values from your inputs: {cause.reproducer}"
+            f"Reproducer, which holds your weights for these nodes and your inputs: {cause.reproducer}"
             + doubt[cause.reproducer_confirmed]
         )
     if cause.unfinished:
@@ -67,9 +71,18 @@ def _place(cause: OrtCause) -> Iterator[str]:
         yield f"So far it is narrowed down to {share}: {named}."
     else:
         verb = "starts" if cause.shown_by_more_nodes else "shows"
-        yield f"It {verb} in {share}: {named}."
-        if cause.only_place is False:
+        inside = _inside(cause.places[0]) if cause.places else ""
+        yield f"It {verb} {inside or f'in {share}'}: {named}."
+        for place in cause.places[1:]:
+            cure = f" Disabling {listing(place.optimizers)} cures that." if place.optimizers else ""
+            own = listing((f"{node} ({op})" for node, op in zip(place.nodes, place.ops, strict=True)), 10)
+            yield f"There is another fault {_inside(place) or 'elsewhere'}: {own}.{cure}"
+        if cause.only_place is False and len(cause.places) < 2:
             yield "That does not account for all of the difference: it also arises elsewhere in the graph."
+
+
+def _inside(place: FaultPlace) -> str:
+    return f"inside {', in '.join(reversed(place.inside))}" if place.inside else ""
 
 
 def _depth(cause: OrtCause) -> Iterator[str]:
@@ -94,10 +107,13 @@ def _passes(cause: OrtCause) -> Iterator[str]:
             else "the whole model still fails"
         )
         yield f"Disabling {passes} on the {cause.optimizers_side} cures those nodes, but {rest}."
+    elif cause.workaround == ONE_THREAD_WORKAROUND:
+        yield "It is a race: with one thread it never came back, in runs that took turns with failing ones."
     elif cause.workaround:
         yield f"No pass can be named, but a lower optimisation level on the {cause.optimizers_side} cures it."
     elif "optimizers" in cause.finished:
         places = ["a kernel", "the removal of Casts, which is always on"] if "Cast" in cause.ops else ["a kernel"]
+        places = ["saving and loading the model"] if cause.only_when_saved else places
         lead = f", which points at {' or '.join(places)}" if cause.ops and not cause.two_models else ""
         yield f"Disabling optimiser passes does not cure it{lead}."
     if cause.workaround:
@@ -143,7 +159,15 @@ def _opinions(cause: OrtCause) -> Iterator[str]:
         said.insert(0, "no input should kill or hang a process")
     if cause.two_models and said and not cause.looks_wrong:
         yield f"The sides run different models. Given the candidate's model, {'; '.join(said)}."
-    elif cause.looks_wrong:
+    elif cause.looks_wrong and said:
         yield f"The evidence points at the {cause.looks_wrong}: {'; '.join(said)}."
     elif "opinions" in cause.finished and not cause.builds_up:
         yield f"The evidence does not say which side is wrong: {'; '.join(said) or 'no third opinion took a side'}."
+
+
+def _distances(cause: OrtCause) -> Iterator[str]:
+    if nearer := cause.nearer_to_reference:
+        own = cause.reference_errors[nearer]
+        other = next(error for role, error in cause.reference_errors.items() if role != nearer)
+        against = "" if other is None else f", against {other:.1e}"
+        yield f"The {nearer} is nearer to the reference on those nodes, with a relative error of {own:.1e}{against}."

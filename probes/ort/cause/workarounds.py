@@ -18,7 +18,7 @@ from bitwatch.probes.ort.cause.reduction import by_removal, keeping
 from bitwatch.probes.ort.cause.runner import Outcome, Runner
 from bitwatch.probes.ort.cause.trials import Trial
 from bitwatch.probes.ort.child.serve_session import LEVELS
-from bitwatch.probes.ort.records import OrtCause, Role
+from bitwatch.probes.ort.records import ONE_THREAD_WORKAROUND, OrtCause, Role
 from bitwatch.probes.ort.rounding.pins import may_be_rounding
 from bitwatch.probes.ort.rounding.second_look import Files, Loader, SecondLook
 from bitwatch.probes.ort.session import Variant
@@ -56,6 +56,7 @@ TRANSFORMERS = """
 
 _LOG_LINE = re.compile(r"GraphTransformer (\S+) modified: ([01])")
 MOST_SMALLER_SETS = 400
+FAILURES_TO_CONFIRM, MOST_TURNS = 10, 40
 
 
 def logged_passes(log: str) -> list[tuple[str, bool]]:
@@ -79,9 +80,28 @@ class Workload:
     repeats: int
     scratch: Path
 
-    def cured_by(self, disabled: Iterable[str] = (), opt: str | None = None) -> bool:
-        variant = Variant(self.model, opt, (*disabled, *_already_disabled(self.runner.setup.side)))
+    def cured_by(self, disabled: Iterable[str] = (), opt: str | None = None, threads: int | None = None) -> bool:
+        variant = self._variant(disabled, opt, threads)
         return all(self._is_cured_once(variant) for _ in range(self.repeats))
+
+    def surely_cured_by(self, disabled: Iterable[str] = (), opt: str | None = None, threads: int | None = None) -> bool:
+        """A fault that comes and goes must keep showing without the cure, in runs that take turns with cured ones.
+
+        Then a change that does nothing gets through once in 2**FAILURES_TO_CONFIRM, however rare the fault is.
+        """
+        if self.repeats == 1:
+            return self.cured_by(disabled, opt, threads)
+        cure, failures = self._variant(disabled, opt, threads), 0
+        for _ in range(MOST_TURNS):
+            if not self._is_cured_once(cure):
+                return False
+            failures += not self._is_cured_once(self._variant((), None, None))
+            if failures == FAILURES_TO_CONFIRM:
+                return True
+        return False
+
+    def _variant(self, disabled: Iterable[str], opt: str | None, threads: int | None) -> Variant:
+        return Variant(self.model, opt, (*disabled, *_already_disabled(self.runner.setup.side)), threads=threads)
 
     def passes_that_run(self) -> list[tuple[str, bool]]:
         self._is_cured_once(Variant(self.model, log_passes=True))
@@ -120,6 +140,8 @@ def least_cure(workload: Workload) -> list[str]:
         if smaller := next(filter(cures, itertools.combinations(suspects, size)), None):
             found = list(smaller)
             break
+    if found and workload.repeats > 1 and not workload.surely_cured_by(found):
+        return []
     return sorted(found, key=[*RULES, *in_order].index)
 
 
@@ -154,17 +176,21 @@ class Workarounds:
         """`whole` may have run fewer than the cell's `cases`. `is_coarse` is of each side's model."""
         self._whole, self._cut, self._judge, self._repeats, self._scratch = whole, cut, judge, repeats, scratch
         self._cases, self._is_coarse = cases, is_coarse
+        self._passes: dict[tuple[Path, Role], list[str]] = {}
 
     def find(self, cause: OrtCause, model_names: dict[Role, str]) -> None:
         """Fills in the cause as it goes, so that a set which is not yet confirmed survives the end of the time."""
         crashed = self._whole.fault is not None and self._whole.fault.is_crash
         # Making the right side as wrong as the other would be no cure.
         roles: list[Role] = ["candidate"] if crashed or cause.looks_wrong == "candidate" else ["candidate", "baseline"]
+        if self._repeats > 1 and self._use_one_thread(cause):
+            return
+        roles = [role for role in roles if getattr(self._whole, role).runner.setup.side.is_onnx_runtime]
         for role in roles[:: -1 if cause.looks_wrong == "baseline" else 1]:
             whole, passes = self._whole_workload(role), []
-            if self._cut and (passes := least_cure(self._cut_workload(self._cut, role))) and not cause.optimizers:
+            if self._cut and (passes := self.passes_for(self._cut, role)) and not cause.optimizers:
                 cause.optimizers, cause.optimizers_side = passes, role
-            if not (passes and whole.cured_by(passes)):
+            if not (passes and whole.surely_cured_by(passes)):
                 lies_elsewhere = (cause.only_place is False or not self._cut) and not all(self._is_coarse)
                 passes = least_cure(whole) if passes or lies_elsewhere else []
             if passes and self._cures_other_cases(role, passes):
@@ -175,6 +201,19 @@ class Workarounds:
         for role in roles:
             self._lower_the_level(cause, role)
 
+    def passes_for(self, cut: Trial, role: Role) -> list[str]:
+        if (key := (cut.folder, role)) not in self._passes:
+            self._passes[key] = least_cure(self._cut_workload(cut, role))
+        return self._passes[key]
+
+    def _use_one_thread(self, cause: OrtCause) -> bool:
+        """It cures a race, for which any pass that seemed to would only have been lucky."""
+        whole = self._whole_workload("candidate")
+        if whole.runner.setup.side.threads == 1 or not whole.surely_cured_by(threads=1):
+            return False
+        cause.optimizers_side, cause.cures_whole_model, cause.workaround = "candidate", True, ONE_THREAD_WORKAROUND
+        return True
+
     def _lower_the_level(self, cause: OrtCause, role: Role) -> None:
         """For what no name disables."""
         whole = self._whole_workload(role)
@@ -184,7 +223,9 @@ class Workarounds:
         if self._cut and not self._cut_workload(self._cut, role).cured_by(opt="off"):
             return
         cures = (
-            level for level in reversed(lower) if whole.cured_by(opt=level) and self._cures_other_cases(role, opt=level)
+            level
+            for level in reversed(lower)
+            if whole.surely_cured_by(opt=level) and self._cures_other_cases(role, opt=level)
         )
         if level := next(cures, None):
             cause.optimizers_side, cause.cures_whole_model = role, True
@@ -196,7 +237,7 @@ class Workarounds:
             return True
         with tempfile.TemporaryDirectory(dir=self._scratch) as folder:
             feeds = {each: [case.files for case in cases] for each, cases in self._cases.items()}
-            expected = other.runner.run(Variant(other.graph.path), feeds[other.runner.setup.role], Path(folder))
+            expected = other.runner.run(Variant(other.path), feeds[other.runner.setup.role], Path(folder))
             return self._against(role, feeds, expected).cured_by(passes, opt)
 
     def _whole_workload(self, role: Role) -> Workload:
@@ -218,7 +259,7 @@ class Workarounds:
                     for at, pair in enumerate(zip(outcomes, expected, strict=True))
                 )
 
-        return Workload(own.runner, own.graph.path, feeds[role], is_cured, self._repeats, self._scratch)
+        return Workload(own.runner, own.path, feeds[role], is_cured, self._repeats, self._scratch)
 
     def _is_rounding(self, looks: SecondLook, feeds: Sequence[Files], outcomes: Sequence[Outcome]) -> bool:
         """As the cell itself would be excused."""
@@ -242,9 +283,9 @@ class Workarounds:
         piece, other = (cut.pieces[0], cut.candidate) if role == "baseline" else (cut.pieces[1], cut.baseline)
 
         def is_cured(_: Variant, outcomes: list[Outcome]) -> bool:
-            return _agree(judge, role, piece.renamed(outcomes[0]), other)
+            return _agree(judge, role, piece.renamed(outcomes[-1]), other)
 
-        return Workload(runner, piece.path, [piece.cut.feed], is_cured, self._repeats, self._scratch)
+        return Workload(runner, piece.path, piece.feeds, is_cured, self._repeats, self._scratch)
 
 
 def _agree(judge: Judge, role: Role, own: Outcome, other: Outcome) -> bool:

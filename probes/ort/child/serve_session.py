@@ -8,9 +8,11 @@ import gc
 import time
 from importlib import metadata
 from pathlib import Path
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator
 
-from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, read_tensor, write_tensor
+from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, load_script, read_tensor
+
+Calls = load_script(Path(__file__).with_name("calls.py"))
 
 PACKAGES = ("onnxruntime", "onnxruntime-gpu", "onnxruntime-openvino", "onnxruntime-webgpu")
 LEVELS = {
@@ -64,6 +66,7 @@ class Server(BaseServer):
         disabled: list[str],
         seed: int,
         profile: str | None,
+        save_as: str | None = None,
     ) -> dict[str, Any]:
         self.release()
         options = self.ort.SessionOptions()
@@ -75,36 +78,60 @@ class Server(BaseServer):
                 setattr(options, key, value)
         if profile:
             options.enable_profiling, options.profile_file_prefix = True, profile
+        if save_as:
+            options.optimized_model_filepath = save_as
         self.ort.set_seed(seed)  # so that random ops draw alike on both sides
         pairs = [tuple(pair) for pair in providers]
-        start = time.perf_counter()
+        threads, start = _thread_count(), time.perf_counter()
         # Older releases ignore enable_fallback, so the parent also checks which providers the session got.
         self.session = self.ort.InferenceSession(
             model, options, providers=pairs, enable_fallback=0, disabled_optimizers=disabled
         )
         load_ms = 1000 * (time.perf_counter() - start)
         self.session.disable_fallback()
-        return {"load_ms": load_ms, "providers": self.session.get_providers()}
+        has_pool = _thread_count() > threads or not threads
+        return {"load_ms": load_ms, "providers": self.session.get_providers(), "has_pool": has_pool}
 
     def outputs(self) -> dict[str, Any]:
         return {"outputs": [[output.name, output.type, output.shape] for output in self.session.get_outputs()]}
 
     def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        # The last inputs go first, as a caller's would, so that an output which still points into them shows it.
+        vars(self).pop("call", None)
+        self.call = self._caller(inputs)
+        return {}
+
+    def run(self, folder: str, hold: int | None = None, watch: bool = False, **_: Any) -> dict[str, Any]:
+        """`hold` is the number of a case whose outputs are to be kept, and with `watch`, looked at again."""
+        tensors = self._named(self.call())
+        if hold is not None:
+            self.held = getattr(self, "held", None) or Calls.Held(watch)
+            self.held.add(hold, tensors)
+        return {"outputs": Calls.written(tensors, folder)}
+
+    def overwritten(self, folder: str) -> dict[str, Any]:
+        """The held outputs that are no longer what they were. It lets go of them all."""
+        changed = vars(self).pop("held").changed() if hasattr(self, "held") else {}
+        return {"cases": [[number, Calls.written(tensors, folder)] for number, tensors in changed.items()]}
+
+    def repeat(self, inputs: list[dict[str, Any]], **how: Any) -> dict[str, Any]:
+        """Each call gets inputs that are newly made, as a server's are."""
+        return {"outcomes": Calls.repeat(lambda: self._named(self._caller(inputs)()), **how)}
+
+    def _caller(self, inputs: list[dict[str, Any]]) -> Callable[[], Any]:
         arrays = {entry["name"]: read_tensor(entry) for entry in inputs}
         raw_inputs = {entry["name"]: entry["dtype"] for entry in inputs if entry["dtype"] in RAW_TYPES}
         if raw_inputs or any(output.type in RAW_BY_ORT_NAME for output in self.session.get_outputs()):
             values = {name: self._ort_value(array, raw_inputs.get(name)) for name, array in arrays.items()}
-            self.call = lambda: self.session.run_with_ort_values(None, values)
-        else:
-            self.call = lambda: self.session.run(None, arrays)
-        return {}
+            return lambda: self.session.run_with_ort_values(None, values)
+        return lambda: self.session.run(None, arrays)
 
-    def run(self, folder: str, **_: Any) -> dict[str, Any]:
-        entries = []
-        for output, value in zip(self.session.get_outputs(), self.call()):
-            for name, array in self._tensors(output.name, output.type, value):
-                entries.append(write_tensor(name, array, folder, RAW_BY_ORT_NAME.get(output.type)))
-        return {"outputs": entries}
+    def _named(self, values: list[Any]) -> list[tuple[str, Any, str | None]]:
+        return [
+            (name, array, RAW_BY_ORT_NAME.get(output.type))
+            for output, value in zip(self.session.get_outputs(), values)
+            for name, array in flattened(output.name, output.type, self._plain(output.name, output.type, value))
+        ]
 
     def end_profile(self) -> dict[str, Any]:
         return {"path": self.session.end_profiling()}
@@ -112,6 +139,7 @@ class Server(BaseServer):
     def release(self) -> dict[str, Any]:
         """A kernel that wrote out of bounds often dies only when its memory is freed."""
         vars(self).pop("call", None)
+        vars(self).pop("held", None)
         if vars(self).pop("session", None):
             gc.collect()
         return {}
@@ -125,31 +153,39 @@ class Server(BaseServer):
             raise Unsupported(f"this release's Python interface takes no {raw_type} input")
         return self.ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array, RAW_TYPES[raw_type][0])
 
-    def _tensors(self, name: str, kind: str, value: Any) -> Iterator[tuple[str, Any]]:
-        """An output as plain tensors. A container also gives its length, so that an empty one is still compared."""
-        np = self.np
+    def _plain(self, name: str, kind: str, value: Any) -> Any:
         if any(packed in kind for packed in ("int4)", "int2)", "float4", "e8m0")):
             raise Unsupported(f'the output "{name}" is a {kind}, which Python cannot read')
-        if isinstance(value, self.ort.OrtValue):
-            if not value.is_tensor():
-                raise Unsupported(f'the output "{name}" cannot be read beside bfloat16 or float8 values')
-            if kind in RAW_BY_ORT_NAME:
-                bits = np.empty(value.shape(), f"u{RAW_TYPES[RAW_BY_ORT_NAME[kind]][1]}")
-                if bits.size:
-                    ctypes.memmove(bits.ctypes.data, value.data_ptr(), bits.nbytes)
-                yield name, bits
-                return
-            value = value.numpy()
-        if isinstance(value, np.ndarray):
-            yield name, value
-        elif isinstance(value, dict):
-            keys = sorted(value)
-            yield from self._tensors(f"{name}.keys", kind, np.array(keys))
-            dtype = np.float32 if "tensor(float)" in kind else None
-            yield from self._tensors(f"{name}.values", kind, np.array([value[key] for key in keys], dtype))
-        elif value is None or isinstance(value, list):
-            yield f"{name}[length]", np.array(-1 if value is None else len(value), np.int64)
-            for position, item in enumerate(value or []):
-                yield from self._tensors(f"{name}[{position}]", kind, item)
-        else:
-            raise Unsupported(f'the output "{name}" is a {kind}, which cannot be compared')
+        if not isinstance(value, self.ort.OrtValue):
+            return value
+        if not value.is_tensor():
+            raise Unsupported(f'the output "{name}" cannot be read beside bfloat16 or float8 values')
+        if kind not in RAW_BY_ORT_NAME:
+            return value.numpy()
+        bits = self.np.empty(value.shape(), f"u{RAW_TYPES[RAW_BY_ORT_NAME[kind]][1]}")
+        if bits.size:
+            ctypes.memmove(bits.ctypes.data, value.data_ptr(), bits.nbytes)
+        return bits
+
+
+def flattened(name: str, kind: str, value: Any) -> Iterator[tuple[str, Any]]:
+    """An output as plain tensors. A container also gives its length, so that an empty one is still compared."""
+    import numpy as np
+
+    if isinstance(value, (np.ndarray, np.generic)):
+        yield name, value
+    elif isinstance(value, dict):
+        keys = sorted(value)
+        yield f"{name}.keys", np.array(keys)
+        yield f"{name}.values", np.array([value[key] for key in keys], np.float32 if "tensor(float)" in kind else None)
+    elif value is None or isinstance(value, list):
+        yield f"{name}[length]", np.array(-1 if value is None else len(value), np.int64)
+        for position, item in enumerate(value or []):
+            yield from flattened(f"{name}[{position}]", kind, item)
+    else:
+        raise Unsupported(f'the output "{name}" is a {kind}, which cannot be compared')
+
+
+def _thread_count() -> int:
+    """0 where the system does not tell."""
+    return sum(1 for _ in Path("/proc/self/task").glob("*"))

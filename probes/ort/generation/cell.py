@@ -8,7 +8,7 @@ from pathlib import Path
 from bitwatch.probes.errors import listing
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.verdict import Verdict
-from bitwatch.probes.ort.cell import CellRunner, cell_details, cell_facts, fallbacks
+from bitwatch.probes.ort.cell import CellRunner, add_memory, cell_details, cell_facts, fallbacks
 from bitwatch.probes.ort.dimensions import Role
 from bitwatch.probes.ort.generation.judging import GenerationJudge
 from bitwatch.probes.ort.generation.language_model import LanguageModel
@@ -18,7 +18,7 @@ from bitwatch.probes.ort.generation.session import ENCODER, GenerationRun, run_g
 from bitwatch.probes.ort.generation.steps import Step, step_plans, stored_inputs
 from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.plan import Cell, Plan, plan_again
-from bitwatch.probes.ort.session import run_side
+from bitwatch.probes.ort.side_run import run_side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import advice, judge_cell
 from bitwatch.probes.result import Finding, Result, Status, as_json
@@ -115,6 +115,7 @@ class GenerationRunner(CellRunner):
         result.attachments = {f"profile-{run.setup.role}.json": run.profile.path for run in runs if run.profile}
         result.fingerprints = {run.setup.role: run.logits_sha256 for run in runs if run.logits_sha256}
         result.fallbacks = fallbacks(runs)
+        add_memory(result, runs, spec)
         failing = judge.suspect_steps(verdict.cases[0].name) if verdict.cases[0].status.fails else []
         suspects = self._context.prepared[cell.name] = _Suspects(plan, failing, timed)
         if pairs:

@@ -18,7 +18,8 @@ from bitwatch.probes.ort.child.decoder_inputs import decoder_inputs
 from bitwatch.probes.ort.generation.language_model import LanguageModel
 from bitwatch.probes.ort.generation.prompts import Prompts
 from bitwatch.probes.ort.profile import Profile, read_profile
-from bitwatch.probes.ort.session import SCRIPT, OrtSession, Setup, SideRun
+from bitwatch.probes.ort.session import SCRIPT, OrtSession, Setup
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.runtimes.session import Message
 
 ENCODER = -1
@@ -147,6 +148,7 @@ def run_generator(side: Generator, prompts: Prompts, baseline: GenerationRun | N
                     with (outcome / "logits").open("rb") as file:
                         hashlib.file_digest(file, lambda: digest)
                     run.logits_sha256 = digest.hexdigest()
+            run.peak_memory_mb = session.peak_memory_mb()
             run.profile = session.end_profiles()
             session.ask("releasing its session", "release_all")
     except Failure as failure:

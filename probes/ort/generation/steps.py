@@ -18,7 +18,7 @@ from bitwatch.probes.ort.feeds import Feeds
 from bitwatch.probes.ort.generation.scores import errors_along
 from bitwatch.probes.ort.generation.session import ENCODER, Generator, Trace
 from bitwatch.probes.ort.plan import Plan
-from bitwatch.probes.ort.session import run_side
+from bitwatch.probes.ort.side_run import run_side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.verdict import judge_cell
 from bitwatch.probes.result import Status

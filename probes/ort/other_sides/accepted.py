@@ -4,13 +4,12 @@ It moves only when someone accepts an alert. Were a passing night to move it, sm
 """
 
 import hashlib
-import itertools
 import json
 import shutil
 import tempfile
 import zipfile
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -26,14 +25,16 @@ from bitwatch.probes.ort.feeds import Feeds
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.other_sides.base import GivenRun, OtherSide
 from bitwatch.probes.ort.rounding.pins import may_be_rounding, rounds_coarsely
-from bitwatch.probes.ort.session import Setup, SideRun, run_side
+from bitwatch.probes.ort.session import Kind, Setup
 from bitwatch.probes.ort.side import Runtimes
+from bitwatch.probes.ort.side_run import SideRun, run_side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.sides import ACCEPTED
 
 FORMAT = 1
 _FILE, _INDEX, _CASES = "outputs.zip", "index.json", "cases.jsonl"
+KeptCase = tuple[str | None, Kind | None, StoredTensors, StoredTensors]
 _NO_OUTPUTS = Failure("baseline", "unavailable", "has no accepted outputs for this case")
 
 
@@ -48,6 +49,7 @@ class Record:
     names: list[str | None]
     inputs: Spool[StoredTensors]
     outputs: Spool[StoredTensors]
+    added: dict[int, Kind] = field(default_factory=dict)
 
 
 class AcceptedOutputs(OtherSide):
@@ -57,7 +59,7 @@ class AcceptedOutputs(OtherSide):
         self._generated_with = None if feeds.dataset else _generator_keys(spec)
         files = (series and series.last_accepted("For outputs that you have stored, write outputs=PATH.")) or {}
         self.record = record = _read(files[_FILE], self._folder, feeds.folder) if _FILE in files else None
-        self.feeds, self._own = feeds, len(feeds.names)
+        self.feeds, self._tonights = feeds, list(range(len(feeds.names)))
         self._findings: list[Finding] = []
         self._kept: dict[str, str] = {}
         self._mark = ""
@@ -69,16 +71,19 @@ class AcceptedOutputs(OtherSide):
     def _choose_cases(self, record: Record) -> None:
         feeds = self.feeds
         usable = [number for number, case in enumerate(record.inputs) if _takes(feeds.graphs[1], case)]
-        if self._generated_with and self._generated_with == record.generated_with and len(usable) == len(record.names):
-            # Generated inputs follow the graph, so a re-export could otherwise change them.
-            self.feeds, self._own = _with_cases(feeds, 0, record, usable, ""), len(usable)
+        own = [number for number in range(len(record.names)) if number not in record.added]
+        if self._generated_with and self._generated_with == record.generated_with and set(own) <= set(usable):
+            # Generated inputs follow the graph, so a re-export could otherwise change them, or lose its batches.
+            self.feeds = _with_cases(feeds, record, range(len(record.names)), in_their_place=True)
+            self._tonights = list(range(len(record.names)))
             return
         tonight = {self._numbers.get(_key(case)) for case in feeds.candidate}
-        gone = [number for number in self._numbers.values() if number not in tonight]
-        if None in tonight:
+        gone = [number for number in self._numbers.values() if number not in tonight and number in own]
+        if any(_key(case) not in self._numbers for at, case in enumerate(feeds.candidate) if at not in feeds.added):
             # Or a model that broke on the night of new inputs would be accepted along with them.
             again = sorted(set(gone) & set(usable))
-            self.feeds = _with_cases(feeds, self._own, record, again, "accepted ")
+            self.feeds = _with_cases(feeds, record, again, in_their_place=False)
+            self._tonights = [*range(len(feeds.names) - len(feeds.added)), *self.feeds.added]
             if len(again) < len(gone):
                 self._note("The model no longer takes the accepted inputs, so nothing shows that its outputs held.")
         elif gone:
@@ -117,9 +122,18 @@ class AcceptedOutputs(OtherSide):
 
     def review(self, verdict: Verdict, own: SideRun, other: SideRun) -> None:
         verdict.findings += self._findings
-        new = [name or "inputs" for name, at in zip(self.feeds.names, self._matches, strict=True) if at is None]
-        tonights = itertools.islice(other.outcomes, self._own)
-        failure = next((each for each in tonights if isinstance(each, Failure)), None)
+        # A variant that the model refuses is simply not kept.
+        outcomes = (other.outcomes[at] for at in self._tonights if at not in self.feeds.added)
+        failure = next((each for each in outcomes if isinstance(each, Failure)), None)
+        unmatched = [at for at, match in enumerate(self._matches) if match is None]
+        new = [
+            self.feeds.names[at] or "inputs"
+            for at in unmatched
+            if at not in self.feeds.added or not isinstance(other.outcomes[at], Failure)
+        ]
+        if new:
+            verdict.dropped = []
+            verdict.withhold_pass(_NO_OUTPUTS.sentence)
         if self._series and failure is None and (new or verdict.status.fails):
             self._kept = self._series.keep({_FILE: self._write(other, verdict.status.fails)}, verdict.findings)
             self._mark = _mark_of(other, self.feeds)
@@ -147,21 +161,23 @@ class AcceptedOutputs(OtherSide):
         """Unless a change is what is to be accepted, the cases that have accepted outputs keep those."""
         record, setup = self.record, run.setup
         facts = run.facts | {"model_sha256": setup.model.sha256}
-        if record and not has_failed and any(at is not None for at in self._matches[: self._own]):
+        if record and not has_failed and any(self._matches[number] is not None for number in self._tonights):
             facts = record.facts
         index = {"format": FORMAT, "facts": facts, "generated_with": self._generated_with}
 
-        def cases() -> Iterator[tuple[str | None, StoredTensors, StoredTensors]]:
-            for number, at in enumerate(self._matches[: self._own]):
+        def cases() -> Iterator[KeptCase]:
+            for number in self._tonights:
+                at = self._matches[number]
                 outputs = record.outputs[at] if record and at is not None and not has_failed else run.outcomes[number]
-                assert not isinstance(outputs, Failure)
-                yield self.feeds.names[number], setup.cases[number], outputs
+                if not isinstance(outputs, Failure):
+                    yield self.feeds.names[number], self.feeds.added.get(number), setup.cases[number], outputs
 
         return _write(self._folder / _FILE, index, cases())
 
 
 def _generator_keys(spec: OrtSpec) -> str:
-    return json.dumps([spec.seed, spec.dims, spec.shapes, spec.ranges, spec.kv_cache], sort_keys=True)
+    keys = [spec.seed, spec.dims, spec.shapes, spec.ranges, spec.kv_cache, spec.variants, spec.adds_edge_cases(False)]
+    return json.dumps(keys, sort_keys=True)
 
 
 def _key(inputs: StoredTensors) -> str:
@@ -179,16 +195,25 @@ def _takes(graph: Graph, inputs: StoredTensors) -> bool:
     )
 
 
-def _with_cases(feeds: Feeds, own: int, record: Record, numbers: Sequence[int], prefix: str) -> Feeds:
-    """The first `own` of tonight's cases, and then these of the record's."""
-    cases = Spool(feeds.folder, (feeds.candidate[number] for number in range(own)))
-    names, shapes = feeds.names[:own], feeds.shapes[:own]
-    for number in numbers:
-        cases.append(record.inputs[number])
-        names.append(f"{prefix}{record.names[number] or 'inputs'}" if prefix else record.names[number])
-        if not own:
-            shapes.append({name: list(each.shape) for name, each in cases[-1].files.items()})
-    return replace(feeds, baseline=cases, candidate=cases, names=names, shapes=shapes, timed=[len(names) - 1])
+def _with_cases(feeds: Feeds, record: Record, numbers: Sequence[int], in_their_place: bool) -> Feeds:
+    """These of the record's cases: in the place of tonight's, or between those and their variants."""
+    kept = [(record.names[at], record.added.get(at), record.inputs[at]) for at in numbers]
+    if not in_their_place:
+        tonights = [(name, feeds.added.get(at), feeds.candidate[at]) for at, name in enumerate(feeds.names)]
+        kept = sorted(
+            [*tonights, *((f"accepted {name or 'inputs'}", None, case) for name, _, case in kept)],
+            key=lambda each: bool(each[1]),
+        )
+    cases = Spool(feeds.folder, (case for _, _, case in kept))
+    shapes = [
+        {name: list(each.shape) for name, each in case.files.items()}
+        for _, _, case in kept[: len(feeds.shapes) + len(numbers)]
+    ]
+    added = {at: kind for at, (_, kind, _) in enumerate(kept) if kind}
+    names = [name for name, _, _ in kept]
+    return replace(
+        feeds, baseline=cases, candidate=cases, names=names, shapes=shapes, timed=[0], added=added, prefills={}
+    )
 
 
 def _mark_of(run: SideRun, feeds: Feeds) -> str:
@@ -198,7 +223,7 @@ def _mark_of(run: SideRun, feeds: Feeds) -> str:
     return hashlib.sha256(f"{made} {feeds.sha256}".encode()).hexdigest()[:16]
 
 
-def _write(path: Path, index: dict[str, Any], cases: Iterator[tuple[str | None, StoredTensors, StoredTensors]]) -> Path:
+def _write(path: Path, index: dict[str, Any], cases: Iterator[KeptCase]) -> Path:
     """With no times in it, so that the same outputs are stored only once."""
     written, lines = set[str](), path.with_name(_CASES)
     with zipfile.ZipFile(path, "w") as archive, lines.open("w", encoding="utf-8") as listed:
@@ -215,9 +240,11 @@ def _write(path: Path, index: dict[str, Any], cases: Iterator[tuple[str | None, 
                 add(stored.file.parent / item["file"], item["file"])
             return stored.entry(name) | {"file": content}
 
-        for name, *tensors in cases:
+        for name, kind, *tensors in cases:
             inputs, outputs = ([entry(*each) for each in side.files.items()] for side in tensors)
-            print(json.dumps({"name": name, "inputs": inputs, "outputs": outputs}), file=listed, flush=True)
+            print(
+                json.dumps({"name": name, "kind": kind, "inputs": inputs, "outputs": outputs}), file=listed, flush=True
+            )
         add(lines, _CASES)
         archive.writestr(zipfile.ZipInfo(_INDEX), json.dumps(index))
     return path
@@ -237,6 +264,8 @@ def _read(path: Path, folder: Path, inputs_folder: Path) -> Record:
     record = Record(sha256_of(path), index["facts"], index["generated_with"], [], Spool(folder), Spool(folder))
     with (unpacked / _CASES).open(encoding="utf-8") as lines:
         for case in map(json.loads, lines):
+            if case["kind"]:
+                record.added[len(record.names)] = case["kind"]
             record.names.append(case["name"])
             record.inputs.append(StoredTensors.listed(case["inputs"], inputs_folder))
             record.outputs.append(StoredTensors.listed(case["outputs"], unpacked))

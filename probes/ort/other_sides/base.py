@@ -11,7 +11,8 @@ from bitwatch.probes.errors import Failure, listing
 from bitwatch.probes.numerics.compare import DEFAULT
 from bitwatch.probes.numerics.formats import FORMATS, converted
 from bitwatch.probes.numerics.verdict import ToleranceKeys, Verdict
-from bitwatch.probes.ort.session import Setup, SideRun
+from bitwatch.probes.ort.session import Setup
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.result import Finding, Result, Status
 
 Runs = tuple[SideRun, SideRun]

@@ -24,7 +24,7 @@ from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left, time_li
 
 
 def explain_other_side(job: Job[OrtSpec], result: Result, context: Context, inquiry: Inquiry) -> OrtCause | None:
-    """None for a cell with ONNX Runtime on both sides."""
+    """None for a cell whose sides can both be cut down."""
     if all(side.is_onnx_runtime for side in (job.spec.baseline, *job.spec.candidates)):
         return None
     job, name = with_ranges_listed(job), OrtDetails.read(result.details).candidate or result.cell
@@ -32,9 +32,11 @@ def explain_other_side(job: Job[OrtSpec], result: Result, context: Context, inqu
         return None
     sides = {"baseline": job.spec.baseline, "candidate": candidate}
     own = [role for role, side in sides.items() if side.is_onnx_runtime]
-    if len(own) == len(sides):
+    if len(own) == len(sides) or (job.spec.baseline.is_reference and own):
         return None
     other = next(side for side in sides.values() if not side.is_onnx_runtime)
+    if not result.status.fails:
+        return OrtCause(summary=["To find the nodes behind an edge case, both sides must run the model."]).completed()
     if not own or (result.status is Status.CRASH and own == ["baseline"]):
         return OrtCause(summary=["No nodes can be named: the side that fails does not run ONNX Runtime."]).completed()
     side, version = sides[own[0]], result.facts.get(f"{own[0]}_version")
@@ -62,7 +64,9 @@ def _stand_ins(side: Side, other: Side, result: Result) -> Iterator[tuple[Side, 
     if other.is_accepted and then and then != result.facts.get("candidate_version"):
         with contextlib.suppress(InvalidVersion):
             yield side.at_release(Version(Version(then).public)), f"the accepted release, {then}, on tonight's model"
-    if side.opt != "off":
+    if other.is_reference:
+        yield other, "the reference"
+    elif side.opt != "off":
         yield side.model_copy(update={"opt": "off"}), "the same ONNX Runtime with its optimiser off"
 
 

@@ -18,7 +18,8 @@ from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.other_sides.base import GivenRun, OtherSide, is_cache_output
-from bitwatch.probes.ort.session import Setup, SideRun
+from bitwatch.probes.ort.session import Setup
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.result import Finding
 
 _ONNX_TEST_FILE = re.compile(r"(input|output)_(\d+)\.pb")  # as in the test_data_set_N folders of ONNX's model zoo

@@ -15,7 +15,8 @@ from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.graph import Graph
 from bitwatch.probes.ort.model import WHOLE
 from bitwatch.probes.ort.other_sides.base import OtherSide, is_cache_output
-from bitwatch.probes.ort.session import Setup, SideRun
+from bitwatch.probes.ort.session import Setup
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.environments import Runtime, named_interpreter

@@ -18,8 +18,9 @@ from bitwatch.probes.ort.other_sides.base import OtherSide, Pairing, Runs
 from bitwatch.probes.ort.other_sides.outputs import StoredOutputs, stored_files
 from bitwatch.probes.ort.other_sides.pytorch import TorchModule
 from bitwatch.probes.ort.rounding.pins import computes_in_half, rounds_coarsely
-from bitwatch.probes.ort.session import Setup, SideRun, run_side
+from bitwatch.probes.ort.session import Setup
 from bitwatch.probes.ort.side import Runtimes
+from bitwatch.probes.ort.side_run import SideRun, run_side
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.user_code import code_files
@@ -35,9 +36,19 @@ class OtherSides:
     def __bool__(self) -> bool:
         return bool(self.by_role)
 
-    def run(self, setup: Setup, scratch: Path) -> SideRun:
-        side = self.by_role.get(setup.role)
-        return side.run(setup, scratch) if side else run_side(setup, scratch)
+    def run(self, setup: Setup, scratch: Path, baseline: SideRun | None = None) -> SideRun:
+        """A candidate is given the `baseline`'s run, and is spared the variants for which that has no outputs."""
+        if side := self.by_role.get(setup.role):
+            return side.run(setup, scratch)
+        if baseline is None or setup.side.is_reference:
+            return run_side(setup, scratch)
+        edges = {number for number, kind in setup.added.items() if kind == "edge"}
+        refused = {at: each.kind for at in setup.added if isinstance(each := baseline.outcomes[at], Failure)}
+        if baseline.setup.side.is_accepted:  # its outputs may become the baseline's
+            return run_side(setup, scratch, optional=edges | refused.keys(), effort=1)
+        # To die where the baseline only raises an error is worth a word.
+        skipped = [number for number, how in refused.items() if number not in edges or how != "raised"]
+        return run_side(setup, scratch, skipped, edges, effort=1)
 
     def examine(self, setup: Setup, scratch: Path) -> Check:
         try:
@@ -70,7 +81,7 @@ class OtherSides:
 
 
 def _judged_when_paired(runs: Runs, spec: OrtSpec, judge: Judge) -> Verdict:
-    partial = [not run.setup.side.is_onnx_runtime for run in runs]
+    partial = [not run.setup.side.runs_model for run in runs]
     pairing = Pairing(runs, partial, spec)
     verdict = judge(*pairing.runs)
     models = [run.setup.model for run in runs if run.setup.side.is_onnx_runtime and verdict.status is Status.MISMATCH]
@@ -103,11 +114,11 @@ class OtherSidesPlanner:
             series = None if is_examined else Series(self._job, cell, self._context.archive)
             accepted = AcceptedOutputs(series, self._job.spec, feeds, self._runtimes, self._context.scratch)
             sides["baseline"], feeds = accepted, accepted.feeds
-        elif not baseline.side.is_onnx_runtime:
-            if (key := (part, feeds.sha256)) not in self._baselines:
+        elif not baseline.side.runs_model:
+            if (key := (part, feeds.key)) not in self._baselines:
                 self._baselines[key] = self._side(baseline, part, feeds)
             sides["baseline"] = self._baselines[key]
-        if not candidate.side.is_onnx_runtime:
+        if not candidate.side.runs_model:
             sides["candidate"] = self._side(candidate, part, feeds)
         return OtherSides(sides), feeds
 

@@ -9,7 +9,7 @@ from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.rounding.pins import may_be_rounding, which_round_coarsely
 from bitwatch.probes.ort.rounding.second_look import Look, SecondLook
-from bitwatch.probes.ort.session import SideRun
+from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.result import UNNAMED_CASE, Comparison, Finding, Status
 
 
@@ -47,7 +47,8 @@ class Review:
         # A model's first output is its main one. Those after it are often only its cache.
         order = {name: at for at, name in enumerate(self._runs[0].setup.model.graph.outputs)}
         largest = min(self._largest.values(), key=lambda each: order.get(each.name, len(order)))
-        share = f" in {self._excused:,} of {len(names):,} cases" if len(names) > 1 else ""
+        cases = verdict.case_counts.total()
+        share = f" in {self._excused:,} of {cases:,} cases" if cases > 1 else ""
         effect = f"{largest.label} moves by up to {largest.max_abs_error:.3g}"
         if largest.baseline_mean_abs:
             effect += f", in values of about {largest.baseline_mean_abs:.3g}"
@@ -67,7 +68,7 @@ class Review:
 
     def _look(self, number: int, own_rule: set[str]) -> Look:
         for run in self._runs:
-            if not run.setup.side.is_onnx_runtime:
+            if not run.setup.side.runs_model:
                 return Look(doubt=f"the {run.setup.role} does not run on ONNX Runtime here, so it cannot be pinned")
         outputs = [outcome for run in self._runs if not isinstance(outcome := run.outcomes[number], Failure)]
         return self._looks.at([run.setup.cases[number].files for run in self._runs], outputs, own_rule)

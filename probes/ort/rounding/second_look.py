@@ -16,6 +16,7 @@ from bitwatch.probes.numerics.formats import FORMATS, NumberFormat, type_name
 from bitwatch.probes.ort.cause.branches import Branches
 from bitwatch.probes.ort.cause.cut_points import showing_every_tensor
 from bitwatch.probes.ort.cause.model_graph import ModelGraph, Nodes
+from bitwatch.probes.ort.reference import session_for
 from bitwatch.probes.ort.rounding.guard import Guard
 from bitwatch.probes.ort.rounding.layers import changed_nodes, has_other_numbers, layer_in_words
 from bitwatch.probes.ort.rounding.pinned_model import arriving, pin_inputs, save_pinned
@@ -95,7 +96,7 @@ class SecondLook:
         graphs = self.graphs_for(feeds)
         try:
             if graphs not in self._pairs:
-                sessions = [self._stack.enter_context(OrtSession(setup, self._scratch)) for setup in self._setups]
+                sessions = [self._stack.enter_context(session_for(setup, self._scratch)) for setup in self._setups]
                 on_cpu = all(setup.side.provider == "cpu" for setup in self._setups)
                 self._pairs[graphs] = PinnedPair(graphs, sessions, self._loaders, on_cpu, self._tf32)
             if isinstance(pair := self._pairs[graphs], Look):

@@ -4,8 +4,8 @@ import struct
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from bitwatch.probes.files.flatbuffer import Damaged, Schema, Table, decode, item, part
 from bitwatch.probes.pte.reader import schemas
-from bitwatch.probes.pte.reader.flatbuffer import Damaged, Schema, Table, decode, item, part
 from bitwatch.probes.pte.reader.program import (
     DATA,
     Blob,

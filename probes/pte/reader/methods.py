@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.errors import UserError, one_line
+from bitwatch.probes.files.flatbuffer import Damaged, Table, item
 from bitwatch.probes.pte.reader.delegates import VULKAN, VULKAN_OPTIONS, read_delegate
-from bitwatch.probes.pte.reader.flatbuffer import Damaged, Table, item
 from bitwatch.probes.pte.reader.program import (
     DATA,
     JUMP,

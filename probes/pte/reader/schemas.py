@@ -4,7 +4,7 @@ For a new release, add its fields here, and its torch to `spec.py` unless the wh
 layouts with the wheel's.
 """
 
-from bitwatch.probes.pte.reader.flatbuffer import Schema
+from bitwatch.probes.files.flatbuffer import Schema
 
 _LITERALS = {
     "Null": "",

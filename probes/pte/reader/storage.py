@@ -9,8 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bitwatch.probes.errors import UserError, one_line
+from bitwatch.probes.files.flatbuffer import Damaged, Decoded, Table, decode, item, part
 from bitwatch.probes.files.local import read_head
-from bitwatch.probes.pte.reader.flatbuffer import Damaged, Decoded, Table, decode, item, part
 from bitwatch.probes.pte.reader.program import Blob, Opaque
 from bitwatch.probes.pte.reader.schemas import FLAT_TENSOR, PROGRAM
 

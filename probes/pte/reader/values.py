@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from bitwatch.probes.pte.reader.flatbuffer import Damaged, Table, item
+from bitwatch.probes.files.flatbuffer import Damaged, Table, item
 from bitwatch.probes.pte.reader.program import Op, Value, literal_value
 
 MOST_DIMENSIONS = 64

@@ -6,10 +6,10 @@ from pathlib import Path
 
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import listing, one_line
+from bitwatch.probes.files.flatbuffer import Damaged, decode
 from bitwatch.probes.numerics.compare import compare_tensors
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.pte.details import PteCause
-from bitwatch.probes.pte.reader.flatbuffer import Damaged, decode
 from bitwatch.probes.pte.reader.program import PORTABLE, Method, byte_count
 from bitwatch.probes.pte.reader.schemas import ETDUMP
 from bitwatch.probes.pte.run.session import PteSession

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from bitwatch.probes.cases.stored import StoredTensors, chained
 from bitwatch.probes.errors import Failure, UserError, one_line, suggestion
+from bitwatch.probes.files.flatbuffer import Damaged
 from bitwatch.probes.numerics.compare import compare_as, compare_named
 from bitwatch.probes.numerics.formats import FORMATS, Array, common_type, type_name
 from bitwatch.probes.numerics.verdict import (
@@ -21,7 +22,6 @@ from bitwatch.probes.numerics.verdict import (
 )
 from bitwatch.probes.pte.details import ListedFeed, PteCause, PteDetails
 from bitwatch.probes.pte.diff.dataflow import Dataflow
-from bitwatch.probes.pte.reader.flatbuffer import Damaged
 from bitwatch.probes.pte.reader.program import Method, Program
 from bitwatch.probes.pte.run import feeds
 from bitwatch.probes.pte.run.cases import Cases, MethodsCase

@@ -1,0 +1,116 @@
+"""What becomes of each variant once both sides have run: it is judged like the first case, reported, or dropped."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from bitwatch.probes.cases.stored import StoredTensors
+from bitwatch.probes.errors import Failure, listing, one_line
+from bitwatch.probes.numerics.compare import DEFAULT
+from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.numerics.rounding import FEW_VALUES
+from bitwatch.probes.numerics.verdict import Verdict
+from bitwatch.probes.ort.side_run import SideRun
+from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.result import Comparison, EdgeCase, Finding, Status
+
+EDGE_CASE = "edge_case"
+MOST_SCALES = 32
+
+
+class Variants:
+    def __init__(self, baseline: SideRun, candidate: SideRun, names: Sequence[str | None], spec: OrtSpec) -> None:
+        self._runs, self._names, self._spec, self._added = (baseline, candidate), names, spec, candidate.setup.added
+        self._dropped: dict[int, str] = {}
+        self._reported: list[int] = []
+        self._deaths: list[EdgeCase] = []
+        self.judged = list(range(len(names) - len(self._added)))
+        """The numbers of the cases that give the cell its status."""
+        has_outputs = any(not isinstance(baseline.outcomes[number], Failure) for number in self.judged[:MOST_SCALES])
+        for number in self._added if has_outputs else ():
+            self._sort(number)
+
+    def _sort(self, number: int) -> None:
+        left, right = (run.outcomes[number] for run in self._runs)
+        is_edge, sides = self._added[number] == "edge", [run.setup.side for run in self._runs]
+        if isinstance(left, Failure):
+            if not is_edge:
+                self._dropped[number] = left.sentence
+            elif left.kind == "raised" and isinstance(right, Failure) and (right.kind, right.case) == ("died", number):
+                reason = f"{right.sentence} The baseline only raises an error."
+                self._deaths.append(EdgeCase(name=str(self._names[number]), reason=reason))
+        elif isinstance(right, Failure) and (right.kind == "unavailable" or not sides[1].is_onnx_runtime):
+            self._dropped |= {} if is_edge else {number: right.sentence}
+        elif is_edge and self._spec.edge_cases != "fail":
+            self._reported += [] if self._spec.edge_cases == "off" else [number]
+        elif isinstance(right, Failure) and right.kind == "raised" and sides[0].is_reference:
+            self._reported.append(number)  # numpy takes much that the specification does not
+        elif isinstance(right, Failure) or not _is_blank_alike(left, right):
+            self.judged.append(number)
+
+    def at_usual_scale(self, number: int, comparisons: list[Comparison]) -> list[Comparison]:
+        """Among many cases, a lone logit will land near zero, where it no longer shows how large its rounding is."""
+        if self._added.get(number) != "ordinary":
+            return comparisons
+        return [self._excused(each) if each.status is Status.MISMATCH else each for each in comparisons]
+
+    def _excused(self, each: Comparison) -> Comparison:
+        share = FORMATS[each.dtype].default_tolerance if each.dtype in FORMATS else None
+        is_measured = each.max_abs_error is not None and not each.nonfinite_mismatches
+        if not (share and is_measured) or each.elements > FEW_VALUES or self._spec.tolerance_for(each.name) != DEFAULT:
+            return each
+        outcomes = (self._runs[0].outcomes[number] for number in self.judged[:MOST_SCALES])
+        arrays = [
+            outcome[each.name] for outcome in outcomes if not isinstance(outcome, Failure) and each.name in outcome
+        ]
+        usual = statistics.median(
+            float(np.nan_to_num(np.abs(array), posinf=0).mean()) for array in arrays if array.size
+        )
+        if (each.max_abs_error or 0) > share * min(usual, 1) / 4:
+            return each
+        reason = f"it differs by up to {each.max_abs_error:.3g}, which is rounding beside its usual {usual:.3g}"
+        return each.model_copy(update={"status": Status.CLOSE, "reason": reason})
+
+    def tell(self, verdict: Verdict, judge: Callable[[int], Verdict]) -> None:
+        """Edge cases are left alone in a cell that fails, since they would only show its fault again."""
+        verdict.dropped = [str(self._names[number]) for number in self._dropped]
+        if self._dropped:
+            count, first = len(self._dropped), one_line(next(iter(self._dropped.values())), 240)
+            message = f"{count} of the variants had nothing to be compared with: {listing(verdict.dropped, 6)}. {first}"
+            verdict.findings.append(Finding(kind="variants", message=message))
+        if verdict.status.fails:
+            return
+        for number in self._reported:
+            if (own := judge(number)).status.fails:
+                reason = own.reason.removeprefix(f"With {self._names[number]}: ").replace(
+                    f" ({self._names[number]})", ""
+                )
+                verdict.edge_cases.append(EdgeCase(name=str(self._names[number]), reason=reason))
+        verdict.edge_cases += self._deaths
+        verdict.findings += edge_findings(verdict.edge_cases)
+
+
+def edge_findings(edge_cases: Sequence[EdgeCase]) -> list[Finding]:
+    """One for the cases that differ at the same nodes."""
+    groups: dict[tuple[str, ...], list[EdgeCase]] = defaultdict(list)
+    for each in edge_cases:
+        groups[tuple(f"{node} ({op})" for node, op in zip(each.nodes, each.ops, strict=True))].append(each)
+    findings = []
+    for nodes, cases in groups.items():
+        where = f" at {listing(nodes, 6)}" if nodes else ""
+        first = f"With {cases[0].name}, " if len(cases) > 1 else ""
+        names = "; ".join(each.name for each in cases)
+        message = f"The sides differ{where} on unusual input: {names}. {first}{cases[0].reason}"
+        findings.append(Finding(kind=EDGE_CASE, message=message))
+    return findings
+
+
+def _is_blank_alike(left: StoredTensors, right: StoredTensors) -> bool:
+    """Whether both give nothing but NaN or infinities for their main output, as for the root of negative values."""
+    main = next((name for name, each in left.files.items() if "float" in each.dtype and all(each.shape)), None)
+    if main is None or main not in right or right.files[main].dtype != left.files[main].dtype:
+        return False
+    a, b = left[main], right[main]
+    return bool(not np.isfinite(a.flat[0]) and not np.isfinite(a).any() and np.array_equal(a, b, equal_nan=True))
