@@ -69,7 +69,7 @@ def _tally(results: Sequence[Result]) -> str:
 def _result_lines(result: Result, tensors: bool, with_cause: bool) -> list[str]:
     """The verdict, what it means, the worst case, the cause, and then the times."""
     details = Details.read(result.details)
-    findings = [each for each in result.findings if each.kind not in _SAID_ELSEWHERE]
+    findings = [each for each in result.findings if each.kind not in _SAID_ELSEWHERE and each.message != result.reason]
     lines = [f"{result.probe} / {result.cell}: {result.status_in_words}. {result.reason}"]
     rounding = [f"  {each.kind}: {each.message}" for each in findings if each.kind == "rounding"]
     lines += rounding

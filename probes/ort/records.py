@@ -96,7 +96,7 @@ class OrtCause(Cause):
     looks_wrong: Role | None = None
     nearer_to_reference: Role | None = None
     reference_errors: dict[Role, float | None] = {}
-    """On the cut. Measured as in DepthError, and None for a side that gave no outputs too."""
+    """On the cut. Measured as in DepthError."""
     only_when_saved: bool = False
     opinions: list[Opinion] = []
     first_bad_version: str | None = None

@@ -22,7 +22,7 @@ PROFILED_CASES = 3
 PROFILED_CASES_WITH_BRANCHES = 100
 BASELINE_EFFORT = 3
 MOST_PROCESSES = 6
-REFERENCE_SECONDS = 60
+REFERENCE_SECONDS = 30
 # What a case that may be dropped is allowed: a huge value can be a loop's count, or a tensor's size.
 LEAST_PATIENCE, PATIENCE_FACTOR, LEAST_MORE_BYTES = 20, 200, 2 << 30
 
@@ -124,6 +124,8 @@ class _Cases:
                 if failure.case not in self._optional:
                     raise
                 self._added[failure.case or 0] = failure
+                if len(self._added) == len(self._setup.added) and (run.later or not self._effort):
+                    break
             finally:
                 run.facts, run.build = session.facts, session.build
                 run.borrowed = list(dict.fromkeys([*run.borrowed, *session.borrowed]))

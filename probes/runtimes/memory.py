@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from bitwatch.probes.result import Finding, MemoryCheck, Result
 
 MEMORY, LEAK = "memory", "leak"
+METRICS = {MEMORY: "memory_ratio", LEAK: "leak_kb"}
 FAR_ABOVE, LEAST_MORE_MB = 1.5, 64
 ROUNDS = 4
 LEAST_LEAK_BYTES = 256
@@ -39,7 +40,7 @@ def _steady_growth(call: Callable[[int], None], gauges: Gauges, calls: int) -> f
 
 def add_peaks(result: Result, baseline_mb: float, candidate_mb: float, limit: float | None, is_alike: bool) -> None:
     """`is_alike`: both sides run on one kind of device. Otherwise only a limit makes a finding of the difference."""
-    ratio = result.measures["memory_ratio"] = candidate_mb / baseline_mb
+    ratio = candidate_mb / baseline_mb
     is_far = is_alike and ratio >= FAR_ABOVE and candidate_mb - baseline_mb >= LEAST_MORE_MB
     if _check(result, MEMORY, ratio, limit, is_far):
         peaks = f"{candidate_mb:,.0f} MB, {ratio:.2f}x the baseline's {baseline_mb:,.0f} MB"
@@ -49,7 +50,7 @@ def add_peaks(result: Result, baseline_mb: float, candidate_mb: float, limit: fl
 
 def add_leak(result: Result, leak_bytes: float, of_baseline: Callable[[], float | None], limit: float | None) -> None:
     """`limit` is in kB a call. The baseline is measured only if the candidate leaks."""
-    size = result.measures["leak_kb"] = leak_bytes / 1000
+    size = leak_bytes / 1000
     if _check(result, LEAK, size, limit, size > 0):
         message = f"The candidate's memory grows by {size:,.1f} kB with each call{_over('max_leak', limit)}"
         if (before := of_baseline()) is not None:

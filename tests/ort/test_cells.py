@@ -78,7 +78,10 @@ def test_every_output_is_compared_with_its_own_tolerance():
     text = "g (float[4] x) => (float[4] a, float[4] b) <float k = {%s}> { a = Neg(x) b = Mul(x, k) }"
     save_model(text % 2), save_model(text % 2.01, "other.onnx")
     other = f"{RECENT},model=other.onnx"
-    assert [each.status for each in one_cell("model.onnx", candidate=other).comparisons] == ["identical", "mismatch"]
+    assert [each.status for each in one_cell("model.onnx", candidate=other).comparisons[:2]] == [
+        "identical",
+        "mismatch",
+    ]
     assert one_cell("model.onnx", candidate=other, output_tolerance={"b": {"rtol": 0.01}}).status == "close"
     assert one_cell("model.onnx", candidate=other, output_tolerance={"a": {"rtol": 0.01}}).status == "mismatch"
 
@@ -108,7 +111,7 @@ def test_bfloat16_and_float8_cross_as_their_bits():
     text = "g (bfloat16[8] x) => (bfloat16[8] y, float8e4m3fn[8] z, float[8] f) { f = Cast <to = 1> (x) n = %s(f) "
     text += "y = Cast <to = 16> (n) z = Cast <to = 17> (n) }"
     save_model(text % "Identity", opset=19, ir=9), save_model(text % "Neg", "other.onnx", opset=19, ir=9)
-    result = one_cell("model.onnx", candidate=f"{RECENT},model=other.onnx", ranges={"x": [1, 2]})
+    result = one_cell("model.onnx", candidate=f"{RECENT},model=other.onnx", ranges={"x": [1, 2]}, variants=0)
     assert [(each.dtype, each.bits_flipped) for each in result.comparisons] == [
         ("bfloat16", 8),
         ("float8_e4m3fn", 8),
@@ -261,5 +264,5 @@ def test_the_reason_says_that_the_outputs_which_are_not_close_are_identical():
     for name, factor in (("old", 1), ("new", 1.000001)):
         head = f"g (float[4] x) => (float[4] y, float[4] z) <float f = {{{factor}}}>"
         save_model(f"{head} {{ y = Mul(x, f) z = Neg(x) }}", f"{name}.onnx")
-    result = one_cell("old.onnx", candidate=f"{RECENT},model=new.onnx")
+    result = one_cell("old.onnx", candidate=f"{RECENT},model=new.onnx", variants=0)
     assert result.reason.endswith("(1 of 2 outputs are close, and the rest identical).")

@@ -146,7 +146,7 @@ def test_in_a_model_of_parts_text_goes_to_those_that_need_nothing_else():
     Path("parts").mkdir(), Path("a.txt").write_text("the cat")
     save_tokenizer("parts/tokenizer.json"), save_encoder("parts/encoder.onnx")
     save_model("g (int64[b,s] input_ids, float[2] x) => (float[2] y) { y = Neg(x) }", "parts/head.onnx")
-    assert [feeds.names for feeds in planned("parts", inputs="a.txt")] == [["text 1"], [None]]
+    assert [feeds.names for feeds in planned("parts", inputs="a.txt", variants=0)] == [["text 1"], [None]]
 
 
 def test_a_worker_gets_the_cases_and_the_tokenizer(encoder):
@@ -262,13 +262,15 @@ def test_a_cache_of_nan_is_not_used():
 def test_an_export_that_ignores_its_mask_fails_on_generated_inputs(encoder):
     save_encoder("other.onnx", last="Identity(e)")
     result = one_cell(encoder, candidate=f"{RECENT},model=other.onnx")
-    assert [(each.feed, each.status) for each in result.comparisons] == [(None, "identical"), ("padded", "mismatch")]
+    assert {each.feed for each in result.comparisons if each.status.fails} == {"right padding", "padded batch"}
 
     save_model(DECODER, initializers={"table": TABLE})
     save_model(DECODER.replace("m = Cast", "z = Equal(attention_mask, attention_mask) m = Cast").replace(
         "1> (attention_mask)", "1> (z)"), "other.onnx", initializers={"table": TABLE})  # fmt: skip
     result = one_cell("model.onnx", candidate=f"{RECENT},model=other.onnx")
-    assert [row["name"] for row in result.details["cases"] if row["status"] == "mismatch"] == ["padded cache"]
+    assert [
+        row["name"] for row in result.details["cases"] if row["status"] == "mismatch" and "cache" in row["name"]
+    ] == ["padded cache"]
 
 
 def test_a_changed_attention_window_gets_a_case_that_reaches_it():
@@ -280,7 +282,12 @@ def test_a_changed_attention_window_gets_a_case_that_reaches_it():
     onnx.save(model, "other.onnx")
     sides = PARTS / "llm_decoder.onnx", RECENT, f"{RECENT},model=other.onnx"
     result = one_cell(*sides)
-    assert [row["name"] for row in result.details["cases"] if row["status"] == "mismatch"] == ["long prompt"]
+    statuses = {row["name"]: row["status"] for row in result.details["cases"]}
+    assert [statuses[name] for name in ("empty cache", "length 29", "29 cached tokens")] == [
+        "identical",
+        "mismatch",
+        "mismatch",
+    ]
     short = one_cell(*sides, inputs={"inputs_embeds": np.ones((1, 4, 128), "f4")})
     assert "windows differ past 20 tokens" in findings(short, "interface")
 

@@ -66,7 +66,7 @@ def export(path, inputs="float[n, 4] x, int64[4] ids", outputs="float[n, 4] a, f
     ],
 )
 def test_a_changed_interface_is_named(change, words):
-    result = one_cell(export("old.onnx"), candidate=f"{RECENT},model={export('new.onnx', **change)}")
+    result = one_cell(export("old.onnx"), candidate=f"{RECENT},model={export('new.onnx', **change)}", dims={"n": 1})
     said = findings(result, "interface")
     assert (result.status, words in said, bool(said)) == ("identical", True, bool(words))
 

@@ -20,9 +20,8 @@ def generated(inputs, body="", initializers=None, hints=None, other=None, **sett
     for number, ports in enumerate((inputs, other or inputs)):
         path = save_model(f"g ({ports}) => (float y) {{ {body} }}", f"{number}.onnx", initializers=initializers)
         models.append(open_model(Source(Location(str(path.absolute())), hints or Hints()), Context(Path(), None)))
-    spec = parse(
-        OrtSpec, {"name": "p", "family": "ort", "model": "", "baseline": "latest", "candidates": ["latest"]} | settings
-    )
+    keys = {"name": "p", "family": "ort", "model": "", "baseline": "latest", "candidates": ["latest"], "variants": 0}
+    spec = parse(OrtSpec, keys | settings)
     feeds = prepare_feeds(*models, None, spec, Path())
 
     left, right = (dict(zip(feeds.names, map(dict, side), strict=True)) for side in (feeds.baseline, feeds.candidate))
@@ -168,7 +167,7 @@ def test_inputs_that_cannot_be_generated(ports, settings, cause):
 
 def test_real_attention_accepts_both_caches():
     done = cli("ort", PARTS / "llm_decoder.onnx", "--baseline", RECENT, "--candidate", RECENT, "--dim", "past=5",
-               "--range", "inputs_embeds=-0.5,0.5", "--no-timing", "--json")  # fmt: skip
+               "--range", "inputs_embeds=-0.5,0.5", "--variants", 0, "--no-timing", "--json")  # fmt: skip
     [result] = strict_json(done.stdout)["results"]
     assert result["status"] == "identical"
     keys = {each["feed"]: each["shape"] for each in result["comparisons"] if each["name"] == "present.0.key"}
@@ -180,7 +179,7 @@ def test_a_fault_with_only_one_cache_is_found():
         t = ReduceSum <keepdims = 0> (past_key) y = %s(x, t) }"""
     save_model(text % "Add"), save_model(text % "Sub", "other.onnx")
     result = one_cell("model.onnx", candidate=f"{RECENT},model=other.onnx")
-    assert [(each.feed, each.status) for each in result.comparisons] == [
+    assert [(each.feed, each.status) for each in result.comparisons[:2]] == [
         ("empty cache", "identical"),
         ("filled cache", "mismatch"),
     ]

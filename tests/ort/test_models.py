@@ -88,7 +88,7 @@ def test_a_mismatch_of_a_quantised_model_gives_the_cosine_to_allow():
         save_model(f"{head} <float s = {{{step}}}, int8 z = {{0}}> {{ {body} }}", f"{name}.onnx")
     result = one_cell("float.onnx", candidate=f"{RECENT},model=fine.onnx")
     assert result.status == "mismatch" and "Only the candidate's model" in findings(result, "quantised")
-    assert f"{result.comparisons[0].cosine:.6f}" in findings(result, "quantised")
+    assert f"{min(each.cosine for each in result.comparisons):.6f}" in findings(result, "quantised")
     assert "It is not rounding" in one_cell("fine.onnx", candidate=f"{RECENT},model=coarse.onnx").reason
     allowed = one_cell("float.onnx", candidate=f"{RECENT},model=fine.onnx", tolerance={"min_cosine": 0.999})
     assert (allowed.status, findings(allowed, "quantised")) == ("close", "")

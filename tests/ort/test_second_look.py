@@ -123,7 +123,7 @@ def test_labels_that_flip_at_near_ties_in_half_precision_are_rounding():
     model.graph.node.append(onnx.helper.make_node("ArgMax", ["last_hidden_state"], ["ids"], axis=-1))
     model.graph.output.append(onnx.helper.make_tensor_value_info("ids", onnx.TensorProto.INT64, None))
     onnx.save(model, "model.onnx")
-    result = one_cell("model.onnx", GOOD, dims={"batch_size": 64, "sequence_length": 48})
+    result = one_cell("model.onnx", GOOD, dims={"batch_size": 64, "sequence_length": 48}, variants=0)
     assert_rounding(result)
     assert "in ids" in findings(result, "rounding")
 

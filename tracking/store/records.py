@@ -16,6 +16,7 @@ from pydantic import BaseModel, Field
 
 from bitwatch.probes.family import Family, family_named
 from bitwatch.probes.result import Result, Status
+from bitwatch.probes.runtimes import memory
 
 OWN_EXPERIMENTS = ("bitwatch-alerts", "bitwatch-files", "bitwatch-memory", "bitwatch-nights", "bitwatch-one-off")
 ALERTS_EXPERIMENT, FILES_EXPERIMENT, MEMORY_EXPERIMENT, NIGHTS_EXPERIMENT, ONE_OFF_EXPERIMENT = OWN_EXPERIMENTS
@@ -124,6 +125,7 @@ def _shortened(text: str) -> str:
 def metrics_of(result: Result) -> dict[str, float]:
     """The timings, and the totals and extremes over all compared tensors. What was not measured is left out."""
     metrics = result.measures | result.timings
+    metrics |= {name: result.memory[kind].size for kind, name in memory.METRICS.items() if kind in result.memory}
     for name, field, combine in (
         ("elements", "elements", sum),
         ("differing", "differing", sum),

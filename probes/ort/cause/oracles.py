@@ -61,7 +61,8 @@ class Oracles:
                 yield (opinion := self._from(unsaved, f"the {role} on the model before it is saved", role))
                 cause.only_when_saved |= opinion.independent
         reference = self._reference()
-        if not isinstance(reference, Failure) and one_model:
+        outcomes = reference, self._trial.baseline, self._trial.candidate
+        if one_model and not any(isinstance(each, Failure) for each in outcomes):
             self._measure_against(reference, cause)
         yield self._opinion(REFERENCE, reference, None)
 

@@ -24,6 +24,7 @@ _WIDENED = re.compile(
     r"MatMul|Gemm|Einsum|(Deform)?Conv(Transpose)?|Reduce(?!Max|Min).*|.*Normalization|LRN|.*Softmax|.*AveragePool|"
     r".*LpPool|CumSum|Sum|Mean|LSTM|GRU|RNN|Attention|Scatter.*|DFT|STFT|Det|Erf|Gelu|Exp|Log|Pow|Sigmoid|Tanh|Softplus|Mish"
 )
+_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _NARROW_FLOATS = ("float32", "float16", "bfloat16")
 
 
@@ -40,6 +41,24 @@ class ZipMap(OpRun):
     def _run(self, scores: Any, classlabels_int64s: Any = None, classlabels_strings: Any = None) -> Any:
         labels = classlabels_strings or classlabels_int64s
         return ([dict(zip(labels, row)) for row in np.atleast_2d(scores)],)
+
+
+class ScatterND(OpRun):
+    """onnx's own makes one update at a time in Python, and a race needs a million to show."""
+
+    def _run(self, data: Any, indices: Any, updates: Any, reduction: str | None = None) -> Any:
+        output, places = data.copy(), tuple(np.moveaxis(indices, -1, 0))
+        if reduction in (None, "none"):
+            output[places] = updates
+        else:
+            _REDUCTIONS[reduction].at(output, places, updates)
+        return (output,)
+
+
+def _is_misread(node: onnx.NodeProto) -> bool:
+    """onnx takes a 0 in a tree's set of categories for the end of the set."""
+    sets = (each.t for each in node.attribute if each.name == "membership_values")
+    return any((onnx.numpy_helper.to_array(each) == 0).any() for each in sets)
 
 
 class Step:
@@ -83,7 +102,7 @@ class Server(BaseServer):
 
             def _load_impl(self, node: onnx.NodeProto, input_types: Any = None) -> Any:
                 try:
-                    return super()._load_impl(node, input_types)
+                    return Missing if _is_misread(node) else super()._load_impl(node, input_types)
                 except RuntimeContextError:  # it is asked again, with types
                     raise
                 except (NotImplementedError, RuntimeError, ValueError):
@@ -96,7 +115,7 @@ class Server(BaseServer):
         self.model = onnx.load_model(model, format="protobuf")
         if self.model.functions:
             self.model = onnx.inliner.inline_local_functions(self.model)
-        self.evaluator = Evaluator(self.model, new_ops=[ZipMap])
+        self.evaluator = Evaluator(self.model, new_ops=[ZipMap, ScatterND])
         return {}
 
     def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -34,11 +34,15 @@ def choose_variants(maker: Maker, own: Sequence[Case], baseline: Model, candidat
     most_tokens = baseline.graph.most_positions or 1 << 30
     affordable = next((count for size, count in FEWER if baseline.size > size), None)
     count = affordable if spec.variants is None else spec.variants
+
+    def is_defined(recipe: Recipe) -> bool:
+        """GroupQueryAttention only counts its mask, and leaves the rows of padding unwritten."""
+        return not (recipe.padding and any("GroupQueryAttention" in graph.op_counts for graph in graphs))
+
     if spec.adds_ordinary_cases(maker.is_given):
         windows = sorted({window for graph in graphs for window in graph.windows if window + PAST_WINDOW <= longest})
-        has_gqa = any("GroupQueryAttention" in graph.op_counts for graph in graphs)
-        recipes = ordinary_recipes(maker, windows[-MOST_WINDOWS:], most_tokens, has_gqa)
-        usual = list(_made(maker, recipes, own))
+        recipes = ordinary_recipes(maker, windows[-MOST_WINDOWS:], most_tokens)
+        usual = list(_made(maker, filter(is_defined, recipes), own))
         more = _made(maker, itertools.islice(random_recipes(maker, spec.seed, most_tokens), 4 * (spec.variants or 0)))
         choice.ordinary = list(itertools.islice(itertools.chain(usual, more), count))
         if len(choice.ordinary) < len(usual) and spec.variants is None:
@@ -50,7 +54,7 @@ def choose_variants(maker: Maker, own: Sequence[Case], baseline: Model, candidat
         _reach_branches(choice, maker, own, baseline, min(most_tokens, longest))
     if spec.adds_edge_cases(maker.is_given):
         most = affordable // 2 if affordable and spec.variants is None else None
-        choice.edges = list(itertools.islice(_made(maker, edge_recipes(maker)), most))
+        choice.edges = list(itertools.islice(_made(maker, filter(is_defined, edge_recipes(maker))), most))
     return choice
 
 

@@ -23,7 +23,7 @@ WIDE_INTEGERS = 100
 _SMALL_ROW = 4096
 
 
-def ordinary_recipes(maker: Maker, windows: Sequence[int], most_tokens: int, has_gqa: bool) -> list[Recipe]:
+def ordinary_recipes(maker: Maker, windows: Sequence[int], most_tokens: int) -> list[Recipe]:
     """Those that find most come first, since a large model gets only the first few."""
     axes = maker.axes
     cache_varies = axes.cache_grows and maker.may_fill_cache
@@ -47,12 +47,11 @@ def ordinary_recipes(maker: Maker, windows: Sequence[int], most_tokens: int, has
         *([] if _is_step(maker) else [Recipe(RIGHT_PADDING, padding="right")]),
         *(each for window in windows for each in of_length(window + PAST_WINDOW)),
         *of_length(1),
-        # GroupQueryAttention only counts its mask, and so takes any padding to be on the right.
-        *([] if has_gqa else of_cache(FILLED_CACHE, Recipe("padded cache", padding="left"))),
+        *of_cache(FILLED_CACHE, Recipe("padded cache", padding="left")),
         *(each for window in windows for each in of_cache(window + PAST_WINDOW)),
         *of_cache(LONG),
         *([] if maker.is_given else [Recipe("values from 0 to 1", change=_from_0_to_1)]),
-        *([] if has_gqa else [Recipe(LEFT_PADDING, padding="left")]),
+        Recipe(LEFT_PADDING, padding="left"),
         *of_length(SHORT),
         *of_batch(LONG, is_table),
         *([Recipe("padded batch", SHORT, medium, padding="by row")] if axes.batches and not _is_step(maker) else []),

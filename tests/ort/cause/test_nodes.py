@@ -124,9 +124,13 @@ BODIES = {
 
 
 @pytest.mark.parametrize("op", BODIES)
-def test_control_flow_counts_as_one_node(op):
+def test_nodes_inside_control_flow_are_named(op):
     cause = cause_of(image_model(f"{BODIES[op]} a = Sin(inner) y = Neg(a)"))
-    assert (cause["nodes"], cause["ops"], cause["optimizers"]) == (["inner"], [op], ["Pad_Fusion"])
+    assert (cause["nodes"], cause["ops"], cause["optimizers"]) == (["pad", "pool"], ["Pad", "MaxPool"], ["Pad_Fusion"])
+    assert ([place["inside"] for place in cause["places"]], cause["reproducer_confirmed"]) == (
+        [[f"inner ({op})"]],
+        True,
+    )
 
 
 def test_a_nan_is_traced_back_to_the_wrong_value_behind_it():
@@ -185,10 +189,12 @@ def test_a_last_bit_is_named_with_the_distant_node_that_magnifies_it():
     assert (cause["nodes"], cause["reproducer_confirmed"]) == (["t0", "y"], True)
 
 
-def test_a_second_place_is_owned_up_to():
+def test_a_second_place_is_named():
     cause = cause_of(image_model(f"{faulty('low')} a = Cos(pool) b = Neg(a) {faulty('b', 'd', 'c')} y = Add(d, pool)"))
     assert (cause["nodes"], cause["only_place"], cause["cures_whole_model"]) == (["pad", "pool"], False, True)
-    assert "also arises elsewhere" in " ".join(cause["summary"])
+    places = [(place["nodes"], place["optimizers"]) for place in cause["places"]]
+    assert places == [(["pad", "pool"], ["Pad_Fusion"]), (["c", "d"], ["Pad_Fusion"])]
+    assert "another fault elsewhere: c (Pad), d (MaxPool)" in " ".join(cause["summary"])
 
 
 def test_where_the_baseline_is_wrong_its_pass_is_named():

@@ -70,7 +70,7 @@ def test_names_from_the_model_stay_text_and_no_path_leaves_in_the_reproducer(tmp
     folder = Path(cause["reproducer"])
     assert (
         sorted(file.name for file in folder.iterdir())
-        == "expected.npz inputs.npz model.onnx report.md reproduce.py".split()
+        == "case.npz expected.npz inputs.npz model.onnx report.md reproduce.py".split()
     )
     assert not [file for file in folder.iterdir() if str(tmp_path).encode() in file.read_bytes()]
     report = (folder / "report.md").read_text()

@@ -88,7 +88,7 @@ def test_a_worker_gets_the_code_and_each_mistake_spoils_one_cell(exported, tmp_p
     shutil.rmtree("code")
     [job] = open_suite(source, ("net", tmp_path / "worker")).jobs()
     wrong, no_module, lacks = run_here(job, lambda _: None).results
-    assert [(each.name, each.status) for each in wrong.comparisons] == [("y", "mismatch"), ("z", "identical")]
+    assert [(each.name, each.status) for each in wrong.comparisons[:2]] == [("y", "mismatch"), ("z", "identical")]
     assert no_module.status == lacks.status == "unverified"
     assert "Have it return the module" in no_module.reason
     assert 'imports "nowhere_to_be_found"' in lacks.reason
