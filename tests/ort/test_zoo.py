@@ -3,19 +3,13 @@
 import pytest
 from zoo import faults
 from zoo.inputs import real_inputs
-from zoo.models import MODELS, STORED
+from zoo.models import MODELS, OLD, SHORTER_WINDOW, STORED, releases_for
 
 from bitwatch import compare_ort
 
-from support import BAD, RECENT, one_cell
+from support import RECENT, one_cell
 
 pytestmark = pytest.mark.slow
-
-OLD, NEWER = "1.20.1", ["1.23.2", "1.27.0", RECENT]
-# This release made a sliding window count the current token: https://github.com/microsoft/onnxruntime/pull/25927
-SHORTER_WINDOW = "1.24.1"
-# From 1.23 to 1.27, fusing this model's normalisations raises an error, so to those releases no upgrade is healthy.
-LOADS_ONLY_ON = {"smollm2-float16": (OLD, ["1.22.1", "1.29.0", RECENT])}
 
 TINY_FAULTS = [
     ("tiny-bert-int8", faults.wrong_scale),
@@ -45,12 +39,6 @@ REAL_FAULTS = [
     ("resnet-qdq", faults.wrong_zero_point),
     ("resnet-int8", faults.wrong_scale),
 ]
-
-
-def releases_for(model):
-    if "window" in model.name:
-        return SHORTER_WINDOW, ["1.27.0", BAD, RECENT]
-    return LOADS_ONLY_ON.get(model.name, (OLD, NEWER))
 
 
 def assert_all_agree(results, cells):

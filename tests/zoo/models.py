@@ -148,3 +148,15 @@ STORED = {
     *("tiny-t5-float32", "tiny-t5-merged-int8", "tiny-whisper-float32", "tiny-whisper-merged-int8"),
     *(f"tiny-resnet-{each}" for each in WITHOUT_INT4),
 }
+
+OLD, NEWER = "1.20.1", ["1.23.2", "1.27.0", "1.32.0"]
+# This release made a sliding window count the current token: https://github.com/microsoft/onnxruntime/pull/25927
+SHORTER_WINDOW = "1.24.1"
+# From 1.23 to 1.27, fusing this model's normalisations raises an error, so to those releases no upgrade is healthy.
+LOADS_ONLY_ON = {"smollm2-float16": (OLD, ["1.22.1", "1.29.0", "1.32.0"])}
+
+
+def releases_for(model):
+    if "window" in model.name:
+        return SHORTER_WINDOW, ["1.27.0", "1.31.1", "1.32.0"]
+    return LOADS_ONLY_ON.get(model.name, (OLD, NEWER))
