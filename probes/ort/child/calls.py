@@ -53,7 +53,13 @@ class Held:
 
 
 def repeat(
-    call: Callable[[], Tensors], count: int, folder: str, known: list[int], callers: int = 1, hunting: bool = False
+    prepare: Callable[[], Callable[[], Any]],
+    named: Callable[[Any], Tensors],
+    count: int,
+    folder: str,
+    known: list[int],
+    callers: int,
+    hunting: bool,
 ) -> list[dict[str, Any]]:
     """Each distinct outcome, with its count. The first few that are not `known` by their checksums are written.
 
@@ -65,7 +71,8 @@ def repeat(
     def one_call(_: int) -> None:
         if hunting and len(outcomes) > 1:
             return
-        tensors = call()
+        call = prepare()  # it holds the inputs, into which an output may point
+        tensors = named(call())
         key = checksum(tensors)
         outcome = outcomes.setdefault(key, {"checksum": key, "count": 0})
         outcome["count"] += 1

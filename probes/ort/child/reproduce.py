@@ -72,7 +72,8 @@ def run(side: dict[str, Any], folder: Path) -> list[dict[str, Any]]:
             session.run(None, read_feed(session, name))
 
     def call() -> dict[str, Any]:
-        values = session.run(None, read_feed(session, side["inputs"]))
+        feed = read_feed(session, side["inputs"])
+        values = session.run(None, feed)
         outputs = dict(
             pair for output, value in zip(session.get_outputs(), values) for pair in tensors(output.name, value)
         )

@@ -116,7 +116,7 @@ class Server(BaseServer):
 
     def repeat(self, inputs: list[dict[str, Any]], **how: Any) -> dict[str, Any]:
         """Each call gets inputs that are newly made, as a server's are."""
-        return {"outcomes": Calls.repeat(lambda: self._named(self._caller(inputs)()), **how)}
+        return {"outcomes": Calls.repeat(lambda: self._caller(inputs), self._named, **how)}
 
     def _caller(self, inputs: list[dict[str, Any]]) -> Callable[[], Any]:
         arrays = {entry["name"]: read_tensor(entry) for entry in inputs}
