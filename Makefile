@@ -43,6 +43,7 @@ lint: $(READY)
 benchmarks: $(READY)
 	$(BIN)/python benchmarks/compare_tensors.py
 	$(BIN)/python benchmarks/explain_minilm.py
+	$(BIN)/python benchmarks/default_check.py
 	$(BIN)/python benchmarks/evaluation_set.py
 	$(BIN)/python benchmarks/second_look.py
 	$(BIN)/python benchmarks/generation.py

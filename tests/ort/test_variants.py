@@ -69,7 +69,8 @@ def test_what_the_user_or_the_weights_fix_is_not_varied():
 
 def test_a_picture_keeps_its_channels_and_stays_near_its_size():
     _, cases, _ = planned("float[n,c,h,w] pixels")
-    assert {case["pixels"].shape[1:] for case in cases.values()} == {(3, side, side) for side in (1, 3, 113, 224, 227)}
+    squares = {(3, side, side) for side in (1, 3, 113, 224, 227)}
+    assert {case["pixels"].shape[1:] for case in cases.values()} == {*squares, (3, 113, 115)}
 
 
 def test_no_text_outgrows_the_table_of_positions_and_each_window_is_passed():
@@ -175,8 +176,9 @@ def attention(path="model.onnx", mask="int64", batch="batch", masked=True, takes
     last = "mean = ReduceMean <axes = [0]> (a) y = Add(a, mean)" if leak else "y = Add(a, a)"
     ports = f"float[{batch},seq,4] x" + (f", {mask}[{batch},seq] attention_mask" if takes_mask else "")
     constants = f"int64[1] one = {{1}}, float unit = {{1}}, float big = {{1e4}}, int64 back = {{{1 - (window or 0)}}}"
-    body = f"""t = Transpose <perm = [0,2,1]> (x) s = MatMul(x, t) size = Shape(s) ones = Expand(unit, size) {keep} {band}
-        off = Sub(near, unit) bias = Mul(off, big) scores = Add(s, bias) p = Softmax(scores) a = MatMul(p, x) {last}"""
+    body = f"""t = Transpose <perm = [0,2,1]> (x) s = MatMul(x, t) size = Shape(s) ones = Expand(unit, size)
+        {keep} {band} off = Sub(near, unit) bias = Mul(off, big) scores = Add(s, bias) p = Softmax(scores)
+        a = MatMul(p, x) {last}"""
     return save_model(f"g ({ports}) => (float[{batch},seq,4] y) <{constants}> {{ {body} }}", path)
 
 
@@ -280,3 +282,15 @@ def test_accepted_outputs_cover_the_variants_so_that_a_frozen_batch_fails():
         attention(**mistake)
         statuses.append(run_suite("suite.toml").results[0].status)
     assert statuses == ["unverified", "identical", "mismatch", "crash", "identical"]
+
+
+@slow
+def test_a_series_that_the_release_before_variants_stored_has_the_same_inputs_and_outputs():
+    """These hashes are what commit 00be1ab gives, and what `outputs_changed` goes by."""
+    ports = "float[b,s,4] x, int64[b,s] attention_mask"
+    result = one_cell(
+        save_model(f"g ({ports}) => (float[b,s,4] y, int64[b,s] z) {{ y = Neg(x) z = Neg(attention_mask) }}")
+    )
+    assert result.facts["inputs_sha256"] == "c49757174585fef8b30aecaf0aeee73a151720020be1d70ee87e09daaf124fb6"
+    assert set(result.fingerprints.values()) == {"2a55e35cb4332b693733251b955de19af5626730d4fb25cb88623ee7d298c5ca"}
+    assert "batch 3" in result.added_cases

@@ -372,3 +372,23 @@ def test_a_first_token_and_tokens_a_second_each_alert_alone(changed, words):
 def test_more_tokens_a_second_and_beginning_to_generate_are_no_slowdown():
     series = Series()
     assert series.timed(12, ms=5) + generating(series, 12) + generating(series, 12, tokens_per_s=100, ttft_ms=50) == []
+
+
+def with_variant(status, error, variant_error):
+    own = result(status, error, added_cases=["batch 3"])
+    own.comparisons.append(compare_tensors([1.0], [1.0 + variant_error]).model_copy(update={"feed": "batch 3"}))
+    return own
+
+
+def test_a_case_that_bitwatch_adds_is_no_news_on_its_first_night_and_is_watched_from_then_on():
+    series = Series()
+    series.replay(result("mismatch", 0.1))
+    series.decide("accepted")
+    assert series.replay(*(with_variant("mismatch", 0.1, error) for error in (5, 5))) == ["", ""]
+    assert series.exit_code == 0
+    assert series.night(with_variant("mismatch", 0.1, 50)) == "mismatch worsened"
+
+    only_close = [with_variant("close", None, 1e-12) for _ in range(3)]
+    assert Series().replay("identical", *only_close[:2]) == ["", "", ""]
+    assert Series().replay(with_variant("identical", None, 0), only_close[2]) == ["", "now_close opened"]
+    assert Series().replay("identical", with_variant("mismatch", None, 5)) == ["", "mismatch opened"]

@@ -17,6 +17,7 @@ from onnx.reference.op_run import OpRun, RuntimeContextError
 from bitwatch.probes.runtimes.child_loop import BaseServer, Unsupported, load_script, read_tensor, write_tensor
 
 flattened = load_script(Path(__file__).with_name("serve_session.py")).flattened
+Ops = load_script(Path(__file__).with_name("reference_ops.py"))
 
 # Ops that sum or approximate, whose truest answer is the exact one, rounded once. The others are exact as they are, or
 # are defined by what their own type makes of a tie or a threshold.
@@ -24,41 +25,7 @@ _WIDENED = re.compile(
     r"MatMul|Gemm|Einsum|(Deform)?Conv(Transpose)?|Reduce(?!Max|Min).*|.*Normalization|LRN|.*Softmax|.*AveragePool|"
     r".*LpPool|CumSum|Sum|Mean|LSTM|GRU|RNN|Attention|Scatter.*|DFT|STFT|Det|Erf|Gelu|Exp|Log|Pow|Sigmoid|Tanh|Softplus|Mish"
 )
-_REDUCTIONS: dict[str, np.ufunc] = {"add": np.add, "mul": np.multiply, "max": np.maximum, "min": np.minimum}
 _NARROW_FLOATS = ("float32", "float16", "bfloat16")
-
-
-class Missing(OpRun):
-    def _run(self, *_inputs: Any, **_attributes: Any) -> Any:
-        raise NotImplementedError(f"the reference evaluator has no {self.op_type}")
-
-
-class ZipMap(OpRun):
-    """It ends most of scikit-learn's classifiers, and onnx does not implement it."""
-
-    op_domain = "ai.onnx.ml"
-
-    def _run(self, scores: Any, classlabels_int64s: Any = None, classlabels_strings: Any = None) -> Any:
-        labels = classlabels_strings or classlabels_int64s
-        return ([dict(zip(labels, row)) for row in np.atleast_2d(scores)],)
-
-
-class ScatterND(OpRun):
-    """onnx's own makes one update at a time in Python, and a race needs a million to show."""
-
-    def _run(self, data: Any, indices: Any, updates: Any, reduction: str | None = None) -> Any:
-        output, places = data.copy(), tuple(np.moveaxis(indices, -1, 0))
-        if reduction in (None, "none"):
-            output[places] = updates
-        else:
-            _REDUCTIONS[reduction].at(output, places, updates)
-        return (output,)
-
-
-def _is_misread(node: onnx.NodeProto) -> bool:
-    """onnx takes a 0 in a tree's set of categories for the end of the set."""
-    sets = (each.t for each in node.attribute if each.name == "membership_values")
-    return any((onnx.numpy_helper.to_array(each) == 0).any() for each in sets)
 
 
 class Step:
@@ -102,11 +69,11 @@ class Server(BaseServer):
 
             def _load_impl(self, node: onnx.NodeProto, input_types: Any = None) -> Any:
                 try:
-                    return Missing if _is_misread(node) else super()._load_impl(node, input_types)
+                    return Ops.replacement(node, self.opsets.get("", 0)) or super()._load_impl(node, input_types)
                 except RuntimeContextError:  # it is asked again, with types
                     raise
                 except (NotImplementedError, RuntimeError, ValueError):
-                    return Missing
+                    return Ops.Missing
 
             def _init(self) -> None:
                 super()._init()
@@ -115,7 +82,7 @@ class Server(BaseServer):
         self.model = onnx.load_model(model, format="protobuf")
         if self.model.functions:
             self.model = onnx.inliner.inline_local_functions(self.model)
-        self.evaluator = Evaluator(self.model, new_ops=[ZipMap, ScatterND])
+        self.evaluator = Evaluator(self.model)
         return {}
 
     def feed(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The cause of a failure against a side whose intermediate values cannot be seen.
 
-A graph can be cut down only between two runs of ONNX Runtime. So one stands in for that side: the accepted release,
+A graph can be cut down only between two sides that run it. So one stands in for that side: the accepted release,
 or the same release with its optimiser off. Where the stand-in agrees, that much is ruled out.
 """
 

@@ -42,13 +42,13 @@ def test_one_fault_is_one_place_and_another_that_only_another_case_shows_is_a_se
 def test_nodes_inside_a_function_inside_a_loop_are_named_whichever_turn_fails():
     image = "float[1,2,8,8]"
     text = f"""<ir_version: 8, opset_import: ["" : 17, "local" : 1]>
-    g ({image} x) => ({image} y) <int64 n = {{4}}, float step = {{0.4}}> {{
+    g ({image} x) => ({image} y) <int64 n = {{6}}, float step = {{0.4}}> {{
         a = Sigmoid(x) b = Add(a, step)
         [turns] y = Loop(n, "", b) <body = b (int64 i, bool go, {image} v) => (bool on, {image} next) {{
-            on = Identity(go) [call] w = local.Block(v) top = Min(w, v) next = Sub(top, step) }}> }}
+            on = Identity(go) [call] w = local.Block(v) next = Sub(w, step) }}> }}
     <domain: "local", opset_import: ["" : 17]>
-    Block (v) => (w) {{ pads = Constant <value_ints = [0,0,1,1,0,0,1,1]> () [keep] k = Identity(v)
-        [pad] p = Pad(k, pads) [pool] m = MaxPool <kernel_shape = [3,3]> (p) [flip] f = Sub(k, m) [end] w = Add(f, k) }}"""
+    Block (v) => (w) {{ pads = Constant <value = int64[8] {{0,0,1,1,0,0,1,1}}> () [tanh] t = Tanh(v)
+        [pad] p = Pad(t, pads) [pool] m = MaxPool <kernel_shape = [3,3]> (p) [sine] w = Sin(m) }}"""
     onnx.save(onnx.parser.parse_model(text), "model.onnx")
     [place] = cause_of("model.onnx")["places"]
     assert (place["nodes"], place["inside"]) == (["pad", "pool"], ["turns (Loop)", "call (Block)"])
@@ -100,8 +100,8 @@ def test_the_documented_line_bisects_commits_and_skips_one_that_cannot_be_checke
     shell("git init")
     builds = {"good": python_with(GOOD), "broken": "false", "bad": python_with(BAD)}
     for number, state in enumerate(["good", "good", "broken", "good", "bad", "bad"]):
-        make = f"mkdir -p venv/bin; printf '#!/bin/sh\\nexec {builds[state]} \"$@\"' > venv/bin/python; chmod +x venv/bin/python"
-        write_program(repository / "rebuild.sh", f"# {number}\n{make}")
+        python = write_program(tools / state, f'exec {builds[state]} "$@"')
+        write_program(repository / "rebuild.sh", f"mkdir -p venv/bin; ln -sf {python} venv/bin/python  # {number}")
         shell(f"git add rebuild.sh; git commit -m 'commit {number}'")
     said = shell(f"git bisect start HEAD HEAD~5; {line}")
     assert re.search(r"is the first bad commit.*commit 4", said, re.DOTALL), said

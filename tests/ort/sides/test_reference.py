@@ -84,6 +84,13 @@ def test_a_subtly_broken_model_fails_against_it():
     assert result.status == "mismatch" and layer in result.reason
 
 
+def test_ops_of_an_old_opset_keep_their_old_meaning():
+    constants = {name: np.float32([0.5, 2]) for name in ("scale", "bias", "mean", "variance")}
+    body = "n = BatchNormalization(x, scale, bias, mean, variance) y = Softmax(n)"
+    model = save_model(f"g (float[3,2,4] x) => (float[3,2,4] y) {{ {body} }}", opset=11, initializers=constants)
+    assert one_cell(model, "reference", variants=0).status.agrees
+
+
 def test_a_classifiers_maps_are_compared():
     body = 'p = Softmax(x) y = ai.onnx.ml.ZipMap <classlabels_strings = ["cat", "dog"]> (p)'
     result = one_cell(
