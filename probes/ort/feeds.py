@@ -25,7 +25,7 @@ from bitwatch.probes.ort.spec import MOST_SIZES, OrtSpec
 from bitwatch.probes.ort.variants.axes import Axes, layout_of
 from bitwatch.probes.ort.variants.choice import choose_variants
 from bitwatch.probes.ort.variants.maker import Maker, Variant
-from bitwatch.probes.ort.variants.ordinary import LEFT_PADDING, RIGHT_PADDING
+from bitwatch.probes.ort.variants.ordinary import RIGHT_PADDING
 from bitwatch.probes.result import Dataset, Finding
 
 _FEEDABLE = {name for name, number in FORMATS.items() if number.bits >= 8} | {"string"}
@@ -152,11 +152,7 @@ def _add_variants(
     maker = Maker(axes, own[0], baseline.graph, spec, baseline.hints, is_given=feeds.dataset is not None)
     choice = choose_variants(maker, own, baseline, candidate, spec)
     feeds.findings += choice.findings
-    # On the left, padding leaves a decoder's first rows nothing to attend to, and each export fills those its own way.
-    are_exports = baseline.sha256 != candidate.sha256 or any(side.torch for side in (spec.baseline, *spec.candidates))
-    kinds: list[tuple[Variant, Kind]] = [
-        (each, "edge" if are_exports and each.case.name == LEFT_PADDING else "ordinary") for each in choice.ordinary
-    ]
+    kinds: list[tuple[Variant, Kind]] = [(each, "ordinary") for each in choice.ordinary]
     kinds += [(each, "edge") for each in choice.edges]
     for variant, kind in kinds:
         calls = [] if maker.is_given and first.past else prefill_layouts(axes.ports, variant.layout, baseline.hints)

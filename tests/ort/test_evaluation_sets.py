@@ -268,9 +268,8 @@ def test_an_export_that_ignores_its_mask_fails_on_generated_inputs(encoder):
     save_model(DECODER.replace("m = Cast", "z = Equal(attention_mask, attention_mask) m = Cast").replace(
         "1> (attention_mask)", "1> (z)"), "other.onnx", initializers={"table": TABLE})  # fmt: skip
     result = one_cell("model.onnx", candidate=f"{RECENT},model=other.onnx")
-    assert [
-        row["name"] for row in result.details["cases"] if row["status"] == "mismatch" and "cache" in row["name"]
-    ] == ["padded cache"]
+    statuses = {row["name"]: row["status"] for row in result.details["cases"]}
+    assert (statuses["filled cache"], statuses["padded cache"]) == ("identical", "mismatch")
 
 
 def test_a_changed_attention_window_gets_a_case_that_reaches_it():

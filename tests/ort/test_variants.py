@@ -42,7 +42,7 @@ def test_tokens_come_in_batches_lengths_and_paddings():
     assert shapes >= {(3, 8), (1, 1), (1, 3), (1, 67), (1, 259), (3, 19)}
     assert len({row.tobytes() for row in cases["batch 3"]["input_ids"]}) == 3
     assert cases["right padding"]["attention_mask"].tolist() == [[1] * 6 + [0] * 2]
-    assert cases["left padding"]["attention_mask"].tolist() == [[0] * 2 + [1] * 6]
+    assert cases["left padding"]["attention_mask"].tolist() == [[0] * 4 + [1] * 15]
     assert cases["padded batch"]["attention_mask"].sum(axis=1).tolist() == [19, 15, 10]
     ids = np.concatenate([case["input_ids"].ravel() for case in cases.values()])
     assert (ids.min(), ids.max()) == (0, 49)
@@ -209,6 +209,20 @@ def test_a_sound_re_export_passes_and_so_does_a_frozen_one_whose_size_is_set():
     attention("other.onnx", batch=1)
     assert "set those sizes with dims" in findings(one_cell("model.onnx", candidate=OTHER), "interface")
     assert one_cell("model.onnx", candidate=OTHER, dims={"batch": 1}).status == "identical"
+
+
+@slow
+@pytest.mark.parametrize(("change", "status"), [("Mul(x, m)", "identical"), ("Mul(x, counted)", "mismatch")])
+def test_exports_may_differ_in_the_rows_of_left_padding_but_not_beside_them(change, status):
+    """`m` is 0 only in left padding. `counted` takes all padding to be on the right."""
+    text = """g (float[1,s] x, float[1,s] attention_mask) => (float[1,s] y) <int64 one = {1}, float unit = {1}> {
+        n = CumSum(attention_mask, one) m = Min(n, unit) size = Shape(x) ones = Expand(unit, size)
+        at = CumSum(ones, one) total = ReduceSum(attention_mask) early = LessOrEqual(at, total)
+        e = Cast <to = 1> (early) gap = Sub(attention_mask, e) counted = Sub(unit, gap) y = %s }"""
+    save_model(text % "Identity(x)"), save_model(text % change, "other.onnx")
+    result = one_cell("model.onnx", candidate=OTHER)
+    assert (result.status, failing(result)) == (status, {"left padding"} if status == "mismatch" else set())
+    assert ("left padding" in findings(result, "edge_case")) == (status == "identical")
 
 
 @slow

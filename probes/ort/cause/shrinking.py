@@ -9,9 +9,10 @@ from bitwatch.probes.cases.stored import Stored, store
 from bitwatch.probes.ort.cause.faults import Judge, worst
 from bitwatch.probes.ort.cause.reduction import Place
 from bitwatch.probes.ort.cause.trials import Trials
-from bitwatch.probes.ort.dimensions import DEFAULT_SIZE, Layout, Role, role_of
+from bitwatch.probes.ort.dimensions import DEFAULT_SIZE, Layout, role_of
 from bitwatch.probes.ort.implied import bookkeeping
 from bitwatch.probes.ort.variants.axes import Axes, layout_of
+from bitwatch.probes.ort.variants.maker import MASKS
 
 MOST_ROWS_TRIED = 4
 
@@ -88,7 +89,7 @@ class _Shrinker:
                 slice(max(0, at), at + size) for at, size in zip(starts, layout.shapes[port.name], strict=True)
             )
             values = np.asarray(values[window])
-            if role not in (Role.MASK, Role.PADDING_MASK) and (most := bookkeeping(role, layout)) is not None:
+            if role not in MASKS and (most := bookkeeping(role, layout)) is not None:
                 values = np.asarray(np.minimum(values, most), values.dtype)
             cropped[port.name] = store(values, self._scratch)
         return cropped

@@ -61,6 +61,8 @@ def replacement(node: onnx.NodeProto, opset: int) -> Any:
         return ZipMap if node.op_type == "ZipMap" else Missing if any(0 in each for each in sets) else None
     if node.domain:
         return None
+    if node.op_type == "Optional":  # onnx gives a list, which cannot be told from a sequence
+        return Missing
     if opset < _AS_IN_LATER_OPSET.get(node.op_type, 0):
         return load_op("", node.op_type, _AS_IN_LATER_OPSET[node.op_type])
     if node.op_type in ("Softmax", "LogSoftmax", "Hardmax") and opset < _OVER_ONE_AXIS_FROM:

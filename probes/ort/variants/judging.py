@@ -2,18 +2,21 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
 from bitwatch.probes.cases.stored import StoredTensors
 from bitwatch.probes.errors import Failure, listing, one_line
-from bitwatch.probes.numerics.compare import DEFAULT
-from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.numerics.compare import DEFAULT, compare_named
+from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.numerics.rounding import FEW_VALUES
 from bitwatch.probes.numerics.verdict import Verdict
+from bitwatch.probes.ort.dimensions import role_of
 from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
+from bitwatch.probes.ort.variants.maker import MASKS, pad_count
+from bitwatch.probes.ort.variants.ordinary import LEFT_PADDING
 from bitwatch.probes.result import Comparison, EdgeCase, Finding, Status
 
 EDGE_CASE = "edge_case"
@@ -47,8 +50,34 @@ class Variants:
             self._reported += [] if self._spec.edge_cases == "off" else [number]
         elif isinstance(right, Failure) and right.kind == "raised" and sides[0].is_reference:
             self._reported.append(number)  # numpy takes much that the specification does not
-        elif isinstance(right, Failure) or not _is_blank_alike(left, right):
+        elif isinstance(right, Failure):
             self.judged.append(number)
+        elif self._differ_only_in_left_padding(number, left, right):
+            self._reported += [] if self._spec.edge_cases == "off" else [number]
+        elif not _is_blank_alike(left, right):
+            self.judged.append(number)
+
+    def _differ_only_in_left_padding(self, number: int, left: StoredTensors, right: StoredTensors) -> bool:
+        """It leaves a decoder's first rows nothing to attend to, and each export fills those in its own way."""
+        baseline, candidate = (run.setup for run in self._runs)
+        is_one_graph = (
+            baseline.model.sha256 == candidate.model.sha256 and baseline.side.runs_model == candidate.side.runs_model
+        )
+        if self._names[number] != LEFT_PADDING or is_one_graph or self._spec.edge_cases == "fail":
+            return False
+        inputs, ports = baseline.cases[number].files, baseline.model.graph.inputs
+        lengths = {each.shape[-1] for name, each in inputs.items() if each.shape and role_of(ports[name]) in MASKS}
+
+        def unpadded(outputs: StoredTensors) -> dict[str, Array]:
+            return {
+                name: values[tuple(slice(pad_count(size) if size in lengths else 0, None) for size in values.shape)]
+                for name, values in outputs.items()
+            }
+
+        def agree(*sides: Mapping[str, Array]) -> bool:
+            return all(each.status.agrees for each in compare_named(sides[0], sides[1], self._spec.tolerance_for))
+
+        return not agree(left, right) and agree(unpadded(left), unpadded(right))
 
     def at_usual_scale(self, number: int, comparisons: list[Comparison]) -> list[Comparison]:
         """Among many cases, a lone logit will land near zero, where it no longer shows how large its rounding is."""

@@ -22,6 +22,7 @@ Change = Callable[[Array, Port, Random], Array | None]
 Padding = Literal["left", "right", "by row", "all"]
 MOST_ELEMENTS = 1 << 20
 """Or four times the first case's, if that is more."""
+MASKS = (Role.MASK, Role.PADDING_MASK)
 _DATA = (Role.OTHER, Role.TOKENS, Role.TOKEN_TYPES, Role.WAVEFORM)
 
 
@@ -55,9 +56,7 @@ class Maker:
         self._padded = [
             port
             for port in axes.ports
-            if role_of(port) in (Role.MASK, Role.PADDING_MASK, Role.LENGTH)
-            and port.name in baseline.inputs
-            and port.name not in spec.ranges
+            if role_of(port) in (*MASKS, Role.LENGTH) and port.name in baseline.inputs and port.name not in spec.ranges
         ]
 
     def make(self, recipe: Recipe) -> Variant | None:
@@ -115,10 +114,14 @@ class Maker:
         return padded
 
 
+def pad_count(length: int) -> int:
+    return max(1, length // 4)
+
+
 def _pad_counts(padding: Padding, rows: int, length: int) -> Array:
     if padding == "by row":  # as a tokenizer pads a batch, to its longest row
         return np.arange(rows) % 4 * length // 4
-    return np.full(rows, length if padding == "all" else max(1, length // 4))
+    return np.full(rows, length if padding == "all" else pad_count(length))
 
 
 def _resized(values: Array, shape: Sequence[int], shift: int) -> Array:

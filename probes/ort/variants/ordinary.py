@@ -51,7 +51,7 @@ def ordinary_recipes(maker: Maker, windows: Sequence[int], most_tokens: int) -> 
         *(each for window in windows for each in of_cache(window + PAST_WINDOW)),
         *of_cache(LONG),
         *([] if maker.is_given else [Recipe("values from 0 to 1", change=_from_0_to_1)]),
-        Recipe(LEFT_PADDING, padding="left"),
+        Recipe(LEFT_PADDING, length=None if _is_step(maker) else medium, padding="left"),
         *of_length(SHORT),
         *of_batch(LONG, is_table),
         *([Recipe("padded batch", SHORT, medium, padding="by row")] if axes.batches and not _is_step(maker) else []),
