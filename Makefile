@@ -54,6 +54,7 @@ benchmarks: $(READY)
 	$(BIN)/python benchmarks/tracking_cost.py
 	$(BIN)/python benchmarks/report_refresh.py
 	$(BIN)/python benchmarks/slowdown_detection.py
+	$(BIN)/python benchmarks/slowdown_alerts.py
 
 constraints: $(READY)
 	$(UV) pip compile --quiet --upgrade --universal --python-version 3.11 --extra dev --no-header --no-annotate --output-file constraints.txt pyproject.toml

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from bitwatch.dashboards.pages.compare import compare_runs
-    from bitwatch.dashboards.report import serve_report, write_report
+    from bitwatch.dashboards.report import write_report
+    from bitwatch.dashboards.server import serve_report
     from bitwatch.flows.demo import run_demo
     from bitwatch.flows.deploy import deploy_suite
     from bitwatch.flows.doctor import diagnose
@@ -23,9 +24,11 @@ if TYPE_CHECKING:
         sweep_grid,
     )
     from bitwatch.flows.outcome import Outcome
+    from bitwatch.flows.prune import prune
     from bitwatch.flows.runner import run_suite
     from bitwatch.flows.serve import serve_suite
     from bitwatch.flows.suite import init_suite
+    from bitwatch.flows.ui import open_ui
     from bitwatch.flows.worker import run_worker
     from bitwatch.probes.errors import Unavailable, UserError
     from bitwatch.probes.numerics.compare import compare_tensors
@@ -34,21 +37,23 @@ if TYPE_CHECKING:
     from bitwatch.probes.replay.cuda.record import record
     from bitwatch.probes.replay.inspection import Simulation, simulate
     from bitwatch.probes.result import Comparison, Result, Status
-    from bitwatch.tracking.alerts.decisions import accept_alerts, list_alerts, mute_alerts
+    from bitwatch.tracking.alerts.decisions import accept_alerts, list_alerts, mute_alerts, reopen_alerts
     from bitwatch.tracking.slowdown.detector import Slowdown, find_slowdown
-    from bitwatch.tracking.store.ui import open_ui
 
 _NAMES_BY_MODULE = {
     "dashboards.pages.compare": "compare_runs",
-    "dashboards.report": "serve_report write_report",
+    "dashboards.report": "write_report",
+    "dashboards.server": "serve_report",
     "flows.demo": "run_demo",
     "flows.deploy": "deploy_suite",
     "flows.doctor": "diagnose",
     "flows.one_off": "compare_ort compare_pte compare_stages compare_weights diff_files replay_capture sweep_grid",
     "flows.outcome": "Outcome",
+    "flows.prune": "prune",
     "flows.runner": "run_suite",
     "flows.serve": "serve_suite",
     "flows.suite": "init_suite",
+    "flows.ui": "open_ui",
     "flows.worker": "run_worker",
     "probes.errors": "Unavailable UserError",
     "probes.numerics.compare": "compare_tensors",
@@ -57,9 +62,8 @@ _NAMES_BY_MODULE = {
     "probes.replay.cuda.record": "record",
     "probes.replay.inspection": "Simulation simulate",
     "probes.result": "Comparison Result Status",
-    "tracking.alerts.decisions": "accept_alerts list_alerts mute_alerts",
+    "tracking.alerts.decisions": "accept_alerts list_alerts mute_alerts reopen_alerts",
     "tracking.slowdown.detector": "Slowdown find_slowdown",
-    "tracking.store.ui": "open_ui",
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
 
@@ -88,8 +92,10 @@ __all__ = [
     "list_alerts",
     "mute_alerts",
     "open_ui",
+    "prune",
     "read_pte",
     "record",
+    "reopen_alerts",
     "replay_capture",
     "run_demo",
     "run_suite",

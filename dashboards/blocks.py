@@ -1,7 +1,8 @@
 """What pages are made of. All of it is text, which the template escapes: nothing here is HTML."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from datetime import datetime
 from typing import Any
 
 from bitwatch.tracking.alerts.events import AlertEvent
@@ -14,13 +15,40 @@ Figure = dict[str, Any]
 class Link:
     text: str
     href: str
-    """A URL, or a path from the report's root."""
+    """A URL, a path from the report's root, or a page of the MLflow UI, which starts with `#/`."""
 
 
 @dataclass(frozen=True)
 class Badge:
     state: str
     href: str | None = None
+    label: str = ""
+    """In place of the state's name."""
+
+
+@dataclass(frozen=True)
+class Note:
+    """Small print."""
+
+    text: str
+    until: datetime | None = None
+    """When it ceases to be true, which may be after the page is drawn."""
+
+
+@dataclass(frozen=True)
+class Square:
+    """One night of a strip."""
+
+    state: str
+    title: str
+    link: str | None = None
+
+
+@dataclass(frozen=True)
+class Strip:
+    """Oldest first. Where there is no room for all, the latest show. None leaves a night blank."""
+
+    squares: Sequence[Square | None]
 
 
 @dataclass(frozen=True)
@@ -40,7 +68,7 @@ class Facets:
     is_problem: bool
 
 
-Piece = str | Link | Badge | Quote
+Piece = str | Link | Badge | Note | Quote
 Line = Piece | Sequence[Piece]
 
 
@@ -55,11 +83,13 @@ class Text:
     text: Line
     style: str = ""
     """`quiet`, `warning` or `code`."""
+    folded_as: str | None = None
 
 
 @dataclass(frozen=True)
 class Items:
     items: Sequence[Line]
+    folded_as: str | None = None
 
 
 @dataclass(frozen=True)
@@ -71,9 +101,36 @@ class Legend:
 class Table:
     headings: Sequence[str]
     rows: Sequence[Sequence[Line]]
-    facets: Sequence[Facets] = ()
-    """One for each row, if it can be filtered."""
     folded_as: str | None = None
+
+
+@dataclass(frozen=True)
+class SeriesRow:
+    name: Line
+    status: Line
+    about: Line
+    strip: Strip
+    facets: Facets
+    count: int = 1
+
+
+@dataclass(frozen=True)
+class SeriesList:
+    rows: Sequence[SeriesRow]
+    folded_as: str | None = None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a page is opened for, at its top."""
+
+    headline: Line
+    tone: str
+    """`good`, `care` or `bad`."""
+    reasons: Sequence[Line] = ()
+    note: str = ""
+    stale_at: datetime | None = None
+    """When a newer night is overdue."""
 
 
 @dataclass(frozen=True)
@@ -82,8 +139,8 @@ class Chart:
     figures: dict[str, Figure]
     """With more than one, the reader picks by name."""
     note: str = ""
-    rows: Sequence[dict[str, Any]] = ()
-    """For a status map: each row's facets and page."""
+    notes: Mapping[str, str] = field(default_factory=dict)
+    """By the figure's name, in place of `note`."""
 
 
 @dataclass(frozen=True)
@@ -96,6 +153,10 @@ class Charts:
 @dataclass(frozen=True)
 class AlertCard:
     event: AlertEvent
+    cause: Sequence[Line] = ()
+    decisions: Sequence[Note] = ()
+    state: str = "open"
+    """Or `accepted`, or `over`."""
     run: str | None = None
     facets: Facets | None = None
     is_here: bool = False
@@ -110,7 +171,29 @@ class Filters:
     hardware: Sequence[str]
 
 
-Block = Heading | Text | Items | Legend | Table | Chart | Charts | AlertCard | Filters
+@dataclass(frozen=True)
+class NightPicker:
+    suite: str
+    nights: Mapping[str, str]
+    """What `compare` calls each, by its name in the report. Oldest first."""
+    chosen: tuple[str, str]
+
+
+Block = (
+    Heading
+    | Text
+    | Items
+    | Legend
+    | Table
+    | Strip
+    | SeriesList
+    | Answer
+    | Chart
+    | Charts
+    | AlertCard
+    | Filters
+    | NightPicker
+)
 
 
 @dataclass(frozen=True)

@@ -12,23 +12,12 @@ from typing import Any
 from packaging.version import InvalidVersion, Version
 
 from bitwatch.dashboards.blocks import Figure
-from bitwatch.dashboards.theme import LINE_COLOURS, PATTERNS, STYLES, SYMBOLS
+from bitwatch.dashboards.theme import LINE_COLOURS, PATTERNS, SYMBOLS
 
-ROW_PIXELS, COLUMN_PIXELS, LETTER_PIXELS = 26, 84, 7
+ROW_PIXELS = 26
 HOVER = "%{hovertext}<extra></extra>"
 _TIME_AS_LABEL = re.compile(r"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\dZ")
-_AXIS = {"automargin": True, "gridcolor": "#eaeef2", "zeroline": False, "linecolor": "#d0d7de"}
-
-
-@dataclass(frozen=True)
-class Square:
-    """One place in a map."""
-
-    state: str
-    hover: str
-    link: str | None = None
-    label: str = ""
-    """Shown after the state's mark."""
+_AXIS = {"automargin": True, "gridcolor": "#88888830", "zeroline": False, "linecolor": "#88888860"}
 
 
 @dataclass(frozen=True)
@@ -65,9 +54,11 @@ def figure(data: Iterable[dict[str, Any]], x: Mapping[str, Any], y: Mapping[str,
         "layout": {
             "height": 300,
             "margin": {"l": 10, "r": 20, "t": 30, "b": 10},
-            "font": {"family": "system-ui, sans-serif", "size": 12, "color": "#1b1f24"},
+            "font": {"family": "system-ui, sans-serif", "size": 12},  # the page sets its colour, by the theme
+            "paper_bgcolor": "rgba(0,0,0,0)",
+            "plot_bgcolor": "rgba(0,0,0,0)",
             "hovermode": "closest",
-            "hoverlabel": {"align": "left", "bgcolor": "#ffffff"},
+            "hoverlabel": {"align": "left"},
             "showlegend": named > 0,
             "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "traceorder": "normal"},
             "xaxis": _AXIS | dict(x),
@@ -158,50 +149,6 @@ def paired_bars(
     )
 
 
-def status_map(rows: Sequence[str], x: dict[str, Any], squares: Sequence[Sequence[Square | None]]) -> Figure:
-    """None leaves a place blank."""
-    states = list(STYLES)
-
-    def each(read: Callable[[Square], Any]) -> list[list[Any]]:
-        return [[square and read(square) for square in row] for row in squares]
-
-    def text(square: Square) -> str:
-        return f"{STYLES[square.state].mark} {plain(square.label)}".strip()
-
-    heatmap = {
-        "type": "heatmap",
-        "z": each(lambda square: states.index(square.state)),
-        "zmin": -0.5,
-        "zmax": len(states) - 0.5,
-        "colorscale": [
-            [(at + edge) / len(states), STYLES[state].colour] for at, state in enumerate(states) for edge in (0, 1)
-        ],
-        "showscale": False,
-        "text": [[text(square) if square else "" for square in row] for row in squares],
-        "texttemplate": "%{text}",
-        "textfont": {"size": 13},
-        "hovertext": each(lambda square: square.hover),
-        "customdata": each(lambda square: square.link),
-        "hovertemplate": HOVER,
-        "hoverongaps": False,
-        "xgap": 2,
-        "ygap": 2,
-    }
-    longest = max(map(len, x["ticktext"]), default=0)
-    column = max(COLUMN_PIXELS, LETTER_PIXELS * longest + 16)
-    width = 60 + LETTER_PIXELS * min(56, max(map(len, rows))) + max(3, len(squares[0])) * column
-    is_crowded = len(x["ticktext"]) * LETTER_PIXELS * longest > 800
-    return figure(
-        [heatmap],
-        x | {"fixedrange": True} | ({"tickangle": -30} if is_crowded else {}),
-        rows_axis(rows),
-        height=86 + 4 * longest * is_crowded + ROW_PIXELS * len(rows),
-        margin={"l": 10, "r": 20, "t": 10, "b": 10},
-        modebar={"remove": ["toImage", "zoom2d", "pan2d", "resetScale2d"]},
-        meta={"row": ROW_PIXELS, "width": width},
-    )
-
-
 def upright_line(x: float, colour: str, dash: str = "dot") -> dict[str, Any]:
     style = {"color": colour, "dash": dash, "width": 1.5}
     return {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": style, "layer": "below"}
@@ -210,4 +157,4 @@ def upright_line(x: float, colour: str, dash: str = "dot") -> dict[str, Any]:
 def flag(x: float, text: str, colour: str, leftward: bool = False, height: float = 1) -> dict[str, Any]:
     """A label beside an upright line."""
     place = {"x": x, "yref": "paper", "y": height, "xanchor": "right" if leftward else "left", "yanchor": "top"}
-    return {"text": plain(text, 80), "font": {"color": colour}, "showarrow": False, "bgcolor": "#ffffffcc", **place}
+    return {"text": plain(text, 80), "font": {"color": colour}, "showarrow": False, **place}

@@ -6,19 +6,20 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 
-from bitwatch.dashboards.theme import MISSING, state_of
+from bitwatch.dashboards.theme import MISSING, STYLES, state_of
 from bitwatch.probes.files.ordering import grouped
-from bitwatch.probes.result import Result
-from bitwatch.tracking.alerts.decisions import still_open
-from bitwatch.tracking.alerts.events import AlertEvent, Standing
+from bitwatch.probes.result import TOO_MUCH_MEMORY, Result, Status
+from bitwatch.tracking.alerts.events import Alert, AlertEvent, Standing
+from bitwatch.tracking.alerts.facts import hardware_of
 from bitwatch.tracking.alerts.log import load_memory
+from bitwatch.tracking.alerts.rules import FAILURE, SLOWDOWN, UNVERIFIED
 from bitwatch.tracking.store.client import Store, StoreError
-from bitwatch.tracking.store.records import RunRecord, series_page
+from bitwatch.tracking.store.records import RunRecord, series_page, short_cell
 from bitwatch.tracking.store.runs import read_result
 
 
 def cell_name(record: RunRecord) -> str:
-    return f"{record.probe} / {record.cell}" + ("" if record.pool == "cpu" else f" ({record.pool})")
+    return f"{record.probe} / {short_cell(record.cell)}" + ("" if record.pool == "cpu" else f" ({record.pool})")
 
 
 @dataclass(eq=False)
@@ -30,6 +31,8 @@ class Series:
     events: Sequence[AlertEvent]
     has_left: bool
     """It is no longer in its suite, so no night misses it."""
+    is_judged: bool
+    """Alerts have seen its latest result."""
     read: Callable[[RunRecord], Result | str]
 
     @property
@@ -63,13 +66,38 @@ class Series:
         return MISSING if self.states[-1] == MISSING else state_of(self.latest)
 
     @functools.cached_property
-    def open_alerts(self) -> list[AlertEvent]:
-        return still_open(self.events)
+    def alerts(self) -> list[Alert]:
+        """All that it has had, oldest first."""
+        return list(Standing(self.events).alerts.values())
 
     @property
-    def acceptances(self) -> list[AlertEvent]:
-        """Those that still hold."""
-        return [alert.acceptance for alert in Standing(self.events).standing if alert.acceptance]
+    def standing_alerts(self) -> list[Alert]:
+        return [alert for alert in self.alerts if not alert.closed]
+
+    @property
+    def open_alerts(self) -> list[Alert]:
+        return [alert for alert in self.alerts if alert.is_open]
+
+    @functools.cached_property
+    def problems(self) -> list[str]:
+        """The states in which its latest night fails the exit code, less those that are accepted."""
+        if self.has_left or self.state == MISSING:
+            return [] if self.has_left else [MISSING]
+        record, found = self.latest, {}
+        if record.status.fails:
+            found[record.status.value] = {FAILURE}
+        if record.too_slow:
+            found["too slow"] = {f"{SLOWDOWN}:{hardware_of(record.facts)}"}
+        if record.memory_over_limit:
+            found[TOO_MUCH_MEMORY] = set(self.result.memory_over_limit if self.result else [TOO_MUCH_MEMORY])
+        if record.status is Status.UNVERIFIED or record.speed_unverified:
+            found[UNVERIFIED] = {UNVERIFIED}
+        accepted = {alert.news.topic for alert in self.standing_alerts if alert.acceptance and self.is_judged}
+        return [state for state, topics in found.items() if not topics <= accepted]
+
+    @property
+    def is_accepted(self) -> bool:
+        return STYLES[self.state].is_problem and not self.problems and not self.has_left
 
     @functools.cached_property
     def _result(self) -> Result | str:
@@ -112,7 +140,8 @@ def sort_history(store: Store, records: Sequence[RunRecord], events: Sequence[Al
         for key, runs in grouped(own, lambda record: record.series).items():
             has_left = key not in memory.series and 1000 * runs[-1].finished_at < memory.saved_at_ms
             has_left = has_left and runs[-1].night != suite.nights[-1]
-            suite.series.append(Series(runs, suite.nights, alerts.get(key, []), has_left, read))
+            is_judged = key in memory.series and runs[-1].result_id in memory.series[key].judged
+            suite.series.append(Series(runs, suite.nights, alerts.get(key, []), has_left, is_judged, read))
         probes = list(dict.fromkeys(series.latest.probe for series in suite.series))
         suite.series.sort(key=lambda series: probes.index(series.latest.probe))
         suites.append(suite)
@@ -122,9 +151,9 @@ def sort_history(store: Store, records: Sequence[RunRecord], events: Sequence[Al
 def with_distinct_nights(records: Iterable[RunRecord]) -> Iterator[RunRecord]:
     """A label is being used again once a suite's cell comes to it twice. That night is then `Monday (2)`."""
     uses: Counter[str] = Counter()
-    seen: dict[str, set[str]] = defaultdict(set)
+    seen: dict[str, set[tuple[str, str, str]]] = defaultdict(set)
     for record in records:
-        if (name := cell_name(record)) in seen[record.night]:
+        if (name := (record.probe, record.cell, record.pool)) in seen[record.night]:
             uses[record.night] += 1
             seen[record.night].clear()
         seen[record.night].add(name)

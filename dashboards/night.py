@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 
+from bitwatch.dashboards.alerts import cause_lines, reproducer_in_mlflow, reproducer_run
 from bitwatch.dashboards.blocks import AlertCard, Badge, Block, Heading, Line, Page, Piece, Table, Text
 from bitwatch.dashboards.evaluation import worst_few
 from bitwatch.dashboards.render import render
@@ -12,9 +13,9 @@ from bitwatch.dashboards.theme import state_of, urgency
 from bitwatch.probes.cases.effect import effect_in_words
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import Result, Summary
-from bitwatch.tracking.alerts.events import AlertEvent
-from bitwatch.tracking.store.records import Night
-from bitwatch.tracking.store.ui import run_link
+from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
+from bitwatch.tracking.store.records import Night, short_cell
+from bitwatch.tracking.store.ui import run_page
 
 MOST_WITH_CASES = 10
 
@@ -23,12 +24,18 @@ def night_page(
     night: Night, experiment: str, results: Sequence[Result], summaries: Sequence[Summary], events: Sequence[AlertEvent]
 ) -> str:
     def link(run_id: str | None) -> str | None:
-        return run_link(experiment, run_id) if run_id else None
+        return run_page(experiment, run_id) if run_id else None
+
+    def card(event: AlertEvent) -> AlertCard:
+        run_id = reproducer_run(event)
+        cause = [sentence for sentence in event.cause if sentence not in event.reason]
+        lines = cause_lines(cause, reproducer_in_mlflow(experiment, run_id) if run_id else None)
+        return AlertCard(event, lines, state="open" if event.event in BAD_NEWS else "over", run=link(event.run_id))
 
     ordered = sorted(results, key=lambda result: -urgency(state_of(result)))
     rows: list[list[Line]] = [
         [
-            f"{result.probe} / {result.cell}",
+            f"{result.probe} / {short_cell(result.cell)}",
             [Badge(state_of(result), link(result.run_id)), *(f" {waiver.how}" for waiver in result.waived)],
             versions_of(result.facts),
             speed_of(result.timings),
@@ -38,7 +45,7 @@ def night_page(
     ]
     blocks: list[Block] = [tally(list(map(state_of, ordered)))]
     if events:
-        blocks += [Heading("Alerts of this night"), *(AlertCard(event, link(event.run_id)) for event in events)]
+        blocks += [Heading("Alerts of this night"), *map(card, events)]
     blocks += [Heading("Cells"), Table(("Cell", "Status", "Versions", "Time", "Reason"), rows)]
     blocks += [
         Text(f"{summary.probe}: {summary.message}", "code" if "\n" in summary.message else "") for summary in summaries
@@ -51,5 +58,7 @@ def night_page(
 
 def tally(states: Sequence[str]) -> Text:
     counts = Counter(sorted(states, key=lambda state: -urgency(state)))
-    pieces: list[Piece] = [piece for state, count in counts.items() for piece in (Badge(state), f"\u00a0{count}\u2003")]
-    return Text(pieces)
+    pieces: list[Piece] = [
+        piece for state, count in counts.items() for piece in (Badge(state, None, f"{count} {state}"), " ")
+    ]
+    return Text(pieces, "legend")

@@ -12,6 +12,7 @@ from pydantic_core import to_json
 
 from bitwatch.dashboards.blocks import Chart, Charts, Link, Page
 from bitwatch.dashboards.theme import STYLES
+from bitwatch.tracking.store.ui import ui_address
 
 PLOTLY = "plotly.min.js"
 
@@ -46,6 +47,7 @@ def render(page: Page, menu: Sequence[Link] = ()) -> str:
         menu=menu,
         root="../" * page.path.count("/"),
         drawn_at=datetime.now(UTC),
+        mlflow=ui_address(),
         styles=STYLES,
         has_charts=has_charts,
         plotly=plotly_source() if has_charts and not menu else None,

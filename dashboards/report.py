@@ -1,17 +1,16 @@
-"""The report: a static site that works offline and is drawn from MLflow alone, and a server that keeps it current."""
+"""The report: a static site that works offline, and is drawn from MLflow alone."""
 
-import base64
-import functools
-import hmac
-import http.server
-import os
+import contextlib
+import itertools
 import re
-import threading
+import shutil
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from pathlib import Path
-from typing import BinaryIO
 
+from bitwatch.dashboards.alerts import download_path, reproducer_run
 from bitwatch.dashboards.blocks import Block, Heading, Link, Page
 from bitwatch.dashboards.history import SuiteHistory, sort_history
 from bitwatch.dashboards.pages import captures, exports, front, grids, ort, stages
@@ -20,25 +19,26 @@ from bitwatch.dashboards.render import PLOTLY, plotly_source, render
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files.local import write_whole
 from bitwatch.probes.runtimes.progress import progress
-from bitwatch.probes.runtimes.server import LOOPBACK
-from bitwatch.probes.runtimes.settings import home_folder, number_setting
+from bitwatch.probes.runtimes.scratch import remove_abandoned, scratch_folder
+from bitwatch.probes.runtimes.settings import home_folder
+from bitwatch.tracking.alerts.events import Alert, Standing
 from bitwatch.tracking.alerts.log import AlertLog
 from bitwatch.tracking.store.client import Store, StoreError, store_exists
 from bitwatch.tracking.store.history import read_history
 from bitwatch.tracking.store.runs import latest_change
-
-AUTH_SETTING = "BITWATCH_REPORT_AUTH"
-
+from bitwatch.tracking.store.ui import ui_address
 
 _FAMILY_PAGES: dict[str, tuple[str, str, Callable[[SuiteHistory], Iterator[Block]]]] = {
-    "ort": ("ort.html", "ONNX Runtime versions", ort.blocks),
+    "ort": ("ort.html", "ONNX Runtime", ort.blocks),
     "pte": ("exports.html", "Exports", exports.blocks),
     "replay": ("captures.html", "Captures", captures.blocks),
     "grid": ("grids.html", "Grids", grids.blocks),
     "stages": ("stages.html", "Stages", stages.blocks),
 }
 _NAMED = (front.PATH, PLOTLY, *(path for path, _, _ in _FAMILY_PAGES.values()))
-OWN_FILES = re.compile("|".join([*map(re.escape, _NAMED), r"series/[0-9a-f]{16}\.html"]))
+OWN_FILES = re.compile(
+    "|".join([*map(re.escape, _NAMED), r"series/[0-9a-f]{16}\.html", r"reproducers/[0-9a-f]{32}\.zip"])
+)
 CACHE = ".bitwatch-runs.json"
 _TITLE = re.compile(rb"<title>(bitwatch report|[^<]* bitwatch)</title>")
 
@@ -49,33 +49,83 @@ def report_folder(out: str | Path | None) -> Path:
 
 def write_report(out: str | Path | None = None) -> Path:
     """Write the site into `out`, by default BITWATCH_HOME/report, and return the path of its front page."""
-    folder = report_folder(out)
-    try:
+    site = Site(report_folder(out))
+    site.draw()
+    return site.folder / front.PATH
+
+
+def redraw_report() -> None:
+    """The home's own, if it has been drawn."""
+    if (report_folder(None) / front.PATH).exists():
+        write_report()
+
+
+@dataclass
+class Site:
+    folder: Path
+    menu: list[Link] = field(default_factory=list)
+    nights: dict[str, list[str]] = field(default_factory=dict)
+    """By suite."""
+    _drawn_from: object = ()
+    _mute_ends: datetime | None = None
+
+    def keep_current(self) -> None:
+        """Draws it after each night and each decision, when a mute ends, and when the MLflow UI moves."""
+        try:
+            source = (latest_change(Store()), ui_address()) if store_exists() else None
+            if source != self._drawn_from or (self._mute_ends and self._mute_ends <= datetime.now(UTC)):
+                self.draw()
+                self._drawn_from = source
+        except StoreError as error:
+            progress(f"the report stays as it is: {error}")
+
+    def draw(self) -> None:
+        try:
+            self._draw()
+        except OSError as error:
+            raise UserError(
+                f"the report cannot be written to {self.folder}: {error.strerror}. Name another folder with --out."
+            ) from None
+
+    def _draw(self) -> None:
+        folder, suites, events, downloads = self.folder, [], [], set[str]()
         (folder / "series").mkdir(parents=True, exist_ok=True)
-        suites, events = [], []
         if store_exists():
             store = Store()
             events = [logged.event for logged in AlertLog(store).read()]
             suites = sort_history(store, read_history(store, folder / CACHE), events)
+            standing = Standing(events).standing
+            downloads = _pack_reproducers(store, standing, folder)
+            ends = [alert.mute.until for alert in standing if alert.is_muted and alert.mute and alert.mute.until]
+            self._mute_ends = min(ends, default=None)
         families = list(_family_pages(suites))
-        menu = [Link("Overview", front.PATH), *(Link(page.title, page.path) for page in families)]
+        self.menu = [Link("Overview", front.PATH), *(Link(page.title, page.path) for page in families)]
+        self.nights = {suite.name: suite.nights for suite in suites}
         write_whole(folder / PLOTLY, plotly_source())
-        written = set()
+        written = set(map(download_path, downloads))
+        series = (series_page(each, downloads) for suite in suites for each in suite.series)
         # The front page comes last, so that it never links to what is not there yet.
-        for page in (*_series_pages(suites), *families, front.front_page(suites, events)):
+        for page in itertools.chain(series, families, [front.front_page(suites, events, downloads)]):
             _spare_if_foreign(folder / page.path)
-            write_whole(folder / page.path, render(page, menu))
+            write_whole(folder / page.path, render(page, self.menu))
             written.add(page.path)
-        _remove_stale_pages(folder, written)
-    except OSError as error:
-        raise UserError(
-            f"the report cannot be written to {folder}: {error.strerror}. Name another folder with --out."
-        ) from None
-    return folder / front.PATH
+        _remove_stale_files(folder, written)
 
 
-def _series_pages(suites: Sequence[SuiteHistory]) -> Iterator[Page]:
-    return (series_page(series) for suite in suites for series in suite.series)
+def _pack_reproducers(store: Store, alerts: Iterable[Alert], folder: Path) -> set[str]:
+    """Gives the runs whose reproducers are now in the report. One that was too large to store is not."""
+    packed = set()
+    for run_id in filter(None, (reproducer_run(alert.news) for alert in alerts)):
+        if not (archive := folder / download_path(run_id)).exists():
+            archive.parent.mkdir(exist_ok=True)
+            remove_abandoned(archive.parent)
+            with contextlib.suppress(StoreError), scratch_folder(archive.parent) as scratch, store.failing_clearly():
+                if store.client.list_artifacts(run_id, "reproducer"):
+                    store.client.download_artifacts(run_id, "reproducer", str(scratch))
+                    Path(shutil.make_archive(str(scratch / run_id), "zip", scratch, "reproducer")).replace(archive)
+        if archive.exists():
+            packed.add(run_id)
+    return packed
 
 
 def _family_pages(suites: Sequence[SuiteHistory]) -> Iterator[Page]:
@@ -96,59 +146,9 @@ def _spare_if_foreign(file: Path) -> None:
         progress(f"{file} was no page of bitwatch's, and is now {kept.name}")
 
 
-def _remove_stale_pages(folder: Path, written: set[str]) -> None:
+def _remove_stale_files(folder: Path, written: set[str]) -> None:
     """One that stayed would go on showing an old pass. The folder may be the user's, so only our own pages go."""
-    for file in (*folder.glob("*.html"), *folder.glob("series/*.html")):
+    for file in (*folder.glob("*.html"), *folder.glob("series/*.html"), *folder.glob("reproducers/*.zip")):
         path = file.relative_to(folder).as_posix()
-        if path not in written and OWN_FILES.fullmatch(path) and _is_ours(file):
+        if path not in written and OWN_FILES.fullmatch(path) and (file.suffix == ".zip" or _is_ours(file)):
             file.unlink(missing_ok=True)
-
-
-class _Handler(http.server.SimpleHTTPRequestHandler):
-    timeout = 30
-
-    def send_head(self) -> BinaryIO | None:
-        wanted = os.environ.get(AUTH_SETTING, "").encode()
-        given = self.headers.get("Authorization", "").encode(errors="replace")
-        if self.path == "/health":
-            self.send_response(200)
-        elif wanted and not hmac.compare_digest(given, b"Basic " + base64.b64encode(wanted)):
-            self.send_response(401)
-            self.send_header("WWW-Authenticate", 'Basic realm="bitwatch"')
-        # The folder may hold other files, which are not ours to publish.
-        elif not OWN_FILES.fullmatch(self.path.partition("?")[0].removeprefix("/") or "index.html"):
-            self.send_response(404)
-        else:
-            return super().send_head()
-        self.send_header("Content-Length", "0")
-        self.end_headers()
-        return None
-
-    def log_message(self, *_: object) -> None:
-        pass
-
-
-def serve_report(
-    port: int, host: str = LOOPBACK, out: str | Path | None = None, announce: Callable[[str], None] = print
-) -> None:
-    """Until interrupted. BITWATCH_REPORT_AUTH, as USER:PASSWORD, is required for any host but loopback."""
-    user, _, password = os.environ.get(AUTH_SETTING, "").partition(":")
-    if not (user and password) and (host != LOOPBACK or os.environ.get(AUTH_SETTING)):
-        raise UserError(f"the report needs a password to be served on {host}. Set {AUTH_SETTING} to USER:PASSWORD.")
-    folder, pause = report_folder(out), number_setting("BITWATCH_REPORT_SECONDS", 60)
-    try:
-        server = http.server.ThreadingHTTPServer((host, port), functools.partial(_Handler, directory=str(folder)))
-    except (OSError, OverflowError) as error:
-        raise UserError(f"port {port} of {host} cannot be used: {error}. Choose another.") from None
-    with server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        announce(f"http://{host}:{server.server_port}/")
-        drawn: object = ()
-        while True:
-            try:
-                if (change := latest_change(Store()) if store_exists() else None) != drawn:
-                    write_report(folder)
-                    drawn = change
-            except StoreError as error:
-                progress(f"the report stays as it is: {error}")
-            time.sleep(pause)

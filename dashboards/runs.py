@@ -4,24 +4,47 @@ from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime
 
-from bitwatch.dashboards.blocks import Badge, Block, Figure, Heading, Link, Text
-from bitwatch.dashboards.figures import Square, hover_of, paired_bars
+from bitwatch.dashboards.blocks import (
+    Badge,
+    Block,
+    Chart,
+    Figure,
+    Heading,
+    Link,
+    Note,
+    Piece,
+    Square,
+    Strip,
+    Text,
+    chart,
+)
+from bitwatch.dashboards.figures import paired_bars
 from bitwatch.dashboards.history import Series
+from bitwatch.dashboards.ratios import MOST_OPS, Ratio, op_rows, ratio_plot
 from bitwatch.dashboards.theme import MISSING, STYLES, state_of
+from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.result import Details, Result
-from bitwatch.probes.runtimes.speed import ratio_in_words
 from bitwatch.tracking.store.records import RunRecord
-from bitwatch.tracking.store.ui import run_link
-
-MOST_OPS = 12
+from bitwatch.tracking.store.ui import run_page
 
 
 def link_to(record: RunRecord) -> str:
-    return run_link(record.experiment_id, record.run_id)
+    return run_page(record.experiment_id, record.run_id)
 
 
 def badge_of(record: RunRecord) -> Badge:
     return Badge(state_of(record), link_to(record))
+
+
+def status_of(series: Series, href: str | None = None) -> list[Piece]:
+    """Where it stands now. An old pass must not stand for a night that had no result."""
+    pieces: list[Piece] = [Badge(series.state, href or link_to(series.latest))]
+    mutes = [alert.mute.until for alert in series.open_alerts if alert.mute and alert.mute.until and alert.is_muted]
+    if series.is_accepted:
+        pieces.append(Note("accepted"))
+    elif mutes:
+        pieces.append(Note("muted", min(mutes)))
+    return pieces
 
 
 def versions_of(facts: Mapping[str, str]) -> str:
@@ -32,7 +55,7 @@ def versions_of(facts: Mapping[str, str]) -> str:
 def speed_of(figures: dict[str, float]) -> str:
     if "latency_ms" not in figures:
         return ""
-    return f"{figures['latency_ms']:.3g} ms" + (f", {ratio_in_words(figures)}" if "latency_ratio" in figures else "")
+    return f"{figures['latency_ms']:.3g} ms" + (f", {ratio.in_brief}" if (ratio := Ratio.of(figures)) else "")
 
 
 def device_of(record: RunRecord) -> str:
@@ -44,36 +67,46 @@ def time_in_words(seconds: float) -> str:
     return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M} UTC"
 
 
-def square_of(record: RunRecord, *lines: str, label: str = "") -> Square:
+def square_of(record: RunRecord) -> Square:
     state = state_of(record)
-    reason = record.reason if STYLES[state].is_problem or state == "infeasible" else ""
-    hover = hover_of(*lines, f"{record.night}: {state}", versions_of(record.facts), reason=reason)
-    return Square(state, hover, link_to(record), label)
+    reason = one_line(record.reason, 160) if STYLES[state].is_problem or state == "infeasible" else ""
+    return Square(
+        state, "\n".join(filter(None, (f"{record.night}: {state}", versions_of(record.facts), reason))), link_to(record)
+    )
+
+
+def strip_of(series: Series, most: int) -> Strip:
+    squares: list[Square | None] = []
+    for night, state in zip(series.nights[-most:], series.states[-most:], strict=True):
+        blank = Square(MISSING, f"{night}: no result") if state else None
+        squares.append(square_of(series.by_night[night]) if night in series.by_night else blank)
+    return Strip(squares)
 
 
 def series_heading(series: Series) -> list[Block]:
     """Its name and where it stands, above figures that may come from an earlier night."""
-    missing = Text([Badge(MISSING), f" What follows is from night {series.latest.night}."], "warning")
-    latest = Text([badge_of(series.latest), f" {series.latest.reason}"])
     heading = Heading(Link(series.name, series.page), 3)
-    return [heading, missing, latest] if series.state == MISSING else [heading, latest]
+    if series.state != MISSING:
+        return [heading, Text([*status_of(series), f" {series.latest.reason}"])]
+    missing = Text([Badge(MISSING), f" What follows is from night {series.latest.night}."], "warning")
+    return [heading, missing, Text([badge_of(series.latest), f" {series.latest.reason}"])]
 
 
-def latest_square(series: Series, label: str = "") -> Square:
-    """An old pass must not stand for a night that had no result."""
-    if series.state == MISSING:
-        return Square(MISSING, hover_of(series.name, f"No result since {series.latest.night}"), link_to(series.latest))
-    return square_of(series.latest, series.name, label=label)
-
-
-def op_times(result: Result, link: str) -> Figure | None:
-    times = {side_name(result, role): each for role, each in Details.read(result.details).op_time_ms.items() if each}
-    return times_side_by_side(times, dict.fromkeys(times, link))
-
-
-def times_side_by_side(times: Mapping[str, Mapping[str, float]], links: Mapping[str, str]) -> Figure | None:
-    folded, rows = _with_others(times)
-    return paired_bars(folded, lambda name, _: links[name], "Time a call (ms)", rows)
+def op_times(result: Result, link: str) -> Chart:
+    """Sides that were each profiled alone are not set against each other."""
+    details = Details.read(result.details)
+    if paired := details.paired_op_times:
+        note = "From repeated calls, with the sides taking turns. Under 5 µs a node is no difference."
+        for role, other in (("baseline", "candidate"), ("candidate", "baseline")):
+            if own := [op for op in details.op_time_ms.get(role, ()) if op not in details.op_time_ms.get(other, ())]:
+                note += f" Only the {role} runs {listing(own, 5)}."
+        return chart("Time by op", ratio_plot(op_rows(paired, link)), note)
+    times = details.op_time_ms.get("candidate", {})
+    total = sum(times.values())
+    shares = {"candidate": {op: 100 * ms / total for op, ms in times.items()}} if total else {}
+    folded, rows = _with_others(shares)
+    note = "From a profile of the candidate alone, so it is rough, and no comparison."
+    return chart("Where the time goes", paired_bars(folded, lambda *_: link, "Share of a call (%)", rows), note)
 
 
 def placement(result: Result, link: str) -> Figure | None:

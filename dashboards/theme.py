@@ -10,26 +10,28 @@ from bitwatch.tracking.store.records import RunRecord
 class Style:
     mark: str
     colour: str
-    ink: str = "#111111"
+    ink: str = "var(--ink)"
     is_problem: bool = False
 
 
 MISSING = "missing"
-# Passes are pale and problems strong, so that what needs attention stands out in greyscale too.
+_DARK, _LIGHT = "#111111", "#ffffff"
+# Passes are pale and blue, and problems strong and warm, so nothing rests on red against green, or on colour at all.
+# What is see-through suits both the light theme and the dark.
 STYLES = {
-    "identical": Style("=", "#cdeadf"),
-    "close": Style("≈", "#cfe8f8"),
-    "planned": Style("p", "#ececec"),
-    "infeasible": Style("/", "#cfcfcf"),
-    "too slow": Style("S", "#e69f00", is_problem=True),
-    TOO_MUCH_MEMORY: Style("M", "#e69f00", is_problem=True),
-    "unverified": Style("?", "#f0e442", is_problem=True),
-    MISSING: Style("∅", "#333333", "#ffffff", is_problem=True),
-    "mismatch": Style("≠", "#c24e00", "#ffffff", is_problem=True),
-    "crash": Style("!", "#9c3a70", "#ffffff", is_problem=True),
+    "identical": Style("=", "#56b4e940"),
+    "close": Style("≈", "#56b4e920"),
+    "planned": Style("p", "#8888881c"),
+    "infeasible": Style("/", "#88888840"),
+    "too slow": Style("S", "#e69f00", _DARK, is_problem=True),
+    TOO_MUCH_MEMORY: Style("M", "#e69f00", _DARK, is_problem=True),
+    "unverified": Style("?", "#f0e442", _DARK, is_problem=True),
+    MISSING: Style("∅", "#5c6370", _LIGHT, is_problem=True),
+    "mismatch": Style("≠", "#c24e00", _LIGHT, is_problem=True),
+    "crash": Style("!", "#9c3a70", _LIGHT, is_problem=True),
 }
-BLUE, VERMILION, GREY = "#0072b2", "#d55e00", "#6e7781"
-LINE_COLOURS = (BLUE, "#e69f00", "#009e73", "#cc79a7", VERMILION, "#56b4e9", "#000000")
+BLUE, VERMILION, GREY = "#2b8cc9", "#d55e00", "#828a95"
+LINE_COLOURS = (BLUE, "#e69f00", "#009e73", "#cc79a7", VERMILION, "#56b4e9", GREY)
 SYMBOLS = ("circle", "square", "diamond", "triangle-up", "cross", "star")
 PATTERNS = ("", "/", ".", "x", "\\", "-")
 

@@ -9,7 +9,6 @@ from typing import Any
 from bitwatch.dashboards.blocks import Figure
 from bitwatch.dashboards.figures import (
     Point,
-    Square,
     axis,
     axis_from_zero,
     figure,
@@ -18,21 +17,20 @@ from bitwatch.dashboards.figures import (
     line,
     nights_axis,
     plain,
-    status_map,
     trace,
     upright_line,
 )
 from bitwatch.dashboards.history import Series
-from bitwatch.dashboards.runs import device_of, link_to, square_of
-from bitwatch.dashboards.theme import GREY, LINE_COLOURS, MISSING, VERMILION
+from bitwatch.dashboards.runs import device_of, link_to
+from bitwatch.dashboards.theme import GREY, LINE_COLOURS, VERMILION
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
 from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
+from bitwatch.tracking.alerts.speed_rules import is_worth_an_alert
 from bitwatch.tracking.slowdown.detector import find_slowdown
 from bitwatch.tracking.store.records import RunRecord, params_of
 
 MOST_FLAGS = 8
-STRIP_NIGHTS = 60
 _VERSIONS = ("_version", "_ttnn", "_torch", "driver")
 
 
@@ -55,14 +53,6 @@ class Timeline:
         found = ((new, changed_facts(params_of(old.facts), params_of(new.facts), new.family)) for old, new in pairs)
         return [(record, changes) for record, changes in found if changes]
 
-    def statuses(self) -> Figure:
-        nights, runs = self._nights[-STRIP_NIGHTS:], self.series.by_night
-        row = [
-            square_of(runs[each]) if each in runs else Square(MISSING, hover_of(f"{each}: no result"))
-            for each in nights
-        ]
-        return status_map([""], nights_axis(nights, 8), [row])
-
     def of_metrics(self, title: str, lines: Mapping[str, Callable[[Mapping[str, float]], float]]) -> Figure | None:
         traces = []
         for number, (name, read) in enumerate(lines.items()):
@@ -74,21 +64,18 @@ class Timeline:
                 traces.append(line(points, name, number))
         return self._figure(traces, axis_from_zero(title, (y for each in traces for y in each["y"])), of_speed=False)
 
-    def of_times(
-        self, title: str, metric: str, spread: tuple[str, str] | None, baseline: str | None = None
-    ) -> Figure | None:
+    def of_times(self, title: str, metric: str, spread: tuple[str, str] | None) -> Figure | None:
         """A line for each kind of hardware, with a band between the two metrics of `spread`."""
         timed = [record for record in self._records if record.metrics.get(metric, 0) > 0]
         by_hardware = grouped(timed, lambda record: hardware_of(record.facts))
         traces, steps = [], []
         for number, records in enumerate(by_hardware.values()):
             where = f" on {device_of(records[0])}" if len(by_hardware) > 1 else ""
-            traces += self._band(records, spread, 2 * number) if spread else []
-            for offset, (name, key) in enumerate((("candidate", metric), ("baseline", baseline))):
-                points = [self._point(each, each.metrics[key], name) for each in records if key in each.metrics]
-                if points:
-                    traces.append(line(points, name + where, 2 * number + offset))
-            if found := find_slowdown([record.metrics[metric] for record in records]):
+            traces += self._band(records, spread, number) if spread else []
+            points = [self._point(each, each.metrics[metric], "candidate") for each in records]
+            traces.append(line(points, f"candidate{where}", number))
+            found = find_slowdown(values := [record.metrics[metric] for record in records])
+            if found and is_worth_an_alert(values, found, records[-1].metrics):
                 steps.append((self._places[records[found.index].night], f"step of {found.ratio - 1:+.0%}"))
         # The search finds only the step that still holds. Earlier ones are known by their alerts.
         for alerted, event in self._alerts(of_speed=True):
@@ -99,7 +86,9 @@ class Timeline:
             ]
             if good and all(abs(good[-1] + 1 - other) > 2 for other, _ in steps):
                 steps.append((good[-1] + 1, "slower"))
-        return self._figure(traces, axis(title), of_speed=True, steps=steps)
+        # Or the axis would make noise fill the chart.
+        reach = {"autorangeoptions": {"include": [0.9, 1.1]}} if "ratio" in metric else {"rangemode": "tozero"}
+        return self._figure(traces, axis(title, **reach), of_speed=True, steps=steps)
 
     def _alerts(self, of_speed: bool) -> list[tuple[int, AlertEvent]]:
         """Each with its night's place, found by its run, since a label may have been used twice."""

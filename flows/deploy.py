@@ -22,18 +22,24 @@ class Deployed(BaseModel):
     """How many are online in each pool that it needs."""
 
 
-def deploy_suite(suite: str | Path, *, now: bool = False) -> Deployed:
-    """Upload a suite and its local files, and schedule it. Do it again after any change. `now` also starts a night."""
+def deploy_suite(suite: str | Path, *, now: bool = False, take_over: bool = False) -> Deployed:
+    """Upload a suite and its local files, and schedule it. Do it again after any change. `now` also starts a night.
+
+    With `take_over`, it replaces another file that has the suite's name.
+    """
     loaded = load_suite(Path(suite))
     check_targets(loaded, for_workers=True)
     require_fleet_servers()
     with prefect_server():
         from bitwatch.flows.fleet import bundle, deployments, night_flows, prefect_api
+        from bitwatch.flows.suite_name import claim_name
         from bitwatch.tracking.store.client import Store
 
-        source = bundle.pack(loaded, Store())
+        claim_name(store := Store(), loaded, take_over)
+        source = bundle.pack(loaded, store)
         prefect_api.save_alert_urls(loaded)
         deployment = deployments.register(loaded, source, loaded.name)
+        store.set_experiment_tag(loaded.name, bundle.DEPLOYED_TAG, source)
         if now:
             deployments.start_now(deployment)
         return Deployed(
@@ -42,5 +48,5 @@ def deploy_suite(suite: str | Path, *, now: bool = False) -> Deployed:
             source=source,
             schedule=loaded.schedule,
             timezone=loaded.timezone,
-            workers={pool: deployments.workers_online(pool) for pool in (prefect_api.NIGHTS, *loaded.pools)},
+            workers={pool: prefect_api.workers_online(pool) for pool in (prefect_api.NIGHTS, *loaded.pools)},
         )

@@ -76,10 +76,10 @@ def _package_index() -> Iterator[Check]:
 def _mlflow() -> Iterator[Check]:
     from bitwatch.tracking.alerts.decisions import list_alerts
     from bitwatch.tracking.store.client import StoreError, store_exists, tracking_uri
-    from bitwatch.tracking.store.recorder import waiting_results
+    from bitwatch.tracking.store.recorder import waiting_entries
     from bitwatch.tracking.store.schema import is_half_made
 
-    if waiting := waiting_results():
+    if waiting := len(waiting_entries()):
         yield Check("outbox", False, f"{waiting} results wait for MLflow. The next run that reaches it uploads them.")
     was_half_made = is_half_made(tracking_uri())
     try:
@@ -103,8 +103,7 @@ def _prefect(suite: Suite | None) -> Iterator[Check]:
         yield Check("Prefect", True, "PREFECT_API_URL is not set, so `run --prefect` and `serve` start their own.")
         return
     with prefect_server():
-        from bitwatch.flows.fleet.deployments import workers_online
-        from bitwatch.flows.fleet.prefect_api import NIGHTS
+        from bitwatch.flows.fleet.prefect_api import NIGHTS, workers_online
 
         yield Check("Prefect", True, f"{without_password(url)} answers.")
         for pool in (NIGHTS, *suite.pools) if suite else ():

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from pydantic import JsonValue
 from bitwatch.probes.family import Archive, Context, Inquiry, Job, JobOutcome, explain_result, run_job
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.scratch import remove_abandoned, scratch_folder
 from bitwatch.probes.runtimes.time_limit import time_limit
 
 if TYPE_CHECKING:
@@ -22,10 +22,11 @@ if TYPE_CHECKING:
 
 @contextlib.contextmanager
 def job_context(strict: bool = False, archive: Archive | None = None) -> Iterator[Context]:
-    with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
+    remove_abandoned()
+    with scratch_folder() as scratch:
         resolved: dict[str, str] = {}
         fetch = functools.partial(_fetch_artifact, resolved=resolved)
-        yield Context(Path(scratch), fetch, strict, archive=archive, resolved=resolved)
+        yield Context(scratch, fetch, strict, archive=archive, resolved=resolved)
 
 
 def run_here(job: Job[Any], keep: Callable[[Result], None], archive: Archive | None = None) -> JobOutcome:
@@ -57,9 +58,6 @@ class LocalExecutor:
 
     def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]:
         return self.run_search(job, result, inquiry)
-
-    def alerts_lock(self, suite: str) -> contextlib.AbstractContextManager[object]:
-        return contextlib.nullcontext()
 
 
 def _fetch_artifact(uri: str, folder: Path, resolved: dict[str, str]) -> Path:

@@ -1,6 +1,5 @@
 """One night of a suite, wherever its jobs run: results, then alerts, then the heartbeat."""
 
-import contextlib
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, Protocol
@@ -9,6 +8,7 @@ from pydantic import JsonValue
 
 from bitwatch.dashboards.night import night_page
 from bitwatch.flows.outcome import Outcome
+from bitwatch.flows.prune import prune_after_night
 from bitwatch.flows.suite import Suite
 from bitwatch.flows.targets import Heartbeat, targets_of
 from bitwatch.probes.family import Inquiry, Job, JobOutcome
@@ -27,9 +27,6 @@ class Executor(Protocol):
         """One outcome a job, in order, the last of them soon after `deadline`, which is a Unix time."""
 
     def explain(self, job: Job[Any], result: Result, inquiry: Inquiry) -> dict[str, JsonValue]: ...
-
-    def alerts_lock(self, suite: str) -> contextlib.AbstractContextManager[object]:
-        """Keeps other machines from judging the suite's alerts meanwhile."""
 
 
 def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executor) -> Outcome:
@@ -50,11 +47,12 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executo
             outcome.settled = False
             outcome.warnings.append("The night's alerts wait for the next run, since their state is in MLflow.")
         return outcome
+    tonight = Tonight(night, outcome.results, suite.probe_hashes, unlisted)
     try:
         if not night.in_series:
-            waive(recorder.store, night, outcome.results)
+            waive(recorder.store, tonight)
             return outcome
-        raised = judge_alerts(suite, recorder.store, executor, Tonight(night, outcome.results, unlisted))
+        raised = judge_alerts(suite, recorder.store, executor, tonight)
     except (StoreError, OSError) as error:
         outcome.settled = False
         outcome.warnings.append(f"The night's alerts were not all raised, and wait for the next run: {error}")
@@ -62,7 +60,10 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executo
     outcome.alerts, outcome.settled = raised.events, raised.all_delivered
     outcome.warnings += raised.warnings + _store_summary(recorder.store, night, outcome)
     if suite.alerts.heartbeat and not only:
-        outcome.warnings += Heartbeat(suite.alerts.heartbeat).send()
+        withheld = ["The heartbeat was withheld, so that its monitor tells someone of the message that is waiting."]
+        outcome.warnings += Heartbeat(suite.alerts.heartbeat).send() if raised.all_delivered else withheld
+    if suite.keep_days:
+        outcome.warnings += prune_after_night(suite.keep_days, recorder.store, suite.name)
     return outcome
 
 
@@ -89,8 +90,7 @@ def judge_alerts(suite: Suite, store: Store, executor: Executor, tonight: Tonigh
             except StoreError as error:
                 warnings.append(f"The cause of {result.probe} / {result.cell} was not stored whole: {error}")
 
-    with executor.alerts_lock(suite.name):
-        raised = raise_alerts(store, Alerting(suite.name, targets_of(suite), find_causes, suite.alerts.ignore), tonight)
+    raised = raise_alerts(store, Alerting(suite.name, targets_of(suite), find_causes, suite.alerts.ignore), tonight)
     raised.warnings += warnings
     return raised
 

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -20,6 +19,7 @@ from bitwatch.probes.numerics.compare import DEFAULT, compare_named, overall, te
 from bitwatch.probes.numerics.formats import Array, format_named
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.tracking.store.records import ONE_OFF_EXPERIMENT, Night
 
 
@@ -124,7 +124,7 @@ def _arrays_as_files(table: dict[str, Any]) -> Iterator[dict[str, Path]]:
     if not any(isinstance(case, Mapping) for case in cases):
         yield {}
         return
-    with tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+    with scratch_folder() as folder:
         files = {}
         for number, case in enumerate(cases):
             if isinstance(case, Mapping):

@@ -13,12 +13,12 @@ from bitwatch.flows.launch import module_arguments
 from bitwatch.probes.errors import Unavailable, UserError, one_line
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.progress import progress
-from bitwatch.probes.runtimes.server import LOOPBACK, free_port, serving
+from bitwatch.probes.runtimes.server import ON_LOOPBACK, Listening, free_port, serving
 from bitwatch.probes.runtimes.settings import home_folder, turn_telemetry_off, without_password
 
 
 @contextlib.contextmanager
-def prefect_server(url: str | None = None) -> Iterator[None]:
+def prefect_server(url: str | None = None, login: str | None = None) -> Iterator[None]:
     """Import Prefect only inside this block: it reads its home and its telemetry switch on first import."""
     turn_telemetry_off()
     with contextlib.ExitStack() as stack:
@@ -27,9 +27,11 @@ def prefect_server(url: str | None = None) -> Iterator[None]:
             url, _ = stack.enter_context(embedded_prefect(home_folder() / "prefect"))
         import prefect.main  # noqa: F401 - sets up Prefect's logging
         from prefect.client.orchestration import get_client
-        from prefect.settings import PREFECT_API_URL, temporary_settings
+        from prefect.settings import PREFECT_API_AUTH_STRING, PREFECT_API_URL, temporary_settings
 
         stack.enter_context(temporary_settings({PREFECT_API_URL: url}))
+        if login:
+            stack.enter_context(temporary_settings({PREFECT_API_AUTH_STRING: login}))
         with get_client(sync_client=True) as client:
             try:
                 client.read_flows(limit=1)
@@ -54,7 +56,9 @@ def require_fleet_servers() -> None:
 
 
 @contextlib.contextmanager
-def embedded_prefect(folder: Path, port: int = 0, ui: bool = False) -> Iterator[tuple[str, Child]]:
+def embedded_prefect(
+    folder: Path, port: int = 0, ui: bool = False, listening: Listening = ON_LOOPBACK
+) -> Iterator[tuple[str, Child]]:
     """Our own child, unlike Prefect's ephemeral server, which would outlive a run that is killed. Gives its URL."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -67,20 +71,25 @@ def embedded_prefect(folder: Path, port: int = 0, ui: bool = False) -> Iterator[
         progress("starting the embedded Prefect server")
         with _starting_in(folder):
             port = port or free_port()
-            url = f"http://{LOOPBACK}:{port}/api"
-            options = [f"--host={LOOPBACK}", f"--port={port}", "--ui" if ui else "--no-ui"]
+            url = f"http://{listening.own_host}:{port}/api"
+            options = [f"--host={listening.host}", f"--port={port}", "--ui" if ui else "--no-ui"]
             variables = {
                 "PREFECT_API_URL": url,
                 "PREFECT_HOME": str(folder),
+                "PREFECT_SERVER_UI_API_URL": "/api",
                 "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(folder / "ui"),
                 # Kept in memory, a lease would be forgotten at a restart, and its slot never freed.
                 "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
             }
+            if listening.login:
+                variables["PREFECT_SERVER_API_AUTH_STRING"] = listening.login
             if not ui:  # a night uses no block, and the catalogue takes a sixth of a first start
                 variables["PREFECT_API_BLOCKS_REGISTER_ON_START"] = "false"
             command = [sys.executable, *module_arguments("prefect", "server", "start", *options)]
             server = stack.enter_context(
-                serving("The embedded Prefect server", command, folder, variables, port, "/api/health")
+                serving(
+                    "The embedded Prefect server", command, folder, variables, port, "/api/health", listening.own_host
+                )
             )
         yield url, server
 

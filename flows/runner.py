@@ -1,5 +1,6 @@
 """Running a suite on this machine, with or without Prefect."""
 
+import contextlib
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -19,11 +20,12 @@ def run_suite(
     alerts: bool = True,
     junit: str | Path | None = None,
     markdown: str | Path | None = None,
+    take_over: bool = False,
 ) -> Outcome:
     """Run a suite file, log each cell to MLflow and send the night's alerts.
 
     With `alerts` off, as for a pull request, the runs are logged but stay out of every series. `junit` and `markdown`
-    name files for a summary.
+    name files for a summary. With `take_over`, it replaces another file that has the suite's name.
     """
     summaries = {write: Path(path) for write, path in ((write_junit, junit), (write_markdown, markdown)) if path}
     for path in summaries.values():
@@ -34,17 +36,24 @@ def run_suite(
     loaded.jobs(only)
     if alerts:
         check_targets(loaded, " To run without alerts, pass --no-alerts.")
-    if prefect:
-        from bitwatch.flows.prefect_server import prefect_server
+    from bitwatch.flows.night import run_night
+    from bitwatch.flows.suite_name import claim_name
+    from bitwatch.tracking.store.client import Store, StoreError
+    from bitwatch.tracking.store.timeouts import waiting_once
 
-        with prefect_server():
-            from bitwatch.flows.prefect_flow import night_flow
+    with waiting_once():
+        if alerts:
+            with contextlib.suppress(StoreError):  # the night goes on without it, and warns
+                claim_name(Store(), loaded, take_over)
+        if prefect:
+            from bitwatch.flows.prefect_server import prefect_server
 
-            outcome = night_flow(str(loaded.path.absolute()), only, night, alerts)
-    else:
-        from bitwatch.flows.night import run_night
+            with prefect_server():
+                from bitwatch.flows.prefect_flow import night_flow
 
-        outcome = run_night(loaded, tonight, only, LocalExecutor())
+                outcome = night_flow(str(loaded.path.absolute()), only, night, alerts)
+        else:
+            outcome = run_night(loaded, tonight, only, LocalExecutor())
     for write, path in summaries.items():
         try:
             write(outcome, loaded.name, path)

@@ -1,6 +1,7 @@
 """The suite file."""
 
 import functools
+import json
 import re
 import tomllib
 import zoneinfo
@@ -18,9 +19,10 @@ from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Job, Name, ProbeSpec, check_name, family_named
 from bitwatch.probes.files.local import read_text
 from bitwatch.probes.keys import Strict, parse
-from bitwatch.tracking.store.records import OWN_EXPERIMENTS, Night
+from bitwatch.tracking.store.records import OWN_EXPERIMENTS, Night, digest
 
 DEFAULT_SUITE = "bitwatch.toml"
+MOST_DAYS = 36_500
 _CRON_WORDS = ("@yearly", "@annually", "@monthly", "@weekly", "@daily", "@midnight", "@hourly")
 
 
@@ -45,6 +47,7 @@ class _SuiteFile(Strict):
     schedule: str | None = None
     timezone: str = "UTC"
     deadline_minutes: float = Field(default=240, gt=0, le=7 * 24 * 60)
+    keep_days: float | None = Field(default=None, ge=1, le=MOST_DAYS)
     alerts: AlertSettings = AlertSettings()
     explain: ExplainSettings = ExplainSettings()
     probe: list[dict[str, Any]] = []
@@ -86,6 +89,7 @@ class Suite:
     schedule: str | None
     timezone: str
     deadline_minutes: float
+    keep_days: float | None
     alerts: AlertSettings
     explain: ExplainSettings
     probes: list[ProbeSpec]
@@ -97,6 +101,12 @@ class Suite:
     @functools.cached_property
     def pools(self) -> list[str]:
         return list(dict.fromkeys(job.pool for job in self.jobs()))
+
+    @property
+    def probe_hashes(self) -> dict[str, str]:
+        """Of the tables as they are written, which a new key or default in a later release does not change."""
+        written = (json.dumps(table, sort_keys=True, default=str) for table in self.table["probe"])
+        return {probe.name: digest(text) for probe, text in zip(self.probes, written, strict=True)}
 
     def new_night(self, label: str | None, in_series: bool) -> Night:
         night = Night(suite=self.name, in_series=in_series)
@@ -138,7 +148,7 @@ def suite_from(whole: dict[str, Any], path: Path) -> Suite:
         raise UserError(
             f'{path}: the name "{name}" is that of an MLflow experiment with another use. Set another name.'
         )
-    settings = file.schedule, file.timezone, file.deadline_minutes, file.alerts, file.explain
+    settings = file.schedule, file.timezone, file.deadline_minutes, file.keep_days, file.alerts, file.explain
     return Suite(path, name, *settings, list(probes.values()), whole)
 
 

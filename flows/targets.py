@@ -8,9 +8,7 @@ from urllib.parse import urlsplit
 from bitwatch.flows.suite import Suite
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.runtimes.settings import expand_variables
-from bitwatch.tracking.alerts.notify import PAUSES, Target
-
-HEARTBEAT_SECONDS = 10
+from bitwatch.tracking.alerts.notify import ANSWER_SECONDS, PAUSES, Target
 
 
 @dataclass(frozen=True)
@@ -39,10 +37,12 @@ class Heartbeat:
         for pause in PAUSES:
             time.sleep(pause)
             try:
-                response = requests.get(url, timeout=HEARTBEAT_SECONDS)
+                response = requests.get(url, timeout=ANSWER_SECONDS)
                 if response.ok:
                     return []
                 trouble = f"its server answered {response.status_code}"
+            except requests.Timeout:
+                return [f"The heartbeat got no answer in {ANSWER_SECONDS} s."]
             except requests.RequestException as error:
                 trouble = type(error).__name__
         return [f"The heartbeat was not sent: {trouble}."]

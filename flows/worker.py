@@ -16,6 +16,7 @@ from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.machine import hardware_pools
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.retries import TRIES_SETTING
+from bitwatch.probes.runtimes.scratch import remove_abandoned, scratch_folder
 from bitwatch.probes.runtimes.settings import home_folder
 
 DEVICE_SETTING = "BITWATCH_DEVICE"
@@ -33,12 +34,16 @@ class Workers:
         self._variables = {name: os.environ.get(name) or value for name, value in _DEFAULTS.items()} | dict(variables)
         self._variables[PYTHON_SETTING] = sys.executable
         self._children: dict[str, Child] = {}
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        # Prefect makes a temporary folder for each run, and a kill leaves it behind.
+        remove_abandoned()
+        self._variables["TMPDIR"] = str(self._stack.enter_context(scratch_folder()))
         return self
 
     def __exit__(self, *_: object) -> None:
-        with contextlib.ExitStack() as stack:
+        with self._stack as stack:
             for child in self._children.values():
                 stack.enter_context(child).ask_to_stop()
             # Time for Prefect to hear that their runs ended. An idle worker may ignore the request.

@@ -18,6 +18,7 @@ from pydantic import AfterValidator, JsonValue
 
 from bitwatch.probes.errors import Unavailable, UserError, one_line, suggestion
 from bitwatch.probes.keys import Strict
+from bitwatch.probes.numerics.mismatched import Keeper, keeping
 from bitwatch.probes.numerics.verdict import Verdict, proves_nothing
 from bitwatch.probes.result import Cause, Details, Finding, Result, Status, Summary, as_json
 from bitwatch.probes.runtimes.machine import machine_facts
@@ -218,7 +219,7 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
     with no_time_limit():
         family, facts = family_named(job.spec.family), machine_facts()
     results: list[Result] = []
-    started_at = time.time()
+    started_at, keeper = time.time(), Keeper(context.scratch / "mismatched") if context.archive else None
 
     def add(result: Result) -> None:
         nonlocal started_at
@@ -226,20 +227,23 @@ def run_job(job: Job[Any], context: Context, keep: Callable[[Result], None]) -> 
         result.facts, result.job = result.facts | _model_versions(result.facts, context.resolved) | facts, job.key
         result.findings += context.findings
         _withhold_unchecked_pass(job.spec, result)
+        if keeper:
+            keeper.attach_to(result)
         results.append(result)
         keep(result)
         progress(f"{result.probe} / {result.cell}: {result.status}")
         started_at = time.time()
 
     complete = True
-    for outcome in _results_or_error(family, job, context):
-        if isinstance(outcome, Result):
-            add(outcome)
-            continue
-        complete = False
-        reason, details = _in_words(outcome)
-        for result in job.stand_ins(results, reason, details=details):
-            add(result)
+    with keeping(keeper):
+        for outcome in _results_or_error(family, job, context):
+            if isinstance(outcome, Result):
+                add(outcome)
+                continue
+            complete = False
+            reason, details = _in_words(outcome)
+            for result in job.stand_ins(results, reason, details=details):
+                add(result)
     summaries = family.summarize(results)
     for summary in summaries:
         for result in results:

@@ -84,6 +84,16 @@ class Differences(BaseModel):
         return self.nan_mismatches + self.inf_mismatches
 
 
+class KeptOutput(BaseModel):
+    """The candidate's side of a mismatch, by which a later night is held to what was accepted."""
+
+    sha256: str
+    tolerance: dict[str, JsonValue] | None = None
+    """None where only the same bits will do."""
+    precision: str | None = None
+    """The type whose default tolerance applies, if not its own."""
+
+
 class Comparison(Differences):
     """One tensor on both sides, measured and judged. `dtype` and `shape` are the baseline's."""
 
@@ -97,6 +107,8 @@ class Comparison(Differences):
     candidate_shape: list[int] | None
     tolerance_inflated: bool = False
     """Always false, since huge values do not widen the default tolerance. Programs read it, and stored runs set it."""
+    kept: KeptOutput | None = None
+    """Only of a mismatch in a suite."""
 
     @property
     def case(self) -> str:
@@ -160,6 +172,19 @@ class TimingDetails(BaseModel):
     verdict: str
     pairs: list[dict[str, JsonValue]] = []
     """Every sample of each pair of processes."""
+
+
+class OpTime(BaseModel):
+    """One op type's time a call, from calls in which the sides took turns."""
+
+    baseline_ms: float
+    candidate_ms: float
+    nodes: int = 1
+    """How many of them the baseline runs in a call."""
+    ratio: float | None = None
+    """None for an op that only one side ran."""
+    low: float | None = None
+    high: float | None = None
 
 
 class CaseRow(BaseModel):
@@ -227,7 +252,8 @@ class Details(Record):
     traceback: str | None = None
     """Of a failure of bitwatch itself."""
     op_time_ms: dict[str, dict[str, float]] = {}
-    """By side, then by op type."""
+    """By side, then by op type. Without `paired_op_times`, each side was profiled alone, so they are no comparison."""
+    paired_op_times: dict[str, OpTime] = {}
     placement: dict[str, dict[str, dict[str, int]]] = {}
     """The count of nodes by side, then by what ran them, then by op type."""
     dataset: Dataset | None = None
@@ -246,6 +272,8 @@ class Cause(Record):
     """The same for results with one cause."""
     reproducer: str | None = None
     """A folder."""
+    cut_short: bool = False
+    """Its worker never answered, so the next night searches again."""
     traceback: str | None = None
 
 

@@ -1,10 +1,12 @@
 import collections
+import contextlib
 import gc
 import http.server
 import json
 import math
 import os
 import threading
+import time
 
 import pytest
 
@@ -82,6 +84,7 @@ class Receiver(http.server.ThreadingHTTPServer):
         self.messages = []
         self.pings = []
         self.failing = set()
+        self.seconds_to_answer = {}
 
     def url(self, path="hook"):
         return f"json://127.0.0.1:{self.server_port}/{path}"
@@ -93,8 +96,10 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         refused = message["path"] in self.server.failing
         if not refused:
             self.server.messages.append(message)
-        self.send_response(500 if refused else 200)
-        self.end_headers()
+        time.sleep(self.server.seconds_to_answer.get(message["path"], 0))
+        with contextlib.suppress(ConnectionError):
+            self.send_response(500 if refused else 200)
+            self.end_headers()
 
     def do_GET(self):
         """As a heartbeat monitor."""

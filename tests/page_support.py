@@ -1,5 +1,9 @@
 """Two real nights of every family that has a page, in the second of which much goes wrong."""
 
+import html
+import itertools
+import json
+import re
 import shutil
 from pathlib import Path
 
@@ -18,6 +22,7 @@ from support import BAD, GOOD, PTE, ROOT, probe_table, table, write_suite
 
 HOSTILE = '<b>x</b><a href="//a">y</a></script><img src=x onerror=alert(1)>'
 NIGHTS = ["2026-01-01", "2026-01-02"]
+_EDITS = itertools.count(1)
 
 
 def two_nights():
@@ -49,8 +54,11 @@ def two_nights():
     return outcomes
 
 
-def stored_night(label, results, suite="nightly", only=(), listed=("p",)):
-    """A night that gives these results for each probe, without running anything."""
+def stored_night(label, results, suite="nightly", only=(), listed=("p",), edited=True, **settings):
+    """A night that gives these results for each probe, without running anything.
+
+    Its probes count as `edited` since the last, so that they may have other cells.
+    """
 
     def job(job, keep, _):
         own = [each for each in results if each.probe == job.spec.name]
@@ -58,9 +66,48 @@ def stored_night(label, results, suite="nightly", only=(), listed=("p",)):
             keep(each)
         return JobOutcome(own, [], True)
 
-    loaded = load_suite(write_suite(*map(probe_table, listed), name=suite))
+    probes = (probe_table(name, seed=next(_EDITS) if edited else 0) for name in listed)
+    loaded = load_suite(write_suite(*probes, name=suite, **settings))
     return run_night(loaded, Night(suite=suite, label=label), list(only), LocalExecutor(job))
 
 
 def cell(name="c", status="identical", probe="p", family="ort", **fields):
     return Result(probe=probe, family=family, cell=name, status=Status(status), reason=f"It is {status}.", **fields)
+
+
+def timed_cell(name, version, ms, ratio, status="identical", probe="p", baseline="1.0.0", spread=1.01, **fields):
+    facts = {"candidate_version": version, "baseline_version": baseline, "candidate_setup": "cpu"}
+    timings = {"latency_ms": ms, "baseline_latency_ms": ms / ratio, "latency_ratio": ratio}
+    timings |= {"latency_ratio_low": ratio / spread, "latency_ratio_high": ratio * spread}
+    return cell(name, status, probe, facts=facts | {"baseline_setup": "cpu"}, timings=timings, **fields)
+
+
+def figures(path):
+    found = re.findall(r'<script type="application/json">(.*?)</script>', Path(path).read_text())
+    return [figure for each in found for figure in json.loads(each)["figures"]]
+
+
+def words(markup):
+    """As a reader sees it."""
+    markup = markup.read_text() if isinstance(markup, Path) else markup
+    markup = re.sub(r"</(li|p|td|th|h\d)>", " ", markup)
+    return " ".join(html.unescape(re.sub(r"(?s)<(script|style).*?</\1>|<[^>]*>", "", markup)).split())
+
+
+def table_rows(path, number=0):
+    table = re.findall(r"(?s)<table>.*?</table>", path.read_text())[number]
+    return [
+        list(map(words, re.findall(r"(?s)<t[dh][ >].*?</t[dh]>", row)))
+        for row in re.findall(r"(?s)<tr>.*?</tr>", table)
+    ]
+
+
+def strips(path):
+    """Each row of the front page, with a mark or a dot for each night, oldest first."""
+    rows = re.findall(
+        r'(?s)<div class="name">(.*?)(?:<small>|</div>).*?<div class="strip">(.*?)</div>', path.read_text()
+    )
+    return {
+        words(name): "".join(each or "." for each in re.findall(r"(?s)<a[^>]*>(.?)</a>", strip))[::-1]
+        for name, strip in rows
+    }

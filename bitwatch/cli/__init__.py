@@ -21,7 +21,7 @@ for commands in (
     (suites.demo, suites.init, suites.run),
     (ort.ort, weights.weights, replay.replay, grid.grid, stages.stages, diff.diff),
     (pages.report, pages.compare),
-    (servers.ui, servers.serve, servers.deploy, servers.worker, suites.doctor),
+    (servers.ui, servers.serve, servers.deploy, servers.worker, suites.doctor, suites.prune),
 ):
     for command in commands:
         app.command()(command)

@@ -8,7 +8,7 @@ from bitwatch.cli.terminal import print_json, printable, working
 if TYPE_CHECKING:
     from bitwatch.tracking.alerts.events import AlertEvent
 
-app = typer.Typer(no_args_is_help=True, help="List, accept and mute alerts.", rich_markup_mode=None)
+app = typer.Typer(no_args_is_help=True, help="List, accept, mute and reopen alerts.", rich_markup_mode=None)
 
 Ids = Annotated[list[str], typer.Argument(metavar="ID...", help="From `alerts list`. The start of an id will do.")]
 Why = Annotated[str | None, typer.Option("--reason", "--why", help="Recorded with the decision.")]
@@ -30,7 +30,7 @@ def list_open(
 
 @app.command()
 def accept(ids: Ids, why: Why = None, by: By = None, as_json: Json = False) -> None:
-    """Make the present state the normal. It no longer fails the exit code, and alerts again if it gets worse."""
+    """Make the present state the normal. It passes until its outputs change, or it gets worse."""
     from bitwatch import accept_alerts
 
     with working():
@@ -51,6 +51,16 @@ def mute(
 
     with working():
         events = mute_alerts(ids, until, why, by)
+    _show(events, as_json)
+
+
+@app.command()
+def reopen(ids: Ids, why: Why = None, by: By = None, as_json: Json = False) -> None:
+    """Undo an accept or a mute. `alerts list --all` has the ids."""
+    from bitwatch import reopen_alerts
+
+    with working():
+        events = reopen_alerts(ids, why, by)
     _show(events, as_json)
 
 

@@ -14,6 +14,7 @@ Value = TypeVar("Value")
 Many = list[str] | None
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document; progress goes to standard error.")]
 Track = Annotated[bool, typer.Option("--track", help="Log the results to MLflow, outside any series.")]
+TakeOver = Annotated[bool, typer.Option("--take-over", help="Replace another suite file that has this one's name.")]
 Now = Annotated[bool, typer.Option("--now", help="Also start a night at once.")]
 Exact = Annotated[bool, typer.Option("--exact", help="Any changed bit is a mismatch.")]
 MaxUlp = Annotated[int | None, typer.Option(help="The largest ULP distance that passes.")]

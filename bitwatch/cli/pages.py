@@ -12,7 +12,7 @@ from bitwatch.cli.terminal import print_json, printable, until_stopped, working
 
 def report(
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="Default: BITWATCH_HOME/report.")] = None,
-    port: Annotated[int | None, typer.Option(help="Serve it on this port, and redraw it after each night.")] = None,
+    port: Annotated[int | None, typer.Option(help="Serve it, with a comparison of any two nights.")] = None,
     host: Annotated[str, typer.Option(help="With --port. Any other needs BITWATCH_REPORT_AUTH.")] = "127.0.0.1",
     as_json: Json = False,
 ) -> None:
@@ -36,7 +36,6 @@ def report(
 if TYPE_CHECKING:
     from bitwatch.dashboards.side_by_side import SideBySide
 
-MOST_OPS = 8
 _HELP = "A night's label; or a run's id, its beginning or its link."
 
 
@@ -65,7 +64,7 @@ def compare(
 
 
 def _show(found: "SideBySide") -> None:
-    from bitwatch.dashboards.side_by_side import metric_rows, outputs_in_words
+    from bitwatch.dashboards.side_by_side import metric_rows, op_ratios, outputs_in_words
 
     print(printable(f"A: {found.a}\nB: {found.b}"))
     for pair in found.pairs:
@@ -77,15 +76,13 @@ def _show(found: "SideBySide") -> None:
             print(printable("\n".join([f"\n{pair.name}", *lines])))
     if len(found.pairs) == 1 and (old := found.pairs[0].a) and (new := found.pairs[0].b):
         _table(["Metric", "A", "B", "B / A"], metric_rows(old, new))
-        times = old.op_time_ms, new.op_time_ms
-        ops = sorted(times[0] | times[1], key=lambda op: -abs(times[1].get(op, 0) - times[0].get(op, 0)))
-        _table(["Op", "A ms", "B ms"], [[op, *(f"{each.get(op, 0):.3g}" for each in times)] for op in ops[:MOST_OPS]])
+        _table(["Op", "Time, B / A"], [[op, str(ratio)] for op, ratio in op_ratios(found.pairs[0]).items()])
     rows = [
         [
             pair.name,
-            *(side.state if side else "missing" for side in (pair.a, pair.b)),
+            *(pair.state_in_words(side) for side in (pair.a, pair.b)),
             outputs_in_words(pair),
-            f"{pair.time_ratio:.2f}x" if pair.time_ratio else "",
+            pair.speed_in_words,
         ]
         for pair in found.pairs
     ]

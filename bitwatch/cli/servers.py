@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Json, Now
+from bitwatch.cli.options import Json, Now, TakeOver
 from bitwatch.cli.terminal import print_json, printable, until_stopped, working
 from bitwatch.probes.runtimes.settings import DEFAULT_PREFECT_PORT, DEFAULT_UI_PORT
 
@@ -22,27 +22,28 @@ def ui(
 
 def serve(
     suite: Path,
-    mlflow_port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = DEFAULT_UI_PORT,
-    prefect_port: Annotated[int, typer.Option(help="On 127.0.0.1.")] = DEFAULT_PREFECT_PORT,
+    mlflow_port: Annotated[int, typer.Option(help="The MLflow UI's.")] = DEFAULT_UI_PORT,
+    prefect_port: Annotated[int, typer.Option(help="The Prefect UI's.")] = DEFAULT_PREFECT_PORT,
+    host: Annotated[str, typer.Option(help="Where both listen. Any other needs BITWATCH_SERVE_AUTH.")] = "127.0.0.1",
     now: Now = False,
 ) -> None:
     """Start MLflow, Prefect and a worker, and run a suite on its schedule."""
     from bitwatch import serve_suite
 
     with until_stopped():
-        serve_suite(suite, mlflow_port=mlflow_port, prefect_port=prefect_port, now=now, announce=_announce)
+        serve_suite(suite, mlflow_port=mlflow_port, prefect_port=prefect_port, host=host, now=now, announce=_announce)
 
 
 def _announce(text: str) -> None:
     typer.echo(printable(text))
 
 
-def deploy(suite: Path, now: Now = False, as_json: Json = False) -> None:
+def deploy(suite: Path, now: Now = False, take_over: TakeOver = False, as_json: Json = False) -> None:
     """Upload a suite and its local files to a fleet, and schedule it. Repeat it after any change."""
     from bitwatch import deploy_suite
 
     with working():
-        deployed = deploy_suite(suite, now=now)
+        deployed = deploy_suite(suite, now=now, take_over=take_over)
     if as_json:
         print_json(deployed.model_dump(mode="json"))
         return

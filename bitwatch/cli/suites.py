@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from bitwatch.cli.options import Json
+from bitwatch.cli.options import Json, TakeOver
 from bitwatch.cli.terminal import print_json, printable, working
 
 
@@ -28,6 +28,7 @@ def run(
     no_alerts: Annotated[bool, typer.Option("--no-alerts", help="Keep the runs out of every series.")] = False,
     junit: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the results as JUnit XML.")] = None,
     markdown: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a summary in Markdown.")] = None,
+    take_over: TakeOver = False,
     as_json: Json = False,
 ) -> None:
     """Run a suite file, log it to MLflow and alert on what is new."""
@@ -36,7 +37,14 @@ def run(
 
     with working():
         outcome = run_suite(
-            suite, only=only or [], prefect=prefect, night=night, alerts=not no_alerts, junit=junit, markdown=markdown
+            suite,
+            only=only or [],
+            prefect=prefect,
+            night=night,
+            alerts=not no_alerts,
+            junit=junit,
+            markdown=markdown,
+            take_over=take_over,
         )
     finish(outcome, as_json)
 
@@ -61,6 +69,31 @@ def doctor(
         for check in checks:
             print(printable(f"{'ok' if check.ok else 'PROBLEM':8}{check.subject}: {check.message}"))
     raise typer.Exit(status)
+
+
+def prune(
+    suite: Annotated[Path | None, typer.Argument(help="Of the runs, prune only this suite's.")] = None,
+    keep_days: Annotated[float | None, typer.Option(metavar="N", help="Default: the suite's keep_days, or 90.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List what would go, and remove nothing.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Remove old artifacts, reproducers, unused environments and workers' files. What alerts need stays."""
+    import bitwatch
+    from bitwatch.probes.files.ordering import grouped
+
+    with working():
+        pruned = bitwatch.prune(suite, keep_days=keep_days, dry_run=dry_run)
+    if as_json:
+        print_json(pruned.model_dump(mode="json"))
+    else:
+        for kind, removals in grouped(pruned.removed, lambda each: each.kind).items():
+            print(f"{kind}: {len(removals):,}, {sum(each.bytes for each in removals) / 1e6:,.1f} MB")
+            for each in removals if dry_run else ():
+                print(printable(f"  {each.name}"))
+        verb = "Would remove" if dry_run else "Removed"
+        print(f"{verb} {pruned.bytes / 1e6:,.1f} MB that is older than {pruned.keep_days:g} days.")
+    for warning in pruned.warnings:
+        typer.echo(f"warning: {printable(warning)}", err=True)
 
 
 def demo(as_json: Json = False) -> None:

@@ -1,53 +1,77 @@
-"""CUDA captures: each kernel by capture, frame and MMA model."""
+"""CUDA captures: each launch by MMA model."""
 
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath
 
-from bitwatch.dashboards.blocks import Block, Chart, Figure, Heading, Legend, chart
-from bitwatch.dashboards.figures import Point, axis, bars, figure, hover_of, labelled_axis, status_map
+from bitwatch.dashboards.alerts import alerts_in_brief
+from bitwatch.dashboards.blocks import Block, Chart, Figure, Heading, Line, Note, Table
+from bitwatch.dashboards.figures import Point, axis, bars, figure, hover_of, labelled_axis
 from bitwatch.dashboards.history import Series, SuiteHistory
-from bitwatch.dashboards.runs import latest_square, link_to
-from bitwatch.dashboards.theme import MISSING
+from bitwatch.dashboards.night import tally
+from bitwatch.dashboards.runs import link_to, status_of
+from bitwatch.dashboards.theme import MISSING, STYLES, urgency
+from bitwatch.probes.errors import one_line
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.tracking.store.records import RunRecord
 
+MOST_ROWS = 30
 _BINS = {**{f"ulp.{distance}": str(distance) for distance in range(9)}, "ulp.above_8": "over 8"}
-
-
-@dataclass(frozen=True)
-class _Place:
-    row: str
-    column: str
-    order: tuple[str, int]
 
 
 def blocks(suite: SuiteHistory) -> Iterator[Block]:
     for probe, series in grouped(suite.current("replay"), lambda each: each.latest.probe).items():
-        placed = sorted(((_place(each), each) for each in series), key=lambda pair: pair[0].order)
-        cells = {(place.row, place.column): each for place, each in placed}
-        rows, columns = list(dict.fromkeys(row for row, _ in cells)), sorted({column for _, column in cells})
-        drawn_as = {place: latest_square(each, _ulps(each.latest)) for place, each in cells.items()}
-        squares = [[drawn_as.get((row, column)) for column in columns] for row in rows]
+        models = list(dict.fromkeys(_model(each.latest) for each in series))
+        launches = sorted(grouped(series, _launch).items(), key=lambda pair: (-urgency(_worst(pair[1]).state), pair[0]))
+        captures = _short_names({capture for (capture, _, _), _ in launches})
+        rows, histograms = list[list[Line]](), {}
+        for (capture, kernel, frame), cells in launches:
+            name, worst = f"{kernel}, frame {frame}" if kernel else "All launches", _worst(cells)
+            by_model = {_model(each.latest): each for each in cells}
+            reason = one_line(worst.latest.reason) if STYLES[worst.state].is_problem and worst.state != MISSING else ""
+            rows.append([[name, Note(captures[capture])], *(_result(by_model.get(each)) for each in models), reason])
+            if drawn := ulp_histogram(
+                {model: each.latest for model, each in by_model.items() if each.state != MISSING}
+            ):
+                histograms[f"{name} ({captures[capture]})"] = drawn
         yield Heading(probe, 3)
-        matrix = status_map(rows, labelled_axis("Capture and MMA model", columns, letters=40), squares)
-        yield chart("Kernel and frame by capture", matrix, "With the largest difference, where there is one.")
-        yield Legend(["identical", "close", "unverified", MISSING, "mismatch", "crash"])
-        histograms = {}
-        for row in sorted(rows, key=lambda row: not any(_ulps(each.latest) for at, each in placed if at.row == row)):
-            runs = {at.column: each.latest for at, each in placed if at.row == row and each.state != MISSING}
-            if drawn := ulp_histogram(runs):
-                histograms[row] = drawn
+        yield tally([each.state for each in series])
+        headings = ("Launch", *models, "Reason")
+        yield Table(headings, rows[:MOST_ROWS])
+        yield Table(headings, rows[MOST_ROWS:], f"The other {len(rows) - MOST_ROWS:,} launches, none of them worse")
+        yield from alerts_in_brief(series)
         yield Chart("ULP histogram", histograms)
 
 
-def _place(series: Series) -> _Place:
+def _launch(series: Series) -> tuple[str, str, int]:
+    """Its capture, kernel and frame. One with no kernel stands for a capture whose launches could not be listed."""
     record, parts = series.latest, series.latest.cell_parts
-    if not parts:  # it stands for a capture whose launches could not be listed
-        return _Place("(all launches)", record.cell, ("", 0))
-    model = parts.get("model") or ("on a GPU" if record.facts.get("on") == "cuda" else None)
-    column = " · ".join(filter(None, (parts.get("capture", record.probe), model)))
-    return _Place(f"{parts['kernel']}, frame {parts['frame']}", column, (parts["kernel"], int(parts["frame"])))
+    if "kernel" not in parts:
+        return record.cell, "", 0
+    return parts.get("capture", record.probe), parts["kernel"], int(parts["frame"])
+
+
+def _model(record: RunRecord) -> str:
+    return record.cell_parts.get("model") or ("On a GPU" if record.facts.get("on") == "cuda" else "Result")
+
+
+def _short_names(captures: set[str]) -> dict[str, str]:
+    """The last part of each path, where that is enough to tell it from the others."""
+    by_name = grouped(captures, lambda capture: PurePosixPath(capture).name)
+    return {
+        capture: name if name and len(alike) == 1 else capture for name, alike in by_name.items() for capture in alike
+    }
+
+
+def _worst(cells: Sequence[Series]) -> Series:
+    return max(cells, key=lambda each: urgency(each.state))
+
+
+def _result(series: Series | None) -> Line:
+    if series is None:
+        return ""
+    largest = "" if series.state == MISSING else _ulps(series.latest)
+    return [*status_of(series, series.page), *([Note(f"up to {largest}")] if largest else [])]
 
 
 def _ulps(record: RunRecord) -> str:

@@ -3,11 +3,19 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from bitwatch.dashboards.blocks import Badge, Block, Chart, Heading, Items, Line, Page, Table, Text, chart
-from bitwatch.dashboards.figures import paired_bars
+from bitwatch.dashboards.alerts import cause_lines
+from bitwatch.dashboards.blocks import Badge, Block, Heading, Items, Line, Link, Note, Page, Table, Text, chart
+from bitwatch.dashboards.ratios import RatioRow, ratio_plot
 from bitwatch.dashboards.render import render
-from bitwatch.dashboards.runs import times_side_by_side
-from bitwatch.dashboards.side_by_side import RunPair, RunSide, SideBySide, metric_rows, outputs_in_words, side_by_side
+from bitwatch.dashboards.side_by_side import (
+    RunPair,
+    RunSide,
+    SideBySide,
+    metric_rows,
+    op_ratios,
+    outputs_in_words,
+    side_by_side,
+)
 from bitwatch.dashboards.theme import MISSING
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.files.local import write_whole
@@ -15,6 +23,8 @@ from bitwatch.probes.runtimes.settings import home_folder
 
 NAME = "compare.html"
 MOST_IN_FULL = 20
+_AXIS = "Time, B / A"
+_PAIRED = "Each run was timed in turns with its baseline, so the machine's load on either night cancels out."
 
 
 def compare_runs(a: str, b: str, *, suite: str | None = None, out: str | Path | None = None) -> SideBySide:
@@ -26,10 +36,14 @@ def compare_runs(a: str, b: str, *, suite: str | None = None, out: str | Path | 
     found.page = path if path.suffix.lower() in (".html", ".htm") else path / NAME
     try:
         found.page.parent.mkdir(parents=True, exist_ok=True)
-        write_whole(found.page, render(Page(NAME, f"A: {found.a}, against B: {found.b}", list(_blocks(found)))))
+        write_whole(found.page, render(comparison_page(found)))
     except OSError as error:
         raise UserError(f"{found.page} cannot be written: {error.strerror}. Name another place with --out.") from None
     return found
+
+
+def comparison_page(found: SideBySide) -> Page:
+    return Page(NAME, f"A: {found.a}, against B: {found.b}", list(_blocks(found)))
 
 
 def _blocks(found: SideBySide) -> Iterator[Block]:
@@ -37,42 +51,43 @@ def _blocks(found: SideBySide) -> Iterator[Block]:
     rows: list[list[Line]] = [
         [
             pair.name,
-            *(Badge(side.state, side.link) if side else Badge(MISSING) for side in (pair.a, pair.b)),
+            _status(pair, pair.a),
+            _status(pair, pair.b),
             outputs_in_words(pair),
-            f"{pair.time_ratio:.2f}x" if pair.time_ratio else "",
+            _speed(pair),
             "; ".join(pair.changes),
         ]
         for pair in found.pairs
     ]
     yield Table(("Cell", "A", "B", "Outputs", "Time, B / A", "What changed"), rows)
-    if len(found.pairs) > 1:
-        yield _times(found.pairs)
-    both = [(pair, pair.a, pair.b) for pair in found.pairs if pair.a and pair.b]
-    for pair, a, b in both[:MOST_IN_FULL]:
+    times = [RatioRow(pair.name, pair.speed, pair.b.link) for pair in found.pairs if pair.speed and pair.b]
+    yield chart("Time", ratio_plot(times, _AXIS), _PAIRED)
+    is_alone = len(found.pairs) == 1
+    in_full = [pair for pair in found.pairs if is_alone or pair.is_news or pair.changes or _has_trouble(pair)]
+    for pair in in_full[:MOST_IN_FULL]:
         yield Heading(pair.name)
-        for letter, side in (("A", a), ("B", b)):
-            yield Text([f"{letter}, night {side.night}: ", Badge(side.state, side.link), f" {side.reason}"])
-            yield Items(side.cause)
-        times = {_label(letter, side): side for letter, side in (("A", a), ("B", b)) if side.op_time_ms}
-        links = {name: side.link for name, side in times.items()}
-        yield chart("Time by op", times_side_by_side({name: side.op_time_ms for name, side in times.items()}, links))
-        yield Table(("Metric", "A", "B", "B / A"), metric_rows(a, b), folded_as="Metrics" if len(both) > 1 else None)
-    if len(both) > MOST_IN_FULL:
-        yield Text(f"For any of the other {len(both) - MOST_IN_FULL} cells in full, compare its two runs.", "quiet")
+        for letter, side in (("A", pair.a), ("B", pair.b)):
+            if side:
+                yield Text([f"{letter}, night {side.night}: ", Badge(side.state, side.link), f" {side.reason}"])
+                reproducer = Link("in MLflow", side.reproducer) if side.reproducer else None
+                yield Items(cause_lines([each for each in side.cause if each not in side.reason], reproducer))
+        if pair.a and pair.b:
+            ops = [RatioRow(op, ratio, pair.b.link) for op, ratio in op_ratios(pair).items()]
+            yield chart("Time by op", ratio_plot(ops, _AXIS))
+            yield Table(("Metric", "A", "B", "B / A"), metric_rows(pair.a, pair.b), None if is_alone else "Metrics")
+    if (others := len(found.pairs) - len(in_full[:MOST_IN_FULL])) > 0:
+        yield Text(f"For any of the other {others:,} cells in full, compare its two runs.", "quiet")
 
 
-def _label(letter: str, side: RunSide) -> str:
-    return f"{letter}: {side.facts.get('candidate_version') or side.night}"
+def _has_trouble(pair: RunPair) -> bool:
+    return bool(pair.b and pair.b.status.fails) or bool(pair.speed and pair.speed.verdict in ("slower", "faster"))
 
 
-def _times(pairs: list[RunPair]) -> Chart:
-    sides = {"A": {pair.name: pair.a for pair in pairs}, "B": {pair.name: pair.b for pair in pairs}}
-    timed = {
-        letter: {name: side for name, side in by_name.items() if side and "latency_ms" in side.metrics}
-        for letter, by_name in sides.items()
-    }
-    values = {
-        letter: {name: side.metrics["latency_ms"] for name, side in some.items()} for letter, some in timed.items()
-    }
-    rows = list(dict.fromkeys(name for some in timed.values() for name in some))
-    return chart("Time", paired_bars(values, lambda letter, name: timed[letter][name].link, "Time (ms)", rows))
+def _status(pair: RunPair, side: RunSide | None) -> Line:
+    if side:
+        return Badge(side.state, side.link)
+    return pair.state_in_words(side) if pair.b else Badge(MISSING)
+
+
+def _speed(pair: RunPair) -> Line:
+    return [pair.speed.in_brief, Note(pair.speed.in_figures)] if pair.speed else pair.speed_in_words

@@ -4,6 +4,7 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping
 
+from bitwatch.dashboards.alerts import alerts_in_brief
 from bitwatch.dashboards.blocks import Block, Charts, Line, Table, chart
 from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.runs import badge_of, series_heading
@@ -34,6 +35,7 @@ _CHARTS: dict[str, tuple[str, dict[str, Callable[[Counts], float]]]] = {
 def blocks(suite: SuiteHistory) -> Iterator[Block]:
     for series in suite.current("pte"):
         yield from series_heading(series)
+        yield from alerts_in_brief([series])
         yield _charts(series)
         yield _changes(series)
 

@@ -1,81 +1,158 @@
-"""The front page: what broke, when and why."""
+"""The front page: whether to ship, and if not, what broke, when and why."""
 
+import itertools
+import statistics
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime
 
+from bitwatch.dashboards.alerts import alert_card, decisions_of, gist_of
 from bitwatch.dashboards.blocks import (
     AlertCard,
+    Answer,
     Badge,
     Block,
-    Chart,
     Facets,
     Filters,
     Heading,
     Legend,
     Line,
     Link,
+    Note,
     Page,
+    Piece,
+    SeriesList,
+    SeriesRow,
+    Square,
+    Strip,
     Table,
     Text,
 )
-from bitwatch.dashboards.figures import Square, hover_of, nights_axis, status_map
 from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.night import tally
-from bitwatch.dashboards.runs import badge_of, speed_of, square_of, time_in_words, versions_of
+from bitwatch.dashboards.runs import speed_of, status_of, strip_of, time_in_words, versions_of
 from bitwatch.dashboards.theme import MISSING, STYLES, urgency
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.files.ordering import grouped
-from bitwatch.tracking.alerts.decisions import still_open
-from bitwatch.tracking.alerts.events import AlertEvent
-from bitwatch.tracking.store.ui import run_link
+from bitwatch.tracking.alerts.events import Alert, AlertEvent, Standing
+from bitwatch.tracking.alerts.rules import FAILURE, UNVERIFIED
 
 PATH = "index.html"
-MOST_NIGHTS, MOST_ROWS = 60, 40
+MOST_NIGHTS, MOST_ROWS, MOST_REASONS = 31, 40, 3
+LEAST_HOURS_TO_GO_STALE = 48
+# From best to worst, each with its tone.
+READY, WITH_CARE, UNKNOWN, BLOCKED = _ANSWERS = ("Ready to ship", "Ship with care", "Not fully checked", "Do not ship")
+_TONES = {READY: "good", WITH_CARE: "care", UNKNOWN: "care", BLOCKED: "bad"}
+_UNCHECKED = (MISSING, UNVERIFIED)
 
 
-def front_page(suites: Sequence[SuiteHistory], events: Sequence[AlertEvent]) -> Page:
-    alerts = still_open(events)
-    if not suites and not alerts:
+def front_page(suites: Sequence[SuiteHistory], events: Sequence[AlertEvent], downloads: Collection[str]) -> Page:
+    standing = Standing(events).standing
+    if not suites and not standing:
         return Page(PATH, "No nights yet", _getting_started())
     series = {each.latest.series: each for suite in suites for each in suite.series}
-    facets = list(map(_facets, series.values()))
-    title = f"{len(alerts)} open alert{'s' * (len(alerts) > 1)}" if alerts else "No open alerts"
-    blocks: list[Block] = []
-    if suites:
-        blocks.append(Filters(sorted({each.family for each in facets}), sorted({each.hardware for each in facets})))
+    verdicts = {suite: _verdict(suite) for suite in suites}
+    ordered = sorted(suites, key=lambda suite: -_ANSWERS.index(verdicts[suite]))
+    blocks: list[Block] = [_answer(suite, verdicts[suite], len(suites)) for suite in ordered]
     if undelivered := sum(event.undelivered for event in events):
         message = f"Not delivered: {undelivered} of the alert events have yet to reach a notify URL."
         blocks.append(Text(f"{message} `bitwatch doctor SUITE --send-test` shows which.", "warning"))
-    alerted = {alert.series for alert in alerts}
-    if quiet := sum(each.is_problem and key not in alerted for key, each in zip(series, facets, strict=True)):
-        message = f"{quiet} series did not pass on the latest night, with no alert open: accepted, new or missing."
-        blocks.append(Text(message, "warning"))
-    blocks += _cards(alerts, series)
-    for suite in sorted(
-        suites, key=lambda suite: -max(urgency(each.state) * (not each.has_left) for each in suite.series)
-    ):
+    if facets := list(map(_facets, series.values())):
+        blocks.append(Filters(sorted({each.family for each in facets}), sorted({each.hardware for each in facets})))
+    if alerts := [alert for alert in standing if alert.is_open]:
+        blocks += [Heading(_counted(len(alerts), "open alert")), *_cards(alerts, series, downloads)]
+    for suite in ordered:
         blocks += _suite_blocks(suite)
-    return Page(PATH, title, blocks)
+    if accepted := [alert for alert in standing if not alert.is_open]:
+        blocks += [Heading(_counted(len(accepted), "accepted alert")), *_cards(accepted, series, downloads)]
+    worst = verdicts[ordered[0]] if ordered else UNKNOWN
+    # An alert whose runs have been deleted is in no suite's answer.
+    has_stray = any(alert.news.series not in series for alert in alerts)
+    return Page(PATH, UNKNOWN if has_stray and worst != BLOCKED else worst, blocks)
 
 
-def _cards(alerts: Sequence[AlertEvent], series: Mapping[str, Series]) -> Iterator[AlertCard]:
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _verdict(suite: SuiteHistory) -> str:
+    """A mute stops the messages, and does not make a model right."""
+    problems = {state for series in suite.series for state in series.problems}
+    if problems:
+        return UNKNOWN if problems <= set(_UNCHECKED) else BLOCKED
+    return WITH_CARE if any(series.open_alerts for series in suite.series) else READY
+
+
+def _answer(suite: SuiteHistory, verdict: str, suites: int) -> Answer:
+    current = [series for series in suite.series if not series.has_left]
+    failing = sum(any(state not in _UNCHECKED for state in each.problems) for each in current)
+    counts = {
+        "failing": failing,
+        "not checked": sum(bool(each.problems) for each in current) - failing,
+        "with an open alert": sum(bool(each.open_alerts) and not each.problems for each in current),
+        "accepted": sum(each.is_accepted and not each.open_alerts for each in current),
+        "only planned": sum(each.state == "planned" and not each.open_alerts for each in current),
+    }
+    said = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)
+    headline = f"{_counted(len(current), 'check')}: {said or 'all passing'}"
+    troubled = sorted((each for each in current if each.problems or each.open_alerts), key=_rank)
+    groups = list(grouped(troubled, _why).items())
+    most = MOST_REASONS if suites < 3 else 1
+    reasons = [_reason(why, alike) for why, alike in groups[:most]]
+    if rest := sum(len(alike) for _, alike in groups[most:]):
+        reasons.append(Note(f"And {rest:,} more, below."))
+    note = f"Suite {suite.name}, night {suite.nights[-1]}, which ended {time_in_words(suite.finished_at)}."
+    headline = f"{suite.name}: {verdict.lower()}. {headline}." if suites > 1 else f"{headline}."
+    return Answer(headline, _TONES[verdict], reasons, note, _stale_at(suite))
+
+
+def _rank(series: Series) -> tuple[int, bool]:
+    """Failures come before what was not checked."""
+    ranks = (1 if state in _UNCHECKED else 1 + urgency(state) for state in series.problems)
+    return -max(ranks, default=0), not series.open_alerts
+
+
+def _why(series: Series) -> str:
+    if series.state == MISSING:
+        return f"It has had no result since night {series.latest.night}."
+    alerts = sorted(series.open_alerts, key=lambda alert: alert.news.topic != FAILURE)
+    is_of_the_alert = alerts and (alerts[0].news.topic != FAILURE or series.problems != [UNVERIFIED])
+    return gist_of(alerts[0]) if is_of_the_alert else one_line(series.latest.reason, 170)
+
+
+def _reason(why: str, alike: Sequence[Series]) -> Line:
+    first = alike[0]
+    status: list[Piece] = [Badge(first.problems[0])] if first.problems else [f"{first.open_alerts[0].news.kind} in"]
+    others = f" and {len(alike) - 1:,} more" if len(alike) > 1 else ""
+    mutes = [note for alert in first.open_alerts for note in decisions_of(alert)]
+    return [*status, " ", Link(first.name, first.page), f"{others}: {why}", *mutes]
+
+
+def _stale_at(suite: SuiteHistory) -> datetime:
+    """Once two nights in a row are overdue, by the suite's own rhythm."""
+    longest = max(suite.series, key=lambda series: len(series.records)).records[-10:]
+    gaps = [later.finished_at - earlier.finished_at for earlier, later in itertools.pairwise(longest)]
+    patience = max(3600 * LEAST_HOURS_TO_GO_STALE, 2 * statistics.median(gaps or [0]))
+    return datetime.fromtimestamp(suite.finished_at + patience, UTC)
+
+
+def _cards(alerts: Sequence[Alert], series: Mapping[str, Series], downloads: Collection[str]) -> Iterator[AlertCard]:
     """One for each cause. Failures come first and muted ones last, and otherwise the newest first."""
 
-    def sameness(alert: AlertEvent) -> object:
-        if alert.series not in series or alert.until:
-            return alert.id
-        return alert.suite, alert.kind, _facets(series[alert.series]), alert.cause_key or alert.reason, *alert.changes
+    def sameness(alert: Alert) -> object:
+        if (news := alert.news).series not in series:
+            return news.id
+        cause = news.cause_key or news.reason
+        return news.suite, news.kind, _facets(series[news.series]), cause, *news.changes, *decisions_of(alert)
 
     groups = list(grouped(alerts, sameness).values())
     groups.reverse()
-    groups.sort(key=lambda group: (bool(group[0].until), group[0].kind not in ("crash", "mismatch")))
+    groups.sort(key=lambda group: (group[0].is_muted, group[0].news.topic != FAILURE))
     for first, *others in groups:
-        if own := series.get(first.series):
-            run = first.run_id and run_link(own.latest.experiment_id, first.run_id)
-            yield AlertCard(first, run, _facets(own), alike=others)
-        else:  # its runs have been deleted, and with them its page
-            yield AlertCard(first, is_here=True)
+        own = series.get(first.news.series)
+        card = alert_card(first, own, downloads)
+        yield replace(card, facets=_facets(own) if own else None, alike=[each.news for each in others])
 
 
 def _getting_started() -> list[Block]:
@@ -93,64 +170,53 @@ def _getting_started() -> list[Block]:
 
 
 def _facets(series: Series) -> Facets:
-    is_problem = bool(series.open_alerts) or (STYLES[series.state].is_problem and not series.has_left)
-    return Facets(series.latest.family, series.latest.pool, is_problem)
+    return Facets(series.latest.family, series.latest.pool, bool(series.open_alerts or series.problems))
 
 
 def _suite_blocks(suite: SuiteHistory) -> Iterator[Block]:
-    nights = suite.nights[-MOST_NIGHTS:]
-    shown = [series for series in suite.series if any(series.states[-MOST_NIGHTS:])]
-    groups = [group for probe in grouped(shown, lambda each: each.latest.probe).values() for group in _rows(probe)]
-    squares = [[_square(group, at) for at in range(-len(nights), 0)] for group in groups]
-    names = [
-        first.name if not rest else f"{first.latest.probe} / {len(rest) + 1} quiet cells" for first, *rest in groups
-    ]
-    figure = status_map(names, nights_axis(nights, 9), squares)
-    rows = [asdict(_facets(group[0])) | {"page": group[0].page} for group in groups]
+    current = sorted((series for series in suite.series if not series.has_left), key=_rank)
+    by_probe = Counter(series.latest.probe for series in current)
+
+    def row_key(series: Series) -> object:
+        """A wide sweep has hundreds of cells. Those that had no problem on any of the nights share a row."""
+        had_a_problem = any(STYLES[each].is_problem for each in series.states[-MOST_NIGHTS:] if each)
+        is_quiet = by_probe[series.latest.probe] > MOST_ROWS and not series.open_alerts and not had_a_problem
+        return (series.latest.probe, series.latest.pool) if is_quiet else series
+
+    groups = list(grouped(current, row_key).values())
     yield Heading(f"Suite {suite.name}")
-    yield Chart("Status by night", {"": figure}, rows=rows)
-    yield Legend(list(STYLES))
-    yield Heading(f"Latest night: {nights[-1]}", 3)
-    yield Text(f"It ended {time_in_words(suite.finished_at)}.", "quiet")
-    current = [series for series in suite.series if not series.has_left]
     yield tally([series.state for series in current])
-    current.sort(key=lambda series: (-urgency(series.state), not series.open_alerts))
-    yield _table(current[:MOST_ROWS], None)
-    yield _table(current[MOST_ROWS:], f"The other {len(current) - MOST_ROWS} series, none of them worse")
-    yield _table([series for series in suite.series if series.has_left], "Series that have left the suite")
+    yield Text("Each square is a night, and the latest is on the right.", "quiet")
+    yield SeriesList([_row(group[0]) if len(group) == 1 else _shared_row(group) for group in groups])
+    yield Legend([state for state in STYLES if any(state in each.states[-MOST_NIGHTS:] for each in current)])
+    quiet = [series for group in groups if len(group) > 1 for series in group]
+    rows: list[list[Line]] = [
+        [Link(each.name, each.page), status_of(each), speed_of(each.latest.metrics)] for each in quiet
+    ]
+    yield Table(("Series", "Status", "Time"), rows, f"The {len(rows):,} quiet cells")
+    yield SeriesList([_row(series) for series in suite.series if series.has_left], "Series that have left the suite")
 
 
-def _rows(probe: Sequence[Series]) -> list[list[Series]]:
-    """A wide sweep has hundreds of cells. Those that had no problem on any of the nights share a row."""
-
-    def is_quiet(series: Series) -> bool:
-        states = filter(None, series.states[-MOST_NIGHTS:])
-        return len(probe) > MOST_ROWS and not series.open_alerts and not any(STYLES[each].is_problem for each in states)
-
-    return list(grouped(probe, lambda series: series.latest.pool if is_quiet(series) else series).values())
-
-
-def _square(group: Sequence[Series], at: int) -> Square | None:
-    """`at` is a place among the suite's nights."""
-    night, present = group[0].nights[at], [series for series in group if series.states[at]]
-    if not present:
-        return None
-    if present[0].states[at] == MISSING:
-        return Square(MISSING, hover_of(f"{night}: no result"))
-    counts = Counter(series.states[at] for series in present)
-    summary = [listing(f"{count} {state}" for state, count in counts.items())] if len(group) > 1 else []
-    return square_of(present[0].by_night[night], *summary)
+def _row(series: Series) -> SeriesRow:
+    record = series.latest
+    if series.has_left or series.state == MISSING:
+        about = [f"Its last result is from night {record.night}."]
+    else:
+        about = [" · ".join(filter(None, (versions_of(record.facts), speed_of(record.metrics))))]
+        about += [f"Open alert: {each.news.kind}." for each in series.open_alerts if each.news.kind != record.status]
+        about += [one_line(record.reason, 160)] if STYLES[series.state].is_problem else []
+    notes = [Note(each) for each in about if each]
+    status = [] if series.has_left else status_of(series)
+    return SeriesRow(Link(series.name, series.page), status, notes, strip_of(series, MOST_NIGHTS), _facets(series))
 
 
-def _table(series: Sequence[Series], folded_as: str | None) -> Table:
-    rows: list[list[Line]] = []
-    for each in series:
-        name, record = Link(each.name, each.page), each.latest
-        if each.state == MISSING:
-            rows.append([name, Badge(MISSING), "", "", f"Its last result is from night {record.night}."])
-        else:
-            alerts = "".join(f"Open alert: {alert.kind}. " for alert in each.open_alerts if alert.kind != record.status)
-            alerts += "".join(f"Its {alert.kind} is accepted, by {alert.by}. " for alert in each.acceptances)
-            reason = alerts + one_line(record.reason, 240)
-            rows.append([name, badge_of(record), versions_of(record.facts), speed_of(record.metrics), reason])
-    return Table(("Series", "Status", "Versions", "Time", "Reason"), rows, list(map(_facets, series)), folded_as)
+def _shared_row(group: Sequence[Series]) -> SeriesRow:
+    def square(at: int) -> Square | None:
+        if not (counts := Counter(state for series in group if (state := series.states[at]))):
+            return None
+        summary = listing(f"{count} {state}" for state, count in counts.items())
+        return Square(counts.most_common(1)[0][0], f"{group[0].nights[at]}: {summary}")
+
+    strip = Strip([square(at) for at in range(-min(MOST_NIGHTS, len(group[0].nights)), 0)])
+    name = f"{group[0].latest.probe} / {len(group):,} quiet cells"
+    return SeriesRow(name, tally([series.state for series in group]).text, [], strip, _facets(group[0]), len(group))

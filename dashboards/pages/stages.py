@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 
+from bitwatch.dashboards.alerts import alerts_in_brief, gist_of
 from bitwatch.dashboards.blocks import Block, Chart, Figure, Items
 from bitwatch.dashboards.figures import Point, axis, figure, flag, hover_of, labelled_axis, trace, upright_line
 from bitwatch.dashboards.history import SuiteHistory
@@ -21,15 +22,17 @@ _KINDS = {
     "same bits": ("circle-open", BLUE),
     "within tolerance": ("circle", BLUE),
     "differs": ("diamond", VERMILION),
-    "cannot be measured": ("x", "#000000"),
+    "cannot be measured": ("x", GREY),
 }
 
 
 def blocks(suite: SuiteHistory) -> Iterator[Block]:
     for series in suite.current("stages"):
         yield from series_heading(series)
+        yield from alerts_in_brief([series])
         if series.result:
-            yield Items([each for each in series.result.cause_in_words if each not in series.latest.reason])
+            said = " ".join([series.latest.reason, *map(gist_of, series.standing_alerts)])
+            yield Items([each for each in series.result.cause_in_words if each not in said])
             yield error_by_depth(series.result, link_to(series.latest))
 
 
@@ -68,7 +71,7 @@ def _figure(result: Result, link: str, title: str) -> Figure:
     first = next((at for at, each in enumerate(stages) if each.name == cause.stage), None)
     if first is None:
         return figure(traces, x, y, height=380)
-    label = flag(first, f"first departure: {stages[first].name}", VERMILION, leftward=first > len(stages) / 2)
+    label = flag(first, f"first departure: {stages[first].name}", VERMILION, leftward=first >= len(stages) / 2)
     return figure(traces, x, y, height=380, shapes=[upright_line(first, VERMILION, "dash")], annotations=[label])
 
 

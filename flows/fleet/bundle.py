@@ -1,7 +1,6 @@
 """A suite and its local files, packed for workers that have no checkout and no shared disk."""
 
 import os
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,10 +12,14 @@ from bitwatch.probes.errors import UserError
 from bitwatch.probes.family import family_named
 from bitwatch.probes.files.local import link_or_copy, locate
 from bitwatch.probes.result import FORMAT
+from bitwatch.probes.runtimes.scratch import scratch_folder
+from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.files import get_file, put_file
 
 PREFIX = "sha256:"
+DEPLOYED_TAG = "bitwatch.deployed"
+BUNDLE_NAME = "suite.json"
 _SECRET_KEYS = ("notify", "heartbeat")
 
 
@@ -37,6 +40,10 @@ class Bundle(BaseModel):
     parcels: list[SentPath]
 
 
+def unpacked_folder() -> Path:
+    return cache_folder() / "unpacked"
+
+
 def pack(suite: Suite, store: Store) -> str:
     """Returns the source by which workers ask for it."""
     folder, parcels = suite.path.absolute().parent, []
@@ -50,8 +57,8 @@ def pack(suite: Suite, store: Store) -> str:
             ) from None
     alerts = {key: value for key, value in suite.table.get("alerts", {}).items() if key not in _SECRET_KEYS}
     bundle = Bundle(table=suite.table | {"name": suite.name, "alerts": alerts}, parcels=parcels)
-    with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
-        (file := Path(scratch, "suite.json")).write_text(bundle.model_dump_json(indent=1), encoding="utf-8")
+    with scratch_folder() as scratch:
+        (file := scratch / BUNDLE_NAME).write_text(bundle.model_dump_json(indent=1), encoding="utf-8")
         return PREFIX + put_file(store, file)
 
 

@@ -6,11 +6,20 @@ from uuid import UUID
 
 from prefect import Flow
 from prefect.client.orchestration import get_client
+from prefect.client.schemas.filters import (
+    FlowFilter,
+    FlowFilterName,
+    FlowRunFilter,
+    FlowRunFilterState,
+    FlowRunFilterStateType,
+)
+from prefect.client.schemas.objects import StateType
 from prefect.deployments.runner import RunnerDeployment
-from prefect.exceptions import ObjectNotFound, PrefectHTTPStatusError
 from prefect.schedules import Cron
+from prefect.states import Crashed, Scheduled
 from prefect.types.entrypoint import EntrypointType
 
+from bitwatch.flows.fleet.executor import EXPLAIN_FLOW, FOLLOW_UP_FLOW, JOB_FLOW
 from bitwatch.flows.fleet.job_flows import explain_flow, job_flow
 from bitwatch.flows.fleet.night_flows import follow_up, scheduled_night
 from bitwatch.flows.fleet.prefect_api import NIGHTS, create_pools, prefect_name
@@ -46,13 +55,23 @@ def start_now(deployment: UUID) -> None:
         client.create_flow_run_from_deployment(deployment)
 
 
-def workers_online(pool: str) -> int:
-    """Prefect calls a worker online for about a minute and a half after it has died."""
+def end_stopped_nights() -> bool:
+    """For a server whose every worker has been stopped: what they left is ended now, and not at its deadline.
+
+    Returns whether there was any such night.
+    """
+    unfinished = FlowRunFilterStateType(any_=[StateType.SCHEDULED, StateType.PENDING, StateType.RUNNING])
+    runs = FlowRunFilter(state=FlowRunFilterState(type=unfinished))
     with get_client(sync_client=True) as client:
-        try:
-            return sum(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(prefect_name(pool)))
-        except (ObjectNotFound, PrefectHTTPStatusError):
-            return 0
+        jobs, follow_ups = (
+            client.read_flow_runs(flow_filter=FlowFilter(name=FlowFilterName(any_=names)), flow_run_filter=runs)
+            for names in ([JOB_FLOW, EXPLAIN_FLOW], [FOLLOW_UP_FLOW])
+        )
+        for run in jobs:
+            client.set_flow_run_state(run.id, Crashed(message="`bitwatch serve` was stopped."), force=True)
+        for run in follow_ups:
+            client.set_flow_run_state(run.id, Scheduled(), force=True)
+    return bool(follow_ups)
 
 
 def _apply(flow: Flow[..., None], name: str, pool: str, **settings: Any) -> UUID:

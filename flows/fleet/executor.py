@@ -15,7 +15,7 @@ from prefect.exceptions import PrefectException
 from prefect.states import Cancelled, Crashed, Scheduled
 from pydantic import JsonValue
 
-from bitwatch.flows.fleet.prefect_api import lease, prefect_name
+from bitwatch.flows.fleet.prefect_api import prefect_name, workers_online
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import Inquiry, Job, JobOutcome, family_named
 from bitwatch.probes.result import Result
@@ -56,8 +56,9 @@ def _find_run(key: str) -> FlowRun | None:
 class FleetExecutor:
     """Until a deadline, it waits out a Prefect or an MLflow that is down."""
 
-    def __init__(self, source: str) -> None:
-        self._source = source
+    def __init__(self, source: str, when_stalled: Callable[[], object] = lambda: None) -> None:
+        """`when_stalled` is called again and again while the night waits for a pool that has no worker."""
+        self._source, self._when_stalled = source, when_stalled
 
     def run(self, jobs: Sequence[Job[Any]], recorder: Recorder, deadline: float) -> Iterator[JobOutcome]:
         night = recorder.night
@@ -69,7 +70,7 @@ class FleetExecutor:
     def gather(self, jobs: Sequence[Job[Any]], recorder: Recorder, deadline: float) -> Iterator[JobOutcome]:
         night = recorder.night
         for job in jobs:
-            trouble = _wait(_key(night, job), job.pool, deadline)
+            trouble = _wait(_key(night, job), job.pool, deadline, self._when_stalled)
             try:
                 results = _until(deadline, functools.partial(_stored, recorder, job))
             except StoreError as error:
@@ -98,10 +99,9 @@ class FleetExecutor:
             cause = read_result(Store(), str(result.run_id)).cause
         except StoreError as error:
             trouble, cause = str(error), {}
-        return {"summary": [f"The search for the cause did not finish. {trouble}"]} if trouble and not cause else cause
-
-    def alerts_lock(self, suite: str) -> contextlib.AbstractContextManager[object]:
-        return lease("suite", suite)
+        if trouble and not cause:
+            return {"summary": [f"The search for the cause did not finish. {trouble}"], "cut_short": True}
+        return cause
 
     def _start(
         self, flow: str, job: Job[Any], parameters: dict[str, Any], key: str, name: str, deadline: float
@@ -126,8 +126,9 @@ def _until(deadline: float, step: Callable[[], Value]) -> Value:
     return step()
 
 
-def _wait(key: str, pool: str, deadline: float) -> str | None:
+def _wait(key: str, pool: str, deadline: float, when_stalled: Callable[[], object] | None = None) -> str | None:
     """Returns what went wrong, if anything did. Prefect would leave a run Late or Running for ever."""
+    next_look = time.time() + PICK_UP_SECONDS
     try:
         while (run := _until(deadline, lambda: _find_run(key))) and run.state and not run.state.is_final():
             never_taken = run.state.is_scheduled()
@@ -141,6 +142,11 @@ def _wait(key: str, pool: str, deadline: float) -> str | None:
                     state = Cancelled if never_taken else Crashed
                     client.set_flow_run_state(run.id, state(message=trouble), force=True)
                 return trouble
+            if when_stalled and time.time() > next_look:
+                next_look = time.time() + PICK_UP_SECONDS
+                with contextlib.suppress(*_PREFECT_ERRORS):
+                    if not workers_online(pool):
+                        when_stalled()
             time.sleep(POLL_SECONDS)
     except _PREFECT_ERRORS as error:
         return f"Prefect could not be asked about it by the deadline: {type(error).__name__}."

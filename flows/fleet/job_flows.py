@@ -11,18 +11,20 @@ from typing import Any
 
 from prefect import flow
 
-from bitwatch.flows.fleet.bundle import open_suite
+from bitwatch.flows.fleet.bundle import open_suite, unpacked_folder
 from bitwatch.flows.fleet.executor import EXPLAIN_FLOW, JOB_FLOW
 from bitwatch.flows.fleet.prefect_api import lease, progress_in_run_log
 from bitwatch.flows.jobs import explain_here, run_here
 from bitwatch.flows.launch import end_start_up
+from bitwatch.flows.prune import prune_after_night
 from bitwatch.flows.suite import Suite
 from bitwatch.flows.worker import DEVICE_SETTING
 from bitwatch.probes.errors import Unavailable
 from bitwatch.probes.family import Inquiry, Job
 from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.retries import with_retries
-from bitwatch.probes.runtimes.settings import cache_folder
+from bitwatch.probes.runtimes.scratch import remove_abandoned, scratch_folder
 from bitwatch.probes.runtimes.time_limit import time_limit
 from bitwatch.tracking.alerts.archive import StoredArchive
 from bitwatch.tracking.store.client import Store, StoreError
@@ -47,6 +49,9 @@ def job_flow(source: str, job: str, night: dict[str, Any], deadline: float) -> N
 
         run_here(ready, keep, StoredArchive(recorder.night))
         with_retries(finish, StoreError)
+        if days := open_suite(source).keep_days:
+            for warning in prune_after_night(days, recorder.store, None):
+                progress(warning)
 
 
 @flow(name=EXPLAIN_FLOW, persist_result=False, retries=0)
@@ -64,8 +69,9 @@ def _job_on_this_device(source: str, key: str, deadline: float) -> Iterator[Job[
         raise Unavailable("the deadline had passed when a worker took it.")
     end_start_up()
     # Beside the cached files, so that they can be linked and need not be copied.
-    (unpacked := cache_folder() / "unpacked").mkdir(parents=True, exist_ok=True)
-    with progress_in_run_log(), time_limit(seconds), tempfile.TemporaryDirectory(dir=unpacked) as folder:
+    (unpacked := unpacked_folder()).mkdir(parents=True, exist_ok=True)
+    remove_abandoned(unpacked)
+    with progress_in_run_log(), time_limit(seconds), scratch_folder(unpacked) as folder:
         probe = _job_in(with_retries(lambda: open_suite(source), StoreError), key).spec.name
         suite = with_retries(lambda: open_suite(source, (probe, Path(tempfile.mkdtemp(dir=folder)))), StoreError)
         with lease("device", os.environ.get(DEVICE_SETTING) or platform.node(), max(1, deadline - time.time())):

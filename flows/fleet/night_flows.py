@@ -44,7 +44,8 @@ def scheduled_night(source: str) -> None:
         # Booked before any work, since this process may be killed at any point.
         after_deadline = deadline_of(suite, night) + 2 * GRACE_SECONDS
         booked = _book_follow_up(source, night, f"bitwatch-night-{night.id}", after_deadline)
-        outcome = run_night(suite, night, [], FleetExecutor(source))
+        # A pool with no worker holds up the night, but must not hold up the other pools' alerts.
+        outcome = run_night(suite, night, [], FleetExecutor(source, lambda: _book_retry(source)))
         for line in (*entries(outcome.alerts), *outcome.warnings):
             progress(line)
         _finish(source, outcome.settled)
@@ -78,12 +79,20 @@ def _with_its_urls(source: str) -> Suite:
     return with_alert_urls(suite) if source.startswith(PREFIX) else suite
 
 
+def follow_up_now(source: str) -> None:
+    _book_follow_up(source, None, f"bitwatch-retry-{digest(source, str(time.time()))}", time.time())
+
+
+def _book_retry(source: str) -> None:
+    """On a fixed grid of times, so that the retries of many nights merge into one."""
+    pause = number_setting(RETRY_SETTING, 600)
+    at = (math.floor(time.time() / pause) + 1) * pause
+    _book_follow_up(source, None, f"bitwatch-retry-{digest(source, str(at))}", at)
+
+
 def _finish(source: str, settled: bool) -> None:
     if not settled:
-        # On a fixed grid of times, so that the retries of many nights merge into one.
-        pause = number_setting(RETRY_SETTING, 600)
-        at = (math.floor(time.time() / pause) + 1) * pause
-        _book_follow_up(source, None, f"bitwatch-retry-{digest(source, str(at))}", at)
+        _book_retry(source)
     if not source.startswith(PREFIX):  # `serve` has no other process to draw it
         with contextlib.suppress(StoreError):
             progress(f"report: {write_report()}")

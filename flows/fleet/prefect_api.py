@@ -11,7 +11,7 @@ from prefect.blocks.system import Secret
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
 from prefect.concurrency.sync import concurrency
-from prefect.exceptions import ObjectAlreadyExists, PrefectHTTPStatusError
+from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound, PrefectHTTPStatusError
 from prefect.workers.process import ProcessWorker
 
 from bitwatch.flows.suite import Suite
@@ -38,6 +38,15 @@ def create_pools(pools: Iterable[str]) -> None:
                 client.create_work_pool(
                     WorkPoolCreate(name=prefect_name(pool), type="process", base_job_template=template)
                 )
+
+
+def workers_online(pool: str) -> int:
+    """Prefect calls a worker online for about a minute and a half after it has died."""
+    with get_client(sync_client=True) as client:
+        try:
+            return sum(worker.status == "ONLINE" for worker in client.read_workers_for_work_pool(prefect_name(pool)))
+        except (ObjectNotFound, PrefectHTTPStatusError):
+            return 0
 
 
 @contextlib.contextmanager

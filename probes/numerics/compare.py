@@ -9,8 +9,9 @@ from numpy.typing import ArrayLike
 from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.formats import FORMATS, Array, NumberFormat, type_name
 from bitwatch.probes.numerics.measure import measure
+from bitwatch.probes.numerics.mismatched import kept_output
 from bitwatch.probes.numerics.tolerance import Tolerance, judge
-from bitwatch.probes.result import Comparison, Differences, Finding, Status
+from bitwatch.probes.result import Comparison, Differences, Finding, KeptOutput, Status
 
 DEFAULT = Tolerance()
 _PROVES_LITTLE = " Their agreement proves little; try realistic inputs."
@@ -87,7 +88,14 @@ def _compare(
         shape=None if baseline is None else list(baseline.shape),
         candidate_dtype=None if candidate is None else type_name(candidate),
         candidate_shape=None if candidate is None else list(candidate.shape),
+        kept=kept_output(candidate, tolerance, precision) if status.fails and candidate is not None else None,
     )
+
+
+def is_within(kept: KeptOutput, earlier: Array, later: Array) -> bool:
+    """Whether an output has stayed within the tolerance that it was judged by."""
+    tolerance, precision = Tolerance.model_validate(kept.tolerance), FORMATS.get(kept.precision or "")
+    return _compare("", earlier, later, tolerance, precision=precision).status.agrees
 
 
 def _in_words(found: Differences, broken_limit: str | None) -> tuple[Status, str]:

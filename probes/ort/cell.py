@@ -1,35 +1,28 @@
-"""Running one cell and writing down its result, with the ops in which a slower candidate spends its extra time."""
+"""Running one cell and writing down its result."""
 
 import functools
-import statistics
-from collections import defaultdict
-from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from bitwatch.probes.cases.sets import sources_in_words
-from bitwatch.probes.errors import Failure, Unavailable, listing
+from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.family import Context, Job
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.model import WHOLE
+from bitwatch.probes.ort.op_times import growth_in_words, median_times, paired_op_times, profile_both, slower_ops
 from bitwatch.probes.ort.plan import Cell, Plan
-from bitwatch.probes.ort.profile import NodeRun, Profile, read_profile
-from bitwatch.probes.ort.records import FeedShapes, OrtDetails, SlowerOp
-from bitwatch.probes.ort.session import OrtSession, timed_session
+from bitwatch.probes.ort.records import FeedShapes, OrtDetails
+from bitwatch.probes.ort.session import timed_session
 from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.sweep import add_sweep
 from bitwatch.probes.ort.verdict import advice, interface_changes, judge_cell
 from bitwatch.probes.result import Finding, Result, Status, as_json
-from bitwatch.probes.runtimes.host_lock import host_lock
 from bitwatch.probes.runtimes.memory import add_leak, add_peaks
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.speed import Pair
 from bitwatch.probes.runtimes.time_limit import OutOfTime
 from bitwatch.probes.runtimes.timing import add_timings, time_sides
 
-LEAST_CALLS, MOST_CALLS, SECONDS = 5, 31, 1.0
-LEAST_SHARE = 0.1
-"""Of all the growth. An op or node that adds less is not named."""
+ROLES = "baseline", "candidate"
 
 
 class CellRunner:
@@ -71,8 +64,8 @@ class CellRunner:
         add_memory(result, runs, spec)
         add_timings(result, timed.get(plan.feeds.timed[-1], []), spec.max_slowdown)
         slowest = add_sweep(result, timed, spec.max_slowdown) if len(plan.feeds.timed) > 1 else plan.feeds.timed[-1]
-        if result.slower and result.timings:
-            self._add_slower_ops(result, plan.timed_on(slowest))
+        if result.timings:
+            self._add_op_times(result, plan.timed_on(slowest))
         return result
 
     def _time(self, plan: Plan, number: int, verdict: Verdict) -> list[Pair]:
@@ -82,18 +75,21 @@ class CellRunner:
         )
         return time_sides(baseline, candidate, self._spec, verdict)
 
-    def _add_slower_ops(self, result: Result, plan: Plan) -> None:
+    def _add_op_times(self, result: Result, plan: Plan) -> None:
         try:
             profiles = profile_both(plan, self._context.scratch, result.timings["latency_ms"])
         except (Failure, Unavailable, OutOfTime) as error:
-            message = (
-                f"The ops that got slower cannot be named: {error.sentence if isinstance(error, Failure) else error}"
-            )
+            why = error.sentence if isinstance(error, Failure) else error
+            message = f"The ops that got slower cannot be named: {why}"
         else:
-            ops = slower_ops(profiles[0], profiles[1], plan.candidate.model.graph.named_nodes)
-            result.details |= as_json(OrtDetails(slower_ops=ops))
+            paired = paired_op_times(profiles[0], profiles[1])
+            times = {role: median_times(profile) for role, profile in zip(ROLES, profiles, strict=True)}
+            ops = slower_ops(profiles[0], profiles[1], plan.candidate.model.graph.named_nodes) if result.slower else []
+            result.details |= as_json(OrtDetails(op_time_ms=times, paired_op_times=paired))
+            result.details |= as_json(OrtDetails(slower_ops=ops)) if result.slower else {}
             message = growth_in_words(ops) if ops else "No op's time grew in the profiles: it is spent between ops."
-        result.findings.append(Finding(kind="slower_ops", message=message))
+        if result.slower:
+            result.findings.append(Finding(kind="slower_ops", message=message))
 
     def _result(self, cell: Cell, verdict: Verdict, facts: dict[str, str], details: OrtDetails) -> Result:
         spec = self._spec
@@ -150,55 +146,3 @@ def cell_details(plan: Plan, runs: tuple[SideRun, SideRun]) -> OrtDetails:
         placement={run.setup.role: placement.op_counts() for run in runs if (placement := run.placement)},
         op_time_ms={run.setup.role: run.profile.time_by_op() for run in runs if run.profile},
     )
-
-
-def profile_both(plan: Plan, scratch: Path, call_ms: float) -> list[Profile]:
-    """The sides take turns, as in timing, so that a busy moment does not land on one side's ops."""
-    calls = max(LEAST_CALLS, min(MOST_CALLS, int(1000 * SECONDS / call_ms)))
-    with host_lock(), OrtSession(plan.baseline, scratch) as left, OrtSession(plan.candidate, scratch) as right:
-        for setup, session in ((plan.baseline, left), (plan.candidate, right)):
-            session.load(profile=scratch / f"timed-{setup.role}")
-            session.feed(setup.cases[setup.timed_case])
-        for _ in range(calls + 1):
-            for session in (left, right):
-                session.time_calls(1)
-        return [read_profile(session.end_profile()) for session in (left, right)]
-
-
-def slower_ops(baseline: Profile, candidate: Profile, own_nodes: frozenset[tuple[str, str]]) -> list[SlowerOp]:
-    """Most growth first. Times are compared by op type, since the names of fused nodes change between releases."""
-    before, after = (_median_ms(profile, lambda node: node.op) for profile in (baseline, candidate))
-    by_node = [_median_ms(profile, lambda node: f"{node.op} {node.name}") for profile in (baseline, candidate)]
-    grown_nodes = [key.partition(" ")[::2] for key in _grown(*by_node)]
-    return [
-        SlowerOp(
-            op=op,
-            baseline_ms=before.get(op, 0),
-            candidate_ms=after[op],
-            nodes=[name for kind, name in grown_nodes if kind == op and (name, op) in own_nodes],
-        )
-        for op in _grown(before, after)
-    ]
-
-
-def growth_in_words(ops: Sequence[SlowerOp]) -> str:
-    def phrase(each: SlowerOp) -> str:
-        where = f" ({listing(each.nodes, 3)})" if each.nodes else ""
-        before = f"{each.baseline_ms:.3g}" if each.baseline_ms else "none"
-        return f"{each.op}{where} from {before} to {each.candidate_ms:.3g} ms"
-
-    return f"In the profiles, time grew in {listing(map(phrase, ops))}."
-
-
-def _median_ms(profile: Profile, key: Callable[[NodeRun], str]) -> dict[str, float]:
-    calls: dict[str, list[int]] = defaultdict(lambda: [0] * len(profile.runs[1:]))
-    for number, run in enumerate(profile.runs[1:]):  # the first call is cold
-        for node in run:
-            calls[key(node)][number] += node.microseconds
-    return {name: statistics.median(times) / 1000 for name, times in calls.items()}
-
-
-def _grown(before: dict[str, float], after: dict[str, float]) -> list[str]:
-    growth = {key: ms - before.get(key, 0) for key, ms in after.items() if ms > before.get(key, 0)}
-    least = min(LEAST_SHARE * sum(growth.values()), max(growth.values(), default=0))
-    return sorted((key for key in growth if growth[key] >= least), key=lambda key: -growth[key])

@@ -17,6 +17,8 @@ class FeedShapes(Record):
     """The candidate's. Only the sizes of a sweep are each timed."""
     baseline_latency_ms: float | None = None
     latency_ratio: float | None = None
+    latency_ratio_low: float | None = None
+    latency_ratio_high: float | None = None
 
 
 class SlowerOp(BaseModel):

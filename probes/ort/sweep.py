@@ -15,6 +15,7 @@ def add_sweep(result: Result, timed: Mapping[int, list[speed.Pair]], limit: floa
         feed = feeds[number]
         feed.latency_ms, feed.baseline_latency_ms = own["latency_ms"], own["baseline_latency_ms"]
         feed.latency_ratio = own["latency_ratio"]
+        feed.latency_ratio_low, feed.latency_ratio_high = own["latency_ratio_low"], own["latency_ratio_high"]
         # The last size gives the result's own timings, which have been held to the limit.
         if limit and number < max(timed) and (too_slow := speed.is_too_slow(timed[number], limit)) is not False:
             measured = f"At {feed.name}, the candidate's time against the baseline's is {speed.ratio_in_words(own)}"

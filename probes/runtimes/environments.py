@@ -17,10 +17,16 @@ from bitwatch.probes.files.local import locate
 from bitwatch.probes.runtimes.child import Child, ChildDied
 from bitwatch.probes.runtimes.packages import THIS_PYTHON, NoSolution, no_such_release, resolve, run_uv
 from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.scratch import note_use
 from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.probes.runtimes.time_limit import OutOfTime, seconds_left
 
 OLDEST_MINOR = 8
+READY = "ready"
+
+
+def environments_folder() -> Path:
+    return cache_folder() / "environments"
 
 
 def python_for(package: str, release: Version) -> str:
@@ -97,7 +103,7 @@ class CachedEnvironment(abc.ABC):
     def folder(self) -> Path:
         # The machine is in the key because a home folder may be shared with another kind of processor.
         key = hashlib.sha256(repr((self.requirements, platform.system(), platform.machine())).encode()).hexdigest()
-        return cache_folder() / "environments" / f"{self.label.replace(' ', '-')}-{key[:8]}"
+        return environments_folder() / f"{self.label.replace(' ', '-')}-{key[:8]}"
 
     @property
     def python(self) -> Path:
@@ -106,6 +112,7 @@ class CachedEnvironment(abc.ABC):
     def ensure(self) -> None:
         """Build it unless it is ready. Of several runs that need it at once, one builds and the others wait."""
         if self._is_ready():
+            note_use(self._marker)
             return
         try:
             self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -121,7 +128,7 @@ class CachedEnvironment(abc.ABC):
 
     @property
     def _marker(self) -> Path:
-        return self.folder / "ready"
+        return self.folder / READY
 
     def _is_ready(self) -> bool:
         # The interpreter is a link, which breaks when the Python behind it is removed.

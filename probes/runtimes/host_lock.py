@@ -12,8 +12,11 @@ from bitwatch.probes.runtimes.time_limit import check_time
 
 
 @contextlib.contextmanager
-def host_lock(name: str = "timing", doing: str = "timing") -> Iterator[None]:
-    """flock works on a file opened for reading, so users can share one that only its maker may write."""
+def host_lock(name: str = "timing", doing: str = "timing") -> Iterator[str]:
+    """Gives a name for this very lock, which a container with the host's name but a /tmp of its own does not share.
+
+    flock works on a file opened for reading, so users can share one that only its maker may write.
+    """
     # One fixed folder, so that runs with other users, homes, caches or TMPDIRs still take turns.
     path = f"/tmp/bitwatch-{name}.lock"
     try:
@@ -29,7 +32,8 @@ def host_lock(name: str = "timing", doing: str = "timing") -> Iterator[None]:
             while not _take(descriptor):
                 check_time()
                 time.sleep(0.1)
-        yield
+        file = os.fstat(descriptor)
+        yield f"{os.uname().nodename} {file.st_dev} {file.st_ino} {file.st_mtime_ns}"
     finally:
         os.close(descriptor)
 

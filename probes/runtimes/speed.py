@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -12,6 +12,8 @@ CONFIDENCE = 0.9
 LEAST_PAIRS = 5  # the fewest whose range reaches that confidence
 SAME_WITHIN = 1.1
 DIFFERENT_BEYOND = 1.03
+LEAST_DIFFERENCE_MS = 0.005
+"""Less than this is the overhead of a call, which no model's user would notice."""
 
 Verdict = Literal["slower", "faster", "same", "inconclusive"]
 
@@ -58,10 +60,13 @@ def is_too_slow(pairs: Sequence[Pair], limit: float) -> bool | None:
     return True if low > limit else False if high <= limit else None
 
 
-def speed_verdict(low: float, high: float) -> Verdict:
-    if low > DIFFERENT_BEYOND:
+def speed_verdict(low: float, high: float, baseline_ms: float = math.inf) -> Verdict:
+    least = LEAST_DIFFERENCE_MS / baseline_ms if baseline_ms else math.inf
+    if max(high - 1, 1 - low) < least:
+        return "same"
+    if low > max(DIFFERENT_BEYOND, 1 + least):
         return "slower"
-    if high < 1 / DIFFERENT_BEYOND:
+    if high < min(1 / DIFFERENT_BEYOND, 1 - least):
         return "faster"
     return "same" if low >= 1 / SAME_WITHIN and high <= SAME_WITHIN else "inconclusive"
 
@@ -81,8 +86,13 @@ def timings(pairs: Sequence[Pair]) -> dict[str, float]:
     return figures
 
 
+def verdict_of(figures: Mapping[str, float]) -> Verdict:
+    baseline_ms = figures.get("baseline_latency_ms", math.inf)
+    return speed_verdict(figures["latency_ratio_low"], figures["latency_ratio_high"], baseline_ms)
+
+
 def ratio_in_words(figures: dict[str, float]) -> str:
     if "latency_ratio_low" not in figures:  # the best of a few traces has no interval
         return f"{figures['latency_ratio']:.2f}x"
     low, high = figures["latency_ratio_low"], figures["latency_ratio_high"]
-    return f"{figures['latency_ratio']:.2f}x ({low:.2f} to {high:.2f}), {speed_verdict(low, high)}"
+    return f"{figures['latency_ratio']:.2f}x ({low:.2f} to {high:.2f}), {verdict_of(figures)}"

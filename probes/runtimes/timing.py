@@ -175,8 +175,7 @@ def add_generation_timings(result: Result, first: list[Pair], later: list[Pair],
 
 
 def _details(pairs: Sequence[Pair]) -> TimingDetails:
-    verdict = speed.speed_verdict(*speed.median_interval([pair.ratio for pair in pairs]))
-    return TimingDetails(verdict=verdict, pairs=[*map(dataclasses.asdict, pairs)])
+    return TimingDetails(verdict=speed.verdict_of(speed.timings(pairs)), pairs=[*map(dataclasses.asdict, pairs)])
 
 
 def _hold_to_limit(result: Result, workloads: dict[str, list[Pair]], limit: float | None) -> None:

@@ -147,6 +147,7 @@ def test_a_run_has_its_duration_and_links_to_the_version_of_each_alias(registry)
 def test_the_report_shows_texts_worst_first_with_where_they_part_and_the_worst_cases():
     feeds = [
         {"name": f"length={size}", "shapes": {}, "latency_ms": ms, "baseline_latency_ms": 1, "latency_ratio": ms}
+        | {"latency_ratio_low": ms - 0.1, "latency_ratio_high": ms + 0.1}
         for size, ms in ((8, 1.0), (64, 3.0))
     ]
     result = evaluated()
@@ -159,6 +160,8 @@ def test_the_report_shows_texts_worst_first_with_where_they_part_and_the_worst_c
     assert quotes[7:9] == [" a <mark>cat</mark>", " a <mark>dog</mark>"] and "at token 2, a near tie" in page
     assert quotes[12:] == [HOSTILE, "A tie"]  # the cases that differ
     for text in (page, write_report().with_name("ort.html").read_text()):
-        assert '"ticktext":["length=8 (1.00x)","length=64 (3.00x)"]' in text and "<mark>Paris.\nIt</mark>" in text
+        assert (
+            "length=64, 3 ms\\u003cbr\\u003e3.00x (2.90 to 3.10), slower" in text and "<mark>Paris.\nIt</mark>" in text
+        )
     [summary] = Store().search_named([NIGHTS_EXPERIMENT], "")
     assert b"<mark>Paris." in Store().read_file(summary.info.run_id, runs.SUMMARY_FILE)

@@ -6,7 +6,8 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import pytest
 
-from bitwatch import Result, Status, compare_tensors
+from bitwatch import Result, Status, Tolerance, compare_tensors
+from bitwatch.probes.numerics.compare import compare_named
 from bitwatch.probes.result import Finding
 from bitwatch.tracking.alerts.events import Standing
 from bitwatch.tracking.alerts.lifecycle import Judge
@@ -160,12 +161,12 @@ def test_a_job_that_cannot_list_its_parts_alerts_for_them():
     assert series.night(result(cell="part/c")) == "unverified resolved"
 
 
-def test_acceptance_holds_until_it_gets_worse_and_ends_when_it_passes():
+def test_acceptance_holds_for_the_latest_outputs_and_ends_when_it_passes():
     series = Series()
     series.replay(result("mismatch", 0.1), result("mismatch", 0.19))
     series.decide("accepted")
-    assert (series.night(result("mismatch", 0.3)), series.exit_code) == ("", 0)
-    assert (series.night(result("mismatch", 0.4)), series.exit_code) == ("mismatch worsened", 1)
+    assert (series.night(result("mismatch", 0.19)), series.exit_code) == ("", 0)
+    assert (series.night(result("mismatch", 0.1)), series.exit_code) == ("mismatch worsened", 1)
     series.decide("accepted")
     assert (series.night(result("unverified")), series.exit_code) == ("unverified opened", 3)
     assert series.night(result()) == "mismatch retired, unverified resolved"
@@ -392,3 +393,41 @@ def test_a_case_that_bitwatch_adds_is_no_news_on_its_first_night_and_is_watched_
     assert Series().replay("identical", *only_close[:2]) == ["", "", ""]
     assert Series().replay(with_variant("identical", None, 0), only_close[2]) == ["", "now_close opened"]
     assert Series().replay("identical", with_variant("mismatch", None, 5)) == ["", "mismatch opened"]
+
+
+def test_an_open_alert_worsens_when_more_ids_are_wrong_or_a_renamed_output_turns_to_nan():
+    def night(baseline, candidate):
+        comparisons = compare_named(baseline, candidate, lambda _: Tolerance())
+        return result("mismatch").model_copy(update={"comparisons": comparisons})
+
+    ids = np.arange(1000)
+    wrong = [night({"y": ids}, {"y": ids + (ids < count)}) for count in (1, 1, 1000)]
+    renamed = [night({"y": ids / 2}, {"z": values}) for values in (ids / 2, ids / 2, ids * NAN)]
+    assert Series().replay(*wrong) == Series().replay(*renamed) == ["mismatch opened", "", "mismatch worsened"]
+
+
+def test_reopening_undoes_an_acceptance_even_after_it_has_made_a_new_normal():
+    def outputs(each):
+        return result("close", fingerprints={"baseline": each, "candidate": each})
+
+    series = Series()
+    assert series.replay(outputs("a"), outputs("b")) == ["", "outputs_changed opened"]
+    series.decide("accepted")
+    assert series.replay(outputs("b")) == ["outputs_changed retired"]
+    series.decide("reopened")
+    assert series.replay(outputs("b"), outputs("a")) == ["", "outputs_changed resolved"]
+
+    series = Series()
+    assert series.timed(30, 10) + series.timed(10, 13) == ["slowdown opened"]
+    series.decide("accepted")
+    assert series.timed(10, 13) == ["slowdown retired"]
+    series.decide("reopened")
+    assert (series.timed(10, 13), series.timed(10, 10)) == ([], ["slowdown resolved"])
+
+
+def test_a_small_step_alerts_once_it_has_lasted_and_a_few_microseconds_never_do():
+    series = Series()
+    assert series.timed(40, 10) + series.timed(6, 10.55) == []
+    assert series.timed(30, 10.55) == ["slowdown opened"]
+    series = Series()
+    assert series.timed(30, 0.004) + series.timed(30, 0.008, 2) == []

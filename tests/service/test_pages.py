@@ -6,6 +6,7 @@ import os
 import re
 import shutil
 import subprocess
+import zipfile
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -13,13 +14,13 @@ import plotly.graph_objects as go
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bitwatch import write_report
+from bitwatch import accept_alerts, list_alerts, mute_alerts, write_report
 from bitwatch.probes.runtimes.server import free_port
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.records import NIGHTS_EXPERIMENT
 
 from page_support import HOSTILE, NIGHTS, cell, stored_night, two_nights
-from support import BAD, COMMAND, GOOD, cli
+from support import BAD, COMMAND, GOOD, cli, wait_for
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,10 @@ def page(browser):
         yield page
 
 
+def series_rows(page):
+    return page.locator("main > .rows .row:visible")
+
+
 def chart(page, title):
     return page.locator("figure").filter(has=page.locator("figcaption", has_text=title)).first
 
@@ -86,41 +91,63 @@ def test_every_page_draws_offline_keeps_names_as_text_and_leads_somewhere(drawn,
     named = {"index", "ort", "exports", "captures", "grids", "stages", "compare"}
     assert {file.stem for file in files if file.parent == drawn.root} == named and len(files) == len(named) + 15
     runs = {run for night in drawn.runs for run in night.values()}
+    charts = 0
     for file in files:
         page.goto(file.as_uri())
         expect(page.locator(".plot > .plot-container")).to_have_count(page.locator("figure").count())
         expect(page.locator("img, b, svg a, [data-title*=loud]")).to_have_count(0)
-        for href in page.locator("a").evaluate_all("links => links.map((link) => link.getAttribute('href'))"):
+        for href in page.locator("a[href]:not(#compare)").evaluate_all(
+            "links => links.map((link) => link.getAttribute('href'))"
+        ):
             run = re.search(r"/runs/(\w+)", href)
             assert run[1] in runs if run else (file.parent / href.partition("#")[0]).is_file(), (file, href)
         given = [json.loads(text)["figures"] for text in texts(page, "figure script")]
-        assert given
+        charts += len(given)
         for figure in (go.Figure(each) for figures in given for each in figures):  # which refuses a wrong key
             assert figure.layout.xaxis.title.text
             for trace in (each for each in figure.data if each.hoverinfo != "skip"):
-                rows = trace.customdata if trace.type == "heatmap" else [trace.customdata]
-                assert {re.search(r"/runs/(\w+)", link)[1] for row in rows for link in row if link} <= runs
-                assert trace.type == "heatmap" or all(trace.customdata)
-    page.set_viewport_size({"width": 390, "height": 800})
-    for name in ("index", "grids"):
-        page.goto((drawn.root / f"{name}.html").as_uri())
-        assert page.evaluate("document.documentElement.scrollWidth") == 390
-    assert (page.errors, page.outside) == ([], [])
+                assert {re.search(r"/runs/(\w+)", link)[1] for link in trace.customdata} <= runs
+    assert (page.errors, page.outside, charts > 30) == ([], [], True)
+
+
+def test_a_phone_shows_every_result_without_scrolling_sideways(drawn, page):
+    page.set_viewport_size({"width": 400, "height": 700})
+    for file in [*drawn.root.glob("*.html"), *sorted(drawn.root.glob("series/*"))[:2]]:
+        page.goto(file.as_uri())
+        cut_off = "all => all.filter((each) => each.getBoundingClientRect().right > 400).map((each) => each.outerHTML)"
+        assert page.locator(".state, td, .strip a:first-child, .plot svg").evaluate_all(cut_off) == [], file
+        assert page.evaluate("document.documentElement.scrollWidth") == 400, file
+    page.goto((drawn.root / "index.html").as_uri())
+    expect(page.locator("h1")).to_be_in_viewport()
+    expect(page.locator(".answer li").first).to_be_in_viewport(ratio=1)
+
+
+def test_text_and_charts_follow_the_systems_theme(drawn, page):
+    def brightness(selector, style):
+        colour = page.locator(selector).first.evaluate(f"(each) => getComputedStyle(each).{style}")
+        return sum(map(int, re.findall(r"\d+", colour)[:3])) / 3
+
+    page.goto((drawn.root / "stages.html").as_uri())
+    assert brightness("body", "backgroundColor") > 200 and brightness(".xtick text", "fill") < 60
+    page.emulate_media(color_scheme="dark")
+    wait_for(lambda: brightness(".xtick text", "fill") > 200, 20)
+    assert brightness("body", "backgroundColor") < 60
 
 
 def test_the_front_page_tells_what_broke_when_and_why(drawn, page):
     page.goto((drawn.root / "index.html").as_uri())
-    expect(page.locator("h1")).to_have_text("7 open alerts")
+    expect(page.locator("h1")).to_have_text("Do not ship")
+    expect(page.locator(".answer")).to_contain_text("14 checks: 5 failing, 1 not checked")
+    expect(page.locator("h2").first).to_have_text("7 open alerts")
     alert = page.locator(".alert", has_text=f"mismatch in {HOSTILE} / next")
     expect(alert).to_contain_text(f"since night {NIGHTS[0]}: candidate_version: {GOOD} -> {BAD}")
     expect(alert.locator(".cause")).to_contain_text("Disabling Pad_Fusion")
+    with zipfile.ZipFile(drawn.root / alert.get_by_role("link", name="download").get_attribute("href")) as reproducer:
+        assert "reproducer/model.onnx" in reproducer.namelist()
     expect(page.locator(".alert", has_text="collatz#1 [exact]")).to_contain_text("Likewise kernels / collatz")
-    status_map = chart(page, "Status by night")
-    assert texts(status_map, ".xtick text") == NIGHTS
-    assert sorted(filter(None, texts(status_map, ".heatmap-label text"))) == sorted("=" * 19 + "≠" * 7 + "/?")
-    unverified = status_map.locator(".heatmap-label text", has_text="?")
-    assert drawn.runs[1]["absent / next"] in opened_by(page, unverified)
-    status_map.locator(".ytick", has_text="network / new").locator("text").click()
+    assert sorted(filter(None, texts(page, ".strip a"))) == sorted("=" * 19 + "≠" * 7 + "/?")
+    assert drawn.runs[1]["absent / next"] in page.locator(".strip .unverified").get_attribute("href")
+    series_rows(page).get_by_role("link", name="network / new").click()
     expect(page.locator("h1")).to_have_text("network / new")
     page.go_back()
     alert.locator("a").first.click()
@@ -130,33 +157,62 @@ def test_the_front_page_tells_what_broke_when_and_why(drawn, page):
 
 def test_filters(drawn, page):
     def shown():
-        rows = texts(chart(page, "Status by night"), ".ytick text")
-        listed = texts(page, "main > .scrolls tr:not([hidden]) td:first-child")
-        return sorted(rows), sorted(listed), page.locator(".alert:not([hidden])").count()
+        return sorted(texts(series_rows(page), ".name a")), page.locator(".alert:visible").count()
 
     page.goto((drawn.root / "index.html").as_uri())
-    assert [len(each) for each in shown()[:2]] == [15, 14]
+    assert len(shown()[0]) == 14
     page.select_option("[name=family]", "stages")
-    assert shown() == (["network / new"], ["network / new"], 1)
+    assert shown() == (["network / new"], 1)
     expect(page.locator("output")).to_have_text("Hidden: 14 series, and 6 of the open alerts.")
     page.select_option("[name=hardware]", "tenstorrent")
-    expect(chart(page, "Status by night")).to_be_hidden()
+    assert shown() == ([], 0)
     page.select_option("[name=family]", "")
     page.check("[name=problems]")
     problems = ["conv / T4x2 (tenstorrent)", "conv / T4x3 (tenstorrent)"]
-    assert shown() == (problems, problems, 2)
+    assert shown() == (problems, 2)
     page.reload()
-    assert shown() == (problems, problems, 2)
-    assert drawn.runs[1]["conv / T4x2"] in opened_by(page, page.locator(".heatmap-label text", has_text="/"))
+    assert shown() == (problems, 2)
+    page.evaluate("location.hash = 'family=stages'")
+    expect(series_rows(page)).to_have_count(1)
     assert page.errors == []
+
+
+def test_a_page_that_is_left_open_drops_an_ended_mute_and_says_when_it_is_old(page):
+    mute_alerts(stored_night("n", [cell(status="crash")]).alerts[0].id, "1d", "It is known.")
+    page.clock.install()
+    page.goto(write_report().as_uri())
+    assert "It is known." in (said := page.inner_text("main")) and "old news" not in said
+    page.clock.fast_forward(3 * 86_400_000)
+    assert "uted" not in (said := page.inner_text("main")) and "old news" in said
+
+
+def test_the_served_report_compares_any_two_nights_and_follows_a_decision(page):
+    for label, status in (("Monday", "identical"), (HOSTILE, "mismatch"), ("Monday", "crash")):
+        stored_night(label, [cell(status=status)])
+    variables = os.environ | {"BITWATCH_REPORT_SECONDS": "0.2"}
+    with subprocess.Popen([*COMMAND, "report", "--port=0"], stdout=subprocess.PIPE, text=True, env=variables) as server:
+        try:
+            address = server.stdout.readline().strip()
+            wait_for(lambda: page.goto(address).ok)
+            page.get_by_role("link", name="Compare").click()
+            page.select_option("[name=a]", label="Monday")
+            page.select_option("[name=b]", label=HOSTILE)
+            page.get_by_role("button").click()
+            expect(page.locator("h1")).to_have_text(f"A: night Monday (1), against B: night {HOSTILE}")
+            assert texts(page, "table .state") == ["= identical", "≠ mismatch"]
+            assert page.goto(f"{address}compare?a=Friday&b=Monday").status == 404
+            expect(page.locator(".warning")).to_contain_text('"Friday" is neither a night')
+            accept_alerts(list_alerts()[0].id)
+            wait_for(lambda: page.goto(address) and page.inner_text("h1") == "Ready to ship")
+        finally:
+            server.terminate()
 
 
 def test_each_familys_page(drawn, page):
     page.goto((drawn.root / "ort.html").as_uri())
-    matrix = chart(page, "by release")
-    assert texts(matrix, ".xtick text") == [GOOD, BAD, "unknown"]
-    assert any(re.fullmatch(r"≠ \d\.\d\dx", each) for each in texts(matrix, ".heatmap-label text"))
-    assert texts(chart(page, "Time by op"), ".legendtext") == [f"baseline {GOOD}", f"candidate {BAD}"]
+    expect(page.locator(".answer")).to_contain_text("Stay where you are")
+    matrix = page.locator("table").nth(1)
+    assert (texts(matrix, "th"), texts(matrix, ".state")) == (["Model", BAD, "unknown"], ["≠ mismatch", "? unverified"])
     assert chart(page, "Op placement").locator(".barlayer .trace").nth(1).locator(".point").count() == 6  # Pad is gone
     assert drawn.runs[1][f"{HOSTILE} / next"] in opened_by(page, chart(page, "Time by release").locator(".point").last)
 
@@ -166,12 +222,13 @@ def test_each_familys_page(drawn, page):
     expect(page.locator("main")).to_contain_text("Fastest with the bits of base: T3x2, 2 ms.")
 
     page.goto((drawn.root / "captures.html").as_uri())
-    assert texts(chart(page, "Kernel and frame"), ".ytick text") == ["collatz, frame 1", "matmul, frame 1"]
-    assert texts(chart(page, "Kernel and frame"), ".heatmap-label text").count("≠ 2 ULP") == 2
+    assert texts(page, "th") == ["Launch", "exact", "ampere", "Reason"]
+    assert texts(page, "td:first-child") == ["collatz, frame 1 collatz", "matmul, frame 1 triton_matmul_sm80"]
+    assert texts(page, "td").count("≠ mismatch up to 2 ULP") == 2
     histogram = chart(page, "ULP histogram")
     expect(histogram.locator(".barlayer .point")).to_have_count(4)
-    histogram.locator("select").select_option("matmul, frame 1")
-    assert texts(histogram, ".legendtext") == ["triton_matmul_sm80 · exact", "triton_matmul_sm80 · ampere"]
+    histogram.locator("select").select_option("matmul, frame 1 (triton_matmul_sm80)")
+    assert texts(histogram, ".legendtext") == ["exact", "ampere"]
 
     page.goto((drawn.root / "stages.html").as_uri())
     assert texts(page, ".annotation-text") == ["first departure: 3 block"]
@@ -192,7 +249,7 @@ def test_a_series_shows_its_step_its_new_version_and_the_night_that_it_missed(pa
         own = cell(facts={"candidate_version": "1.10.0" if night >= 9 else "1.9.0"}, timings=timings)
         stored_night(f"n{night}", [own, cell(probe="q")], only=["q"] * (night == 3), listed="pq")
     page.goto(write_report().as_uri())
-    assert texts(page, ".heatmap-label text").count("∅") == 1
+    assert texts(page, ".strip a").count("∅") == 1
     page.get_by_role("link", name="p / c", exact=True).click()
     times = chart(page, "Time")
     expect(times.locator(".annotation-text")).to_have_text(["step of +30%"])
@@ -207,12 +264,14 @@ def test_the_ui_lists_runs_compares_two_and_shows_a_nights_summary(drawn, page, 
     monkeypatch.setenv("BITWATCH_HOME", str(drawn.home))
     store, port = Store(), free_port()
     [summary, _] = store.search_named([NIGHTS_EXPERIMENT], "")
+    front = write_report()
     pair = [night["conv / T4x2"] for night in drawn.runs]
     with subprocess.Popen([*COMMAND, "ui", "--no-browser", f"--port={port}"], stdout=subprocess.PIPE, text=True) as ui:
         try:
             page.goto(ui.stdout.readline().strip())
             for name in ("identical: conv / base", "mismatch: network / new"):
                 expect(page.get_by_text(name).first).to_be_visible(timeout=60_000)
+            assert set(re.findall(r"127.0.0.1:(\d+)", front.read_text())) == {str(port)}
             assert "Choose another with --port" in cli("ui", f"--port={port}").stderr
             top = f"http://127.0.0.1:{port}/#"
             page.goto(

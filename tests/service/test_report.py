@@ -1,6 +1,5 @@
 """What the report reads and writes, and `compare`."""
 
-import json
 import re
 import shutil
 import sqlite3
@@ -12,7 +11,6 @@ import pytest
 
 from bitwatch import UserError, accept_alerts, compare_runs, write_report
 from bitwatch.dashboards.pages import front
-from bitwatch.dashboards.pages.ort import timings_by_version
 from bitwatch.dashboards.report import CACHE, OWN_FILES
 from bitwatch.probes.result import Finding
 from bitwatch.tracking.alerts.messages import entries
@@ -20,15 +18,10 @@ from bitwatch.tracking.store import history
 from bitwatch.tracking.store.client import Store, embedded_database
 from bitwatch.tracking.store.runs import series_records
 
-from page_support import HOSTILE, cell, stored_night
+from page_support import HOSTILE, cell, figures, stored_night, strips, table_rows, timed_cell, words
 from support import cli, strict_json
 
 DAY = 86_400
-
-
-def figures(path):
-    found = re.findall(r'<script type="application/json">(.*?)</script>', Path(path).read_text())
-    return [figure for each in found for figure in json.loads(each)["figures"]]
 
 
 def test_an_empty_store_gets_a_page_that_says_what_to_do(home):
@@ -38,11 +31,9 @@ def test_an_empty_store_gets_a_page_that_says_what_to_do(home):
 
 
 def test_versions_sort_as_versions():
-    times = {"latency_ms": 1.0, "baseline_latency_ms": 1.0}
-    versions = ("1.100.0", "1.20.1", "my build", "1.9.0")
-    stored_night("n", [cell(each, facts={"candidate_version": each}, timings=times) for each in versions])
-    for figure in (timings_by_version(series_records(Store())), figures(write_report().with_name("ort.html"))[0]):
-        assert figure["layout"]["xaxis"]["ticktext"] == ["1.9.0", "1.20.1", "1.100.0", "my build"]
+    stored_night("n", [timed_cell(each, each, 1, 1) for each in ("1.100.0", "1.20.1", "my build", "1.9.0")])
+    page, ordered = write_report().with_name("ort.html"), ["1.9.0", "1.20.1", "1.100.0", "my build"]
+    assert figures(page)[0]["layout"]["yaxis"]["ticktext"] == table_rows(page, 1)[0][1:] == ordered
 
 
 @pytest.mark.slow
@@ -86,8 +77,8 @@ def test_a_series_that_was_not_run_is_missing_on_every_page_and_one_that_left_is
     stored_night("one", [cell("T2x2", family="grid", timings=timed), cell(probe="q"), cell(probe="r")], listed="pqr")
     stored_night("two", [cell(probe="q")], only=["q"], listed="pq")
     page = write_report()
-    assert figures(page)[0]["data"][0]["text"] == [["=", "∅"], ["=", "="], ["=", ""]]
-    assert "1 series did not pass" in page.read_text()
+    assert strips(page) == {"p / T2x2": "=∅", "q / c": "==", "r / c": "=."}
+    assert "Not fully checked 2 checks: 1 not checked." in words(page)
     grids = page.with_name("grids.html")
     assert "Fastest" not in grids.read_text() and figures(grids)[0]["data"][1]["text"] == ["∅"]
 
@@ -101,8 +92,8 @@ def test_a_label_that_is_used_again_shows_no_old_pass_as_the_latest():
     night("Tuesday", "mismatch")
     night("Monday", "mismatch", only=["p"])
     page = write_report()
-    assert figures(page)[0]["layout"]["xaxis"]["ticktext"] == ["Monday", "Tuesday", "Monday (2)"]
-    assert figures(page)[0]["data"][0]["text"] == [["=", "≠", "≠"], ["=", "≠", "∅"]]
+    assert re.findall('title="(.*?):', page.read_text())[:3] == ["Monday (2)", "Tuesday", "Monday"]
+    assert strips(page) == {"p / T2x2": "=≠≠", "q / e": "=≠∅"}
     assert "Fastest" not in page.with_name("grids.html").read_text()
     for label, statuses in (("Monday", ["mismatch", None]), ("Monday (1)", ["identical"] * 2)):
         pairs = sorted(compare_runs("Tuesday", label).pairs, key=lambda pair: pair.name)
@@ -115,8 +106,8 @@ def test_a_release_that_was_not_run_tonight_and_a_fault_that_is_accepted_say_so(
     [alert] = stored_night("one", [cell(facts=facts), cell("c", "crash", "q", facts=facts)], listed="pq").alerts
     accept_alerts(alert.id, by="a user")
     stored_night("two", [cell("c", "crash", "q", facts=facts)], only=["q"], listed="pq")
-    assert "Its crash is accepted, by a user." in (page := write_report()).read_text()
-    assert figures(page.with_name("ort.html"))[0]["data"][0]["text"] == [["=", "∅"], ["!", ""]]
+    assert "Accepted by a user on" in words(page := write_report())
+    assert [row[1] for row in table_rows(page.with_name("ort.html"), 1)] == ["1.20.1", "∅ missing", "! crash accepted"]
 
 
 def test_a_fact_that_an_unverified_night_never_learnt_is_no_change():
@@ -139,9 +130,8 @@ def test_a_wide_sweep_shares_a_row_but_for_its_problems_and_marks_what_a_stock_c
     wide = cell("T3x1", "planned", family="grid", findings=[Finding(kind="stock_card", message="It is too wide.")])
     others = {"T1x1": "planned", "T2x1": "infeasible", "T2x2": "crash"}
     stored_night("n", [*(cell(name, status, family="grid") for name, status in others.items()), wide])
-    [status_map] = figures(page := write_report())
-    rows = dict(zip(status_map["layout"]["yaxis"]["ticktext"], status_map["data"][0]["text"], strict=True))
-    assert rows == {"p / 3 quiet cells": ["p"], "p / T2x2": ["!"]} and "The other 1 series" in page.read_text()
+    assert strips(page := write_report()) == {"p / 3 quiet cells": "p", "p / T2x2": "!"}
+    assert len(table_rows(page)) == 1 + 3
     assert sorted(figures(page.with_name("grids.html"))[0]["data"][1]["text"]) == sorted(["", "/", "!", "†"])
 
 
@@ -153,7 +143,7 @@ def test_lost_files_a_strange_status_and_deleted_runs_cost_only_themselves(home)
     assert write_report("out").with_name("stages.html").exists()
     shutil.rmtree(home / "artifacts")
     Store().client.set_tag(outcome.results[2].run_id, "bitwatch.status", "splendid")
-    assert figures(write_report("out"))[0]["data"][0]["text"] == [["="], ["≠"], ["?"]]
+    assert strips(write_report("out")) == {"p / c": "=", "p / s": "≠", "p / unknown": "?"}
     assert all("cannot be read" in file.read_text() for file in Path("out/series").iterdir())
     Store().client.delete_run(outcome.results[1].run_id)
     assert "mismatch in p / s" in write_report("out").read_text()
@@ -180,8 +170,9 @@ def test_a_message_links_to_its_page(monkeypatch):
 @pytest.mark.slow
 def test_compare():
     def timed(name, version, ms, status="identical"):
-        fields = {"timings": {"latency_ms": ms}, "details": {"op_time_ms": {"candidate": {"Conv": ms}}}}
-        return cell(name, status, facts={"candidate_version": version}, fingerprints={"candidate": status}, **fields)
+        conv = {"baseline_ms": 1, "candidate_ms": ms, "ratio": ms, "low": ms, "high": ms}
+        fields = {"details": {"paired_op_times": {"Conv": conv}}, "fingerprints": {"candidate": status}}
+        return timed_cell(name, version, ms, ms, status, **fields)
 
     odd = f'it\'s "100%" {HOSTILE}'
     old = stored_night(odd, [timed("steady", "1", 1), timed("c", "1", 2), cell("gone")]).results
@@ -192,13 +183,14 @@ def test_compare():
         ("p / gone", None, [], None),
         ("p / steady", "identical", [], True),
     ]
-    assert [each["x"] for each in figures(found.page)[1]["data"]] == [[2], [3]]
+    assert [each["x"] for each in figures(found.page)[1]["data"]] == [[1.5]]
     [pair] = compare_runs(found.pairs[0].a.link, "20270131").pairs
     assert (pair.a.run_id, pair.b.run_id) == (old[1].run_id, new[1].run_id)
 
     done = cli("compare", old[0].run_id[:10], new[1].run_id, "--out", "two runs.html")
     rows = [line.split() for line in done.stdout.splitlines()]
-    assert done.returncode == 0 and ["latency_ms", "1", "3", "3x"] in rows and ["Conv", "1", "3"] in rows
+    assert done.returncode == 0 and ["latency_ms", "1", "3"] in rows
+    assert ["Conv", "3.00x", "(2.27", "to", "3.97),", "slower"] in rows
     assert "p / steady and p / c" in Path("two runs.html").read_text()
 
     stored_night("20270131", [cell()], suite="other")
@@ -215,5 +207,4 @@ def test_compare():
 def test_a_slow_cell_is_not_hidden_by_a_pass_of_the_same_release():
     facts = {"candidate_version": "1.20.1"}
     stored_night("n", [cell("a", too_slow=True, facts=facts), cell("b", "close", facts=facts)])
-    matrix = json.dumps(figures(write_report().with_name("ort.html"))[0])
-    assert "too slow" in matrix and "It is close" not in matrix
+    assert table_rows(write_report().with_name("ort.html"), 1)[1][1] == "S too slow"

@@ -1,5 +1,6 @@
 """`bitwatch serve`, from its first cron firing to its end."""
 
+import contextlib
 import os
 import subprocess
 import uuid
@@ -13,7 +14,19 @@ from bitwatch.probes.runtimes.server import free_port
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import series_records
 
-from support import BAD, COMMAND, GOOD, cli, needs_proc, probe_table, processes_with, wait_for, write_suite
+from support import (
+    BAD,
+    COMMAND,
+    ENDLESS,
+    GOOD,
+    cli,
+    needs_proc,
+    probe_table,
+    processes_with,
+    save_model,
+    wait_for,
+    write_suite,
+)
 
 
 @pytest.mark.slow
@@ -56,6 +69,56 @@ def test_a_cron_line_fires_into_the_store_that_run_uses_and_sigterm_stops_everyt
     assert len({record.night for record in series_records(Store())}) >= 3
     assert not [message for message in receiver.messages[1:] if "mismatch" in message["message"]]
     assert not [file for file in [*home.rglob("*"), Path("log")] if file.is_file() and b"t0ken" in file.read_bytes()]
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("quick_servers")
+def test_after_a_kill_a_stored_mismatch_alerts_at_once_and_a_password_guards_both_servers(receiver):
+    @contextlib.contextmanager
+    def served(*options, **variables):
+        command = [*COMMAND, "serve", suite, f"--mlflow-port={ports[0]}", f"--prefect-port={ports[1]}", *options]
+        with (
+            Path("log").open("w") as log,
+            subprocess.Popen(command, env=os.environ | variables, stdout=log, stderr=log) as serve,
+        ):
+            try:
+                wait_for(lambda: "Serving nightly" in Path("log").read_text() or serve.poll())
+                assert serve.poll() is None, Path("log").read_text()
+                yield serve
+            finally:
+                serve.terminate()
+
+    # Its second cell never ends.
+    save_model("g (float[2] x) => (float[2] y) { y = Neg(x) }")
+    save_model("g (float[2] x) => (float[2] y) { y = Exp(x) }", "exp.onnx")
+    sides = [f"{GOOD},model=exp.onnx,name=wrong", f"{GOOD},model={save_model(ENDLESS, 'endless.onnx')}"]
+    suite = write_suite(
+        probe_table(candidates=sides, model="model.onnx", inputs=None),
+        notify=[receiver.url()],
+        top='schedule = "0 2 29 2 *"',
+    )
+    ports, login = [free_port(), free_port()], ("a user", "twelve % letters")
+    with served("--now", BITWATCH_SERVE_AUTH=":".join(login)) as serve:
+        for url in ("{0}/api/2.0/mlflow/experiments/get?experiment_id=0", "{1}/api/admin/version"):
+            url = "http://127.0.0.1:" + url.format(*ports)
+            assert [requests.get(url, auth=each).status_code for each in (None, ("a user", "x"), login)] == [
+                401,
+                401,
+                200,
+            ]
+        wait_for(lambda: series_records(Store()), pause=1)
+        serve.kill()
+    assert receiver.messages == []
+    with served():
+        [message] = wait_for(lambda: receiver.messages, 200)
+    assert "mismatch in pad / wrong" in message["message"]
+
+
+@pytest.mark.parametrize(("login", "message"), [("", "BITWATCH_SERVE_AUTH"), ("admin:", "USER:PASSWORD")])
+def test_off_loopback_a_password_is_demanded_before_any_server_starts(login, message, home):
+    suite = write_suite(probe_table(), top='schedule = "0 2 * * *"')
+    done = cli("serve", suite, "--host", "0.0.0.0", BITWATCH_SERVE_AUTH=login)
+    assert (done.returncode, message in done.stderr, home.exists()) == (2, True, False)
 
 
 @pytest.mark.parametrize(

@@ -1,20 +1,24 @@
 """Real ONNX Runtime releases into a real MLflow store."""
 
+import http.server
 import json
 import os
 import resource
 import socket
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from bitwatch import compare_ort, diff_files, list_alerts, run_suite
+from bitwatch import compare_ort, diff_files, list_alerts, prune, run_suite
 from bitwatch.probes.runtimes.server import free_port, serving
 from bitwatch.probes.runtimes.settings import child_environment
+from bitwatch.tracking.store import timeouts
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import series_records
 
@@ -24,11 +28,13 @@ from support import (
     COMMAND,
     ENDLESS,
     GOOD,
+    PTE,
     RECENT,
     cli,
     probe_table,
     save_model,
     strict_json,
+    table,
     wait_for,
     write_suite,
 )
@@ -70,8 +76,7 @@ def test_one_probes_failure_does_not_stop_the_others():
     probes = probe_table("cut", model="cut.onnx"), probe_table("mixed", ["1.20.7", GOOD]), probe_table("bad", [BAD])
     done = cli("run", write_suite(*probes))
     assert done.returncode == 1
-    table = [line.split()[:3] for line in done.stdout.strip().splitlines()[-4:]]
-    assert table == [
+    assert [line.split()[:3] for line in done.stdout.strip().splitlines()[-4:]] == [
         ["cut", "next", "unverified"],
         ["mixed", "1.20.7", "unverified"],
         ["mixed", GOOD, "identical"],
@@ -111,7 +116,7 @@ def test_a_result_survives_a_killed_run(home):
     suite = write_suite(probe_table(candidates=sides, model="model.onnx", inputs=None))
     with subprocess.Popen([*COMMAND, "run", suite, "--night", "killed"]) as run:
         wait_for(lambda: list(home.glob("outbox/*/*/entry.json")))
-        run_suite(write_suite(probe_table(), path="other.toml"), night="beside")
+        run_suite(write_suite(probe_table(), name="other", path="other.toml"), night="beside")
         assert [record.night for record in series_records(Store())] == ["beside"]
         run.kill()
     run_suite("other.toml", night="after")
@@ -141,6 +146,53 @@ def test_a_server_that_never_answers_is_given_up_on(monkeypatch):
         monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://127.0.0.1:{silent.getsockname()[1]}")
         outcome = run_suite(write_suite(probe_table(candidates=[BAD])))
     assert (outcome.exit_code, "read timeout=3" in outcome.warnings[0]) == (1, True)
+
+
+class OnlyHealthy(http.server.BaseHTTPRequestHandler):
+    """As a proxy in front of an MLflow that hangs."""
+
+    def do_GET(self):
+        if self.path == "/health":
+            self.send_response(200)
+            self.end_headers()
+        else:
+            self.server.released.wait()
+
+    do_POST = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.mark.parametrize("scheme", ["http", "postgresql+psycopg2"])
+def test_a_store_that_takes_calls_and_never_answers_is_waited_for_only_twice_a_night(scheme, monkeypatch, home):
+    def counted(call):
+        started.append(call)
+        return start(call)
+
+    started, start = [], timeouts._started
+    monkeypatch.setattr(timeouts, "_started", counted)
+    for name in ("QUIET_SECONDS", "PING_SECONDS", "SMALL_CALL_SECONDS"):
+        monkeypatch.setattr(timeouts, name, 1)
+    exports = [table(name, "pte", baseline="accepted", candidate=str(PTE / "xnn" / "base.pte")) for name in "abcd"]
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), OnlyHealthy) as server:
+        server.released = threading.Event()
+        if scheme == "http":
+            threading.Thread(target=server.serve_forever, daemon=True).start()
+        monkeypatch.setenv("MLFLOW_TRACKING_URI", f"{scheme}://127.0.0.1:{server.server_port}")
+        outcome = run_suite(write_suite(probe_table(candidates=[BAD]), *exports))
+        server.released.set()
+        if scheme == "http":
+            server.shutdown()
+    assert (outcome.exit_code, "gave no answer" in outcome.warnings[0]) == (1, True)
+    # Each time, a sign of life, the client, and one call or ping.
+    assert len(started) == 2 * 3 and len(list(home.glob("outbox/*/*/entry.json"))) == 5
+
+
+def test_a_long_call_is_waited_for_while_the_server_answers_others(monkeypatch):
+    monkeypatch.setattr(timeouts, "QUIET_SECONDS", 0.05)
+    monkeypatch.setattr(timeouts, "SMALL_CALL_SECONDS", 0.05)
+    assert timeouts.answer_of(lambda: time.sleep(0.5) or "done", ping=lambda: None) == "done"
 
 
 def test_a_database_that_is_down_keeps_its_password_and_its_results(monkeypatch, home):
@@ -220,6 +272,13 @@ def test_a_deleted_experiment_is_named_with_its_remedy():
     assert "mlflow experiments restore" in outcome.warnings[0]
 
 
+ON_ITS_OWN_HOST = """
+import contextlib, sys, bitwatch, bitwatch.tracking.alerts.lock as lock
+lock.host_lock = lambda *_: contextlib.nullcontext(sys.argv[1])
+sys.exit(bitwatch.run_suite("other.toml").exit_code)
+"""
+
+
 def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
     port = free_port()
     monkeypatch.setenv("MLFLOW_TRACKING_URI", f"http://user:hunter2@127.0.0.1:{port}")
@@ -246,10 +305,18 @@ def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
         assert [record.night for record in series_records(Store())] == ["n1", "n1", "n2"]
 
         # Two machines' worth of runs at once: one store, and no home in common.
-        other = write_suite(probe_table(candidates=[BAD]), name="other", notify=[receiver.url()], path="other.toml")
-        with ThreadPoolExecutor() as pool:
-            statuses = list(pool.map(lambda name: cli("run", other, BITWATCH_HOME=name).returncode, "ab"))
+        write_suite(probe_table(candidates=[BAD]), name="other", notify=[receiver.url()], path="other.toml")
+        # The first is still sending when the second has its result.
+        receiver.seconds_to_answer["hook"] = 4
+        hosts = [
+            subprocess.Popen([sys.executable, "-c", ON_ITS_OWN_HOST, name], env=os.environ | {"BITWATCH_HOME": name})
+            for name in "ab"
+        ]
+        statuses = [host.wait() for host in hosts]
         assert (statuses, len(runs_of("other"))) == ([1, 1], 2)
+        assert len(list(tmp_path.glob("mlartifacts/**/profile-candidate.json"))) == 5
+        monkeypatch.setenv("BITWATCH_CACHE", "cache")
+        assert prune(keep_days=0).warnings == []
     assert [message["message"].splitlines()[0] for message in receiver.messages] == ["Suite nightly", "Suite other"]
-    assert len(list(tmp_path.glob("mlartifacts/**/profile-candidate.json"))) == 5
+    assert len(list(tmp_path.glob("mlartifacts/**/profile-candidate.json"))) in (3, 4)
     assert not (Path(os.environ["BITWATCH_HOME"]) / "mlflow.db").exists()

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.family import Job
-from bitwatch.tracking.alerts.events import Standing
+from bitwatch.tracking.alerts.events import accepted_news
 from bitwatch.tracking.alerts.log import AlertLog
 from bitwatch.tracking.alerts.rules import FAILURE, UNVERIFIED
 from bitwatch.tracking.store.client import Store
@@ -29,13 +29,9 @@ class StoredArchive:
     def last_accepted(self, job: Job[Any], cell: str) -> dict[str, Path] | None:
         """Accepting an alert accepts the files of the result that it last told of, and no later ones."""
         series = digest(self._night.suite, job.spec.name, cell, job.pool)
-        standing, run_ids = Standing(), []
-        for event in (logged.event for logged in AlertLog(self._store).read(self._night.suite)):
-            standing.apply(event)
-            is_acceptance = (event.event, event.series) == ("accepted", series)
-            # A result is unverified, and has files, when it has new inputs for which nothing is accepted.
-            if is_acceptance and event.topic in (FAILURE, UNVERIFIED) and event.id in standing.alerts:
-                run_ids.append(standing.alerts[event.id].news.run_id)
+        accepted = accepted_news(logged.event for logged in AlertLog(self._store).read(self._night.suite))
+        # A result is unverified, and has files, when it has new inputs for which nothing is accepted.
+        run_ids = [news.run_id for news in accepted if news.series == series and news.topic in (FAILURE, UNVERIFIED)]
         for run_id in filter(None, [*reversed(run_ids), first_kept(self._store, self._night.suite, series)]):
             if kept := read_result(self._store, run_id).kept_files:
                 return {name: get_file(sha256) for name, sha256 in kept.items()}

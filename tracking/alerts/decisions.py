@@ -1,4 +1,4 @@
-"""What people do with alerts: list, accept and mute them."""
+"""What people do with alerts: list, accept, mute and reopen them."""
 
 import getpass
 import os
@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
 
 from bitwatch.probes.errors import UserError, listing, one_line
-from bitwatch.tracking.alerts.events import AlertEvent, EventKind, Standing
+from bitwatch.tracking.alerts.events import Alert, AlertEvent, EventKind, Standing
 from bitwatch.tracking.alerts.log import AlertLog
 from bitwatch.tracking.store.client import Store, store_exists
 
@@ -25,17 +25,15 @@ def list_alerts(history: bool = False) -> list[AlertEvent]:
 
 
 def still_open(events: Sequence[AlertEvent]) -> list[AlertEvent]:
-    return [
-        alert.news.model_copy(
-            update=alert.mute.model_dump(include={"by", "why", "until"}) if alert.mute and alert.is_muted else {}
-        )
-        for alert in Standing(events).standing
-        if alert.is_open
-    ]
+    def with_its_mute(alert: Alert) -> AlertEvent:
+        mute = alert.mute.model_dump(include={"by", "why", "decided_at", "until"}) if alert.mute else {}
+        return alert.news.model_copy(update=mute if alert.is_muted else {})
+
+    return [with_its_mute(alert) for alert in Standing(events).standing if alert.is_open]
 
 
 def accept_alerts(ids: str | Sequence[str], why: str | None = None, by: str | None = None) -> list[AlertEvent]:
-    """Make the present state of these alerts' series the normal. One alerts again if it gets worse."""
+    """Make these alerts' present state the normal. One opens again if its outputs change, or it worsens."""
     return _decide("accepted", ids, why, by, None)
 
 
@@ -46,22 +44,36 @@ def mute_alerts(
     return _decide("muted", ids, why, by, _end_of_mute(until))
 
 
+def reopen_alerts(ids: str | Sequence[str], why: str | None = None, by: str | None = None) -> list[AlertEvent]:
+    """Undo the acceptance or the mute of these alerts, with any baseline that the acceptance replaced."""
+    return _decide("reopened", ids, why, by, None)
+
+
 def _decide(
     kind: EventKind, ids: str | Sequence[str], why: str | None, by: str | None, until: datetime | None
 ) -> list[AlertEvent]:
     log = AlertLog(Store()) if store_exists() else None
     history = log.read() if log else []
-    open_alerts = {news.id: news for news in still_open([each.event for each in history])}
+    standing = Standing(each.event for each in history)
+    state = "accepted or muted" if kind == "reopened" else "open"
+    choices = {
+        name: alert.news
+        for name, alert in standing.alerts.items()
+        if (standing.can_reopen(alert) if kind == "reopened" else alert.is_open)
+    }
     chosen = {}
     for given in [ids] if isinstance(ids, str) else ids:
-        matches = [name for name in open_alerts if given and name.startswith(given)]
+        matches = [name for name in choices if given and name.startswith(given)]
         if len(matches) != 1:
-            how_many = "no open alert has" if not matches else "several open alerts have"
-            raise UserError(f'{how_many} an id that starts with "{one_line(given, 40)}". Open: {listing(open_alerts)}.')
-        chosen[matches[0]] = open_alerts[matches[0]]
+            how_many = f"several {state} alerts have" if matches else f"no {state} alert has"
+            raise UserError(
+                f'{how_many} an id that starts with "{one_line(given, 40)}". {state.capitalize()}: {listing(choices)}.'
+            )
+        chosen[matches[0]] = choices[matches[0]]
     decision = {
         "by": one_line(by or _user(), 200),
         "why": one_line(why or "No reason was given.", 1000),
+        "decided_at": datetime.now(UTC).replace(microsecond=0),
         "until": until,
     }
     events = [news.followed_by(kind, **decision) for news in chosen.values()]

@@ -7,9 +7,9 @@ from typing import Literal
 
 from pydantic import BaseModel, computed_field
 
-from bitwatch.tracking.store.records import series_page
+from bitwatch.tracking.store.records import series_page, short_cell
 
-EventKind = Literal["opened", "worsened", "resolved", "retired", "accepted", "muted", "unmuted"]
+EventKind = Literal["opened", "worsened", "resolved", "retired", "accepted", "muted", "unmuted", "reopened"]
 BAD_NEWS = ("opened", "worsened", "unmuted")
 
 
@@ -36,10 +36,13 @@ class AlertEvent(BaseModel):
     """Sentences from the search that ran when the alert opened or worsened."""
     cause_key: str | None = None
     """The same for alerts that have one cause."""
+    explained_in: str | None = None
+    """The run that holds that search's reproducer, if it is not `run_id`."""
     by: str | None = None
     why: str | None = None
+    decided_at: datetime | None = None
     until: datetime | None = None
-    """These three are of an acceptance or a mute."""
+    """These four are of someone's decision. Its `night` is that of the news that it was made on."""
     undelivered: bool = False
     run_id: str | None = None
     result_id: str | None = None
@@ -49,6 +52,10 @@ class AlertEvent(BaseModel):
     def page(self) -> str:
         """Where the report shows it."""
         return f"{series_page(self.series)}#alert-{self.id}"
+
+    @property
+    def name(self) -> str:
+        return f"{self.probe} / {short_cell(self.cell)}"
 
     def followed_by(self, event: EventKind, **fields: object) -> "AlertEvent":
         same = self.model_dump(include={"id", "kind", "suite", "series", "topic", "probe", "cell", "night", "reason"})
@@ -64,6 +71,8 @@ class Alert:
     """It was closed because it passed again, and users were told."""
     acceptance: AlertEvent | None = None
     mute: AlertEvent | None = None
+    reopenings: int = 0
+    """How often an acceptance has been undone."""
 
     @property
     def is_open(self) -> bool:
@@ -94,6 +103,9 @@ class Standing:
             found.closed, found.recovered = True, event.event == "resolved"
         elif event.event == "accepted":
             found.acceptance = event
+        elif event.event == "reopened":
+            found.reopenings += found.acceptance is not None
+            found.closed, found.acceptance, found.mute = False, None, None
         else:
             found.mute = event if event.event == "muted" else None
 
@@ -101,6 +113,24 @@ class Standing:
         """Oldest first. Only the last can still stand."""
         return list(self._by_topic.get((series, topic), {}).values())
 
+    def can_reopen(self, alert: Alert) -> bool:
+        """An acceptance may have made a new normal, which retires its alert. That can be undone until the next one."""
+        if self.on(alert.news.series, alert.news.topic)[-1] is not alert:
+            return False
+        return alert.acceptance is not None or (alert.is_muted and not alert.closed)
+
     @property
     def standing(self) -> list[Alert]:
         return [alert for alert in self.alerts.values() if not alert.closed]
+
+
+def accepted_news(events: Iterable[AlertEvent]) -> list[AlertEvent]:
+    """The news that each acceptance was made on, oldest first, less those that have been undone."""
+    standing, accepted = Standing(), list[AlertEvent]()
+    for event in events:
+        if (alert := standing.alerts.get(event.id)) and event.event == "accepted":
+            accepted.append(alert.news)
+        elif alert and alert.acceptance and event.event == "reopened":
+            accepted = [news for news in accepted if news is not alert.news]
+        standing.apply(event)
+    return accepted

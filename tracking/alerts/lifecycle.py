@@ -2,14 +2,14 @@
 
 import operator
 import time
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.result import Result, Status, Waiver
-from bitwatch.tracking.alerts import rules, speed_rules
+from bitwatch.tracking.alerts import acceptance, rules, speed_rules
 from bitwatch.tracking.alerts.events import Alert, AlertEvent, EventKind, Standing
 from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
-from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Seen, SeriesMemory, SuiteMemory, TopicMemory
+from bitwatch.tracking.alerts.memory import Cell, HardwareMemory, Problem, Seen, SeriesMemory, SuiteMemory, TopicMemory
 from bitwatch.tracking.alerts.rules import FAILURE, OUTPUTS_CHANGED, SLOWDOWN, UNVERIFIED, Answer, Clear
 from bitwatch.tracking.store.records import Night, digest
 
@@ -17,13 +17,23 @@ CALM_NIGHTS = 5
 """A series that fails again sooner is flapping, and must then pass this many nights in a row to be resolved."""
 NIGHTS_TO_FORGET_HARDWARE = 60
 _IDS_KEPT = 20
+GONE = (
+    "This cell is gone, although its probe has not changed. Restore the file that it came from, "
+    "or accept its alert to retire it."
+)
 
 
 class Judge:
     """Each event that it yields is already applied to `standing`."""
 
-    def __init__(self, standing: Standing, memory: SuiteMemory, ignored: Collection[str] = ()) -> None:
-        self._standing, self._memory, self._ignored = standing, memory, ignored
+    def __init__(
+        self,
+        standing: Standing,
+        memory: SuiteMemory,
+        ignored: Collection[str] = (),
+        kept: acceptance.KeptValues = lambda _: {},
+    ) -> None:
+        self._standing, self._memory, self._ignored, self._kept = standing, memory, ignored, kept
         self.may_have_new_cause: list[tuple[Alert, Night, Result]] = []
         """Failures no worse than before, whose outputs and facts have both changed since their cause was sought."""
 
@@ -36,17 +46,33 @@ class Judge:
         if result.id in memory.judged or (late and overtaken):
             return
         memory.judged, memory.nights = [*memory.judged, result.id][-_IDS_KEPT:], memory.nights + 1
-        self._apply_acceptances(series, memory)
-        for topic, answer in self._answers(night, result, memory).items():
+        self._apply_decisions(series, memory)
+        new_cases = memory.new_cases(result)
+        memory.added_cases |= new_cases
+        if result.status is not Status.UNVERIFIED or (result.cell_parts and not result.job_stopped):
+            memory.cell = Cell(name=result.cell, family=result.family, parts=result.cell_parts)
+        for topic, answer in self._answers(night, result, memory, new_cases).items():
             if topic.partition(":")[0] in self._ignored:
                 answer = Clear("This kind of alert is turned off.", moot=True)
             state = memory.topics.setdefault(topic, TopicMemory())
             if isinstance(answer, Problem):
-                yield from self._on_problem(night, result, topic, state, answer)
+                yield from self._on_problem(night, result, topic, state, answer, new_cases)
             elif answer and not overtaken:
                 yield from self._on_clear(night, result, topic, state, answer)
         if result.status is not Status.UNVERIFIED and not overtaken:
             memory.verified_at = night.started_at
+
+    def gone(self, night: Night, results: Sequence[Result], probes: Mapping[str, str]) -> list[Result]:
+        """A result for each cell that a probe no longer has. `probes` are the hashes of those that ran in full."""
+        present, found = {night.series_of(result) for result in results}, []
+        for series, memory in self._memory.series.items():
+            is_unchanged = memory.probe in probes and probes[memory.probe] == self._memory.probes.get(memory.probe)
+            alert = self._alert_on(series, UNVERIFIED)
+            is_meant = alert and alert.acceptance and alert.news.reason == GONE
+            if (cell := memory.cell) and series not in present and is_unchanged and not is_meant:
+                same = {"probe": memory.probe, "pool": memory.pool, "family": cell.family, "cell_parts": cell.parts}
+                found.append(Result.model_validate(same | {"cell": cell.name, "status": UNVERIFIED, "reason": GONE}))
+        return found
 
     def close_night(
         self, night: Night, results: Sequence[Result], unlisted_probes: Collection[str]
@@ -89,11 +115,11 @@ class Judge:
     def waivers(self, night: Night, result: Result) -> list[Waiver]:
         """The acceptances and mutes that keep a result from failing the exit code."""
         series, waivers = night.series_of(result), []
-        memory = self._memory.series.get(series)
-        if memory:
-            self._apply_acceptances(series, memory)
+        memory = self._memory.series.get(series) or SeriesMemory(probe=result.probe, pool=result.pool)
+        self._apply_decisions(series, memory)
+        new_cases = memory.new_cases(result)
         problems = {
-            FAILURE: rules.failure(result, new_cases=memory.new_cases(result) if memory else ()),
+            FAILURE: rules.failure(result, memory.topics.get(FAILURE, TopicMemory()).known, new_cases),
             UNVERIFIED: rules.not_verified(result),
             f"{SLOWDOWN}:{hardware_of(result.facts)}": speed_rules.over_limit(result),
             **{kind: rules.memory_use(result, kind) for kind in result.memory_over_limit},
@@ -101,20 +127,20 @@ class Judge:
         for topic, problem in problems.items():
             if not isinstance(problem, Problem) or (alert := self._alert_on(series, topic)) is None:
                 continue
-            known = memory.topics[topic].known if memory and topic in memory.topics else None
-            accepted = alert.acceptance if known and not problem.is_worse_than(known) else None
+            state = memory.topics.get(topic, TopicMemory())
+            is_no_worse = state.known and not problem.is_worse_than(state.known)
+            has_other_outputs = self._has_other_outputs(alert, state, result, new_cases)
+            accepted = alert.acceptance if is_no_worse and not has_other_outputs else None
             if decision := accepted or (alert.mute if alert.is_muted else None):
                 waivers.append(
                     Waiver(alert=decision.id, kind=problem.kind, how=decision.event, by=decision.by, why=decision.why)
                 )
         return waivers
 
-    def _answers(self, night: Night, result: Result, memory: SeriesMemory) -> dict[str, Answer]:
+    def _answers(self, night: Night, result: Result, memory: SeriesMemory, new_cases: set[str]) -> dict[str, Answer]:
         memory.stands_for_job = result.job_stopped and memory.verified_at is None
         job = [each for each in self._memory.series.values() if (each.probe, each.pool) == (result.probe, result.pool)]
         was_verified = any(each.verified_at for each in (job if result.job_stopped else [memory]))
-        new_cases = memory.new_cases(result)
-        memory.added_cases |= new_cases
         answers = {
             FAILURE: rules.failure(result, memory.topics.get(FAILURE, TopicMemory()).known, new_cases),
             UNVERIFIED: rules.unverified(result, memory, was_verified),
@@ -138,38 +164,47 @@ class Judge:
             answers[f"{SLOWDOWN}:{name}"] = speed_rules.slowdown(result, hardware, night.label, known)
         return answers
 
-    def _apply_acceptances(self, series: str, memory: SeriesMemory) -> None:
+    def _apply_decisions(self, series: str, memory: SeriesMemory) -> None:
         """People only append their event. What it means for the memory is worked out here, by the one writer."""
         for topic, state in memory.topics.items():
-            alert = self._alert_on(series, topic)
-            if alert is None or alert.acceptance is None or state.accepted_at == alert.news.result_id:
+            if (alert := self._alert_on(series, topic)) is None:
                 continue
-            state.accepted_at, state.known = alert.news.result_id, state.latest or state.known
             kind, _, name = topic.partition(":")
-            if kind == OUTPUTS_CHANGED and name in memory.hardware:
-                memory.hardware[name].outputs = memory.hardware[name].latest_outputs
-            elif kind == SLOWDOWN and name in memory.hardware:
-                speed_rules.accept_speed(memory.hardware[name])
+            reopenings = sum(each.reopenings for each in self._standing.on(series, topic))
+            if reopenings > state.reopenings and state.accepted_at == alert.news.result_id:
+                _undo_acceptance(kind, state, memory.hardware.get(name))
+            state.reopenings = reopenings
+            if alert.acceptance and state.accepted_at != alert.news.result_id:
+                state.accepted_at = alert.news.result_id
+                _accept(kind, state, memory.hardware.get(name))
+
+    def _has_other_outputs(self, alert: Alert, state: TopicMemory, result: Result, new_cases: set[str]) -> bool:
+        """Than those that were accepted, if any were."""
+        if alert.news.topic != FAILURE or alert.acceptance is None:
+            return False
+        return not acceptance.covers(state, result, new_cases, self._kept)
 
     def _on_problem(
-        self, night: Night, result: Result, topic: str, state: TopicMemory, problem: Problem
+        self, night: Night, result: Result, topic: str, state: TopicMemory, problem: Problem, new_cases: set[str]
     ) -> Iterator[AlertEvent]:
         series = night.series_of(result)
         earlier, alert = self._standing.on(series, topic), self._alert_on(series, topic)
         explained = result.fingerprints.get("candidate", result.reason), digest(*result.facts.values())
         # If what was accepted has been forgotten, the acceptance cannot be known to cover this.
         is_worse = problem.is_worse_than(state.known) if state.known else alert and alert.acceptance
-        event = None
+        event, reason = None, problem.reason
+        if alert and not is_worse and self._has_other_outputs(alert, state, result, new_cases):
+            is_worse, reason = True, f"Its outputs are no longer those that were accepted. {reason}"
         if alert is None and earlier and earlier[-1].news.result_id == result.id:
             return  # its alert has come and gone, and only the memory of judging it was lost
         if alert is None:
             state.flapping = bool(earlier) and earlier[-1].recovered and state.good_nights < CALM_NIGHTS
             # Two writers that do not share a lock still come to the same id.
             alert_id = earlier[-1].news.id if state.flapping else digest(series, topic, str(len(earlier)))[:12]
-            event = _event(night, result, topic, "opened", alert_id, problem.kind, problem.reason, state.last_good)
+            event = _event(night, result, topic, "opened", alert_id, problem.kind, reason, state.last_good)
         elif is_worse and alert.news.result_id != result.id:
             alert_id = alert.news.id
-            event = _event(night, result, topic, "worsened", alert_id, problem.kind, problem.reason, state.announced)
+            event = _event(night, result, topic, "worsened", alert_id, problem.kind, reason, state.announced)
         elif topic == FAILURE and state.explained and all(map(operator.ne, state.explained, explained)):
             self.may_have_new_cause.append((alert, night, result))
             state.explained = explained
@@ -178,6 +213,7 @@ class Judge:
             state.announced, state.explained = Seen(night=night.label, facts=result.facts), explained
         state.known.limits = problem.limits | state.known.limits  # those of cases that are new tonight
         state.latest, state.good_nights = problem, 0
+        state.latest_outputs = acceptance.outputs_of(result) if topic == FAILURE else None
         if event:
             event.flapping = state.flapping
             if problem.since:
@@ -193,8 +229,8 @@ class Judge:
             news = alert.news
             ending: EventKind = "retired" if clear.moot or not alert.is_open else "resolved"
             yield self._applied(_event(night, result, topic, ending, news.id, news.kind, clear.reason, state.announced))
-            state.known = state.latest = state.announced = None
-            state.flapping = False
+            state.known = state.latest = state.announced = state.latest_outputs = None
+            state.flapping, state.accepted_outputs = False, {}
 
     def _alert_on(self, series: str, topic: str) -> Alert | None:
         return next((alert for alert in self._standing.on(series, topic) if not alert.closed), None)
@@ -202,6 +238,27 @@ class Judge:
     def _applied(self, event: AlertEvent) -> AlertEvent:
         self._standing.apply(event)
         return event
+
+
+def _accept(kind: str, state: TopicMemory, hardware: HardwareMemory | None) -> None:
+    state.known = state.latest or state.known
+    if outputs := state.latest_outputs:
+        state.accepted_outputs[outputs.hardware] = outputs
+    if hardware:
+        state.before_acceptance = hardware.model_copy(deep=True)
+        if kind == OUTPUTS_CHANGED:
+            hardware.outputs = hardware.latest_outputs
+        elif kind == SLOWDOWN:
+            speed_rules.accept_speed(hardware)
+
+
+def _undo_acceptance(kind: str, state: TopicMemory, hardware: HardwareMemory | None) -> None:
+    if hardware and (before := state.before_acceptance):
+        if kind == OUTPUTS_CHANGED and hardware.inputs == before.inputs:
+            hardware.outputs, hardware.reference = before.outputs, before.reference
+        elif kind == SLOWDOWN:
+            speed_rules.undo_acceptance(hardware, before)
+    state.accepted_at, state.before_acceptance, state.accepted_outputs = None, None, {}
 
 
 def _event(

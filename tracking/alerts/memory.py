@@ -34,19 +34,15 @@ class Seen(BaseModel):
     facts: dict[str, str]
 
 
-class TopicMemory(BaseModel):
-    good_nights: int = 0
-    """In a row, up to now."""
-    last_good: Seen | None = None
-    announced: Seen | None = None
-    known: Problem | None = None
-    """As bad as users have been told, or have accepted, that it is."""
-    latest: Problem | None = None
-    flapping: bool = False
-    accepted_at: str | None = None
-    """The result behind the news that was last accepted, once that has been taken into account."""
-    explained: tuple[str, str] | None = None
-    """The candidate's outputs and the facts, when its cause was last sought."""
+class Outputs(BaseModel):
+    """The candidate's outputs that mismatched on one night."""
+
+    hardware: str
+    hashes: dict[str, str]
+    """By label."""
+    cases_failed: float
+    run_ids: list[str]
+    """The runs that keep their values."""
 
 
 class Timing(BaseModel):
@@ -80,9 +76,38 @@ class HardwareMemory(BaseModel):
     steps: dict[str, Step] = {}
 
 
+class TopicMemory(BaseModel):
+    good_nights: int = 0
+    """In a row, up to now."""
+    last_good: Seen | None = None
+    announced: Seen | None = None
+    known: Problem | None = None
+    """As bad as users have been told, or have accepted, that it is."""
+    latest: Problem | None = None
+    flapping: bool = False
+    accepted_at: str | None = None
+    """The result behind the news that was last accepted, once that has been taken into account."""
+    explained: tuple[str, str] | None = None
+    """The candidate's outputs and the facts, when its cause was last sought."""
+    latest_outputs: Outputs | None = None
+    accepted_outputs: dict[str, Outputs] = {}
+    """By hardware, so that workers of two kinds need one acceptance each."""
+    before_acceptance: HardwareMemory | None = None
+    reopenings: int = 0
+    """How many undone acceptances have been taken into account."""
+
+
+class Cell(BaseModel):
+    name: str
+    family: str
+    parts: dict[str, str]
+
+
 class SeriesMemory(BaseModel):
     probe: str
     pool: str
+    cell: Cell | None = None
+    """None for a series that only stands for cells that could not be listed."""
     nights: int = 0
     judged: list[str] = []
     """The ids of the latest results, so that judging one again after a crash changes nothing."""
@@ -104,3 +129,5 @@ class SuiteMemory(BaseModel):
     format: int = FORMAT
     saved_at_ms: int = 0
     series: dict[str, SeriesMemory] = {}
+    probes: dict[str, str] = {}
+    """A hash of each probe's table, from the last night on which it listed all its cells."""

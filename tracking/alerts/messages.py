@@ -28,7 +28,7 @@ def entries(events: Sequence[AlertEvent]) -> list[str]:
 
 def _entry(group: Sequence[AlertEvent]) -> str:
     first = group[0]
-    cells = listing((f"{event.probe} / {event.cell}" for event in group), MOST_CELLS_NAMED)
+    cells = listing((event.name for event in group), MOST_CELLS_NAMED)
     lines = [f"{first.event.capitalize()}: {first.kind} in {cells} (night {first.night})"]
     lines.append(first.reason if len({event.reason for event in group}) == 1 else f"In the first: {first.reason}")
     if first.flapping:
@@ -43,8 +43,7 @@ def _entry(group: Sequence[AlertEvent]) -> str:
     elif first.event == "opened":
         lines.append("This series has no earlier good run.")
     if first.by:
-        until = f" until {first.until:%Y-%m-%d %H:%M} UTC" if first.until else ""
-        lines.append(f"{'Muted' if first.until else 'Accepted'} by {first.by}{until}: {first.why}")
+        lines.append(decision_in_words(first))
     run = f"; MLflow run {first.run_id}" if first.run_id else ""
     ids = listing((event.id for event in group), MOST_CELLS_NAMED)
     lines.append(f"{'Alerts' if len(group) > 1 else 'Alert'} {ids}{run}")
@@ -54,6 +53,13 @@ def _entry(group: Sequence[AlertEvent]) -> str:
     if first.cause:
         lines += ["Cause:", *(f"- {sentence}" for sentence in first.cause)]
     return "\n".join(lines)
+
+
+def decision_in_words(event: AlertEvent) -> str:
+    verb = "Muted" if event.until else "Reopened" if event.event == "reopened" else "Accepted"
+    when = f" (decided {event.decided_at:%Y-%m-%d %H:%M} UTC)" if event.decided_at else ""
+    until = f" until {event.until:%Y-%m-%d %H:%M} UTC" if event.until else ""
+    return f"{verb} by {event.by}{until}: {event.why}{when}"
 
 
 def message_body(events: Sequence[AlertEvent], room: int) -> str:

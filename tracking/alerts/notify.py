@@ -15,6 +15,8 @@ from bitwatch.tracking.alerts.messages import message_body, title
 
 _MARGIN = 100  # characters kept free for the closing line
 PAUSES = (0, 1, 3)  # seconds before each try
+ANSWER_SECONDS = 60
+"""Apprise's own 4 would give up on a message that a slow service goes on to deliver."""
 
 # Apprise's log lines carry URLs, and its masking leaves the tokens in their paths. urllib3's do too.
 logging.getLogger("apprise").disabled = True
@@ -45,6 +47,10 @@ class Target:
             # A service refuses a message over its limit, every night anew.
             if service.overflow_mode == apprise.OverflowMode.UPSTREAM:
                 service.overflow_mode = apprise.OverflowMode.TRUNCATE
+            # Its rto= and cto= stand. A mail server's answers fall under the second.
+            for limit in ("socket_read_timeout", "socket_connect_timeout"):
+                if limit not in vars(service):
+                    setattr(service, limit, ANSWER_SECONDS)
         return services
 
     def send(self, events: Sequence[AlertEvent]) -> str | None:
@@ -62,8 +68,10 @@ class Target:
             services = self.check()
         except UserError as error:
             return str(error).rstrip(".")
+        patience = min(min(service.request_timeout) for service in services)
         for pause in PAUSES:
             time.sleep(pause)
+            start = time.monotonic()
             outcome = services.notify(
                 title=heading,
                 body=body(min(service.body_maxlen for service in services)),
@@ -72,4 +80,6 @@ class Target:
             )
             if outcome.status == apprise.AppriseResultStatus.SUCCESS:
                 return None
+            if time.monotonic() - start >= patience:  # it may have arrived, so another try now could be a double
+                return f"the service gave no answer in {patience:g} s"
         return f"the service did not take it in {len(PAUSES)} tries"

@@ -63,20 +63,25 @@ def failure(result: Result, known: Problem | None = None, new_cases: Collection[
         marks.add(f"crash: {crash.how if crash else None}")
     sizes = {f"{each.label}: {name}": size for each in wrong for name, size in _sizes(each).items()}
     limits = {name: min(WORSE_BY * size, sys.float_info.max) for name, size in sizes.items()}
+    watched = known.limits if known else {}
     for each in wrong:
-        if each.feed in new_cases:
-            for name in _sizes(each):
-                del sizes[f"{each.label}: {name}"]
+        for name in _sizes(each):
+            # Release 0.1.0 knew fewer measures of an output.
+            is_new_measure = f"{each.label}: overall error" in watched and f"{each.label}: {name}" not in watched
+            if each.feed in new_cases or is_new_measure:
+                sizes.pop(f"{each.label}: {name}", None)
     return Problem(kind=result.status.value, reason=reason, marks=marks, sizes=sizes, limits=limits)
 
 
 def _sizes(comparison: Comparison) -> dict[str, float]:
-    """The count of differing elements is no measure, since harmless rounding raises it too."""
+    """The count of differing floats is no measure, since harmless rounding raises it too."""
     means = comparison.baseline_mean_abs or 0, comparison.candidate_mean_abs or 0
     turned = math.sqrt(2 * max(0, 1 - (1 if comparison.cosine is None else comparison.cosine)))
     return {
         "largest error": comparison.max_abs_error or 0,
         "not finite": comparison.nonfinite_mismatches,
+        "not finite in the candidate": comparison.candidate_nonfinite,
+        "wrong": 0 if re.search("float|complex", comparison.dtype or "") else comparison.differing,
         "overall error": max(LEAST_OVERALL_ERROR, turned + abs(means[0] - means[1]) / (max(means) or 1)),
     }
 

@@ -1,13 +1,16 @@
 """Whether a series is slower: than its limit, or than its own history on this hardware."""
 
 import itertools
+import math
 import statistics
+from collections.abc import Mapping, Sequence
 
 from bitwatch.probes.result import Result
+from bitwatch.probes.runtimes.speed import LEAST_DIFFERENCE_MS
 from bitwatch.tracking.alerts.facts import changed_facts
 from bitwatch.tracking.alerts.memory import HardwareMemory, Problem, Step, Timing
 from bitwatch.tracking.alerts.rules import SLOWDOWN, Answer, Clear, finding_text
-from bitwatch.tracking.slowdown.detector import find_slowdown
+from bitwatch.tracking.slowdown.detector import MEMORY, Slowdown, find_slowdown
 
 # The ratio cancels a noisy machine, and the absolute time sees a driver that slows both sides.
 FIGURES = {
@@ -22,6 +25,10 @@ RATES = ("tokens_per_s",)
 # A window that slid each night would give the search a new first level, and a new chance of a false alarm, each time.
 MOST_TIMINGS, KEPT_TIMINGS = 240, 120
 RECENT_NIGHTS = 3
+STEPS_AND_NIGHTS = ((1.09, 0), (1.05, 8))
+"""A step of at least this size alerts once it has lasted so long."""
+CLEAR_SCORE, NIGHTS_TO_KNOW_NOISE = 6, 14
+"""So does, at once, any step of this many standard deviations."""
 LEAST_SECOND_STEP = 1.04
 WORSE_RATIO = 1.25
 GROSS_RATIO = 1.5
@@ -69,6 +76,15 @@ def accept_speed(memory: HardwareMemory) -> None:
     memory.steps = {}
 
 
+def undo_acceptance(memory: HardwareMemory, before: HardwareMemory) -> None:
+    """Puts back the nights that the acceptance dropped, unless the history has since moved on without them."""
+    count = memory.dropped - before.dropped
+    kinds = {frozenset(timing.figures) for timing in (*before.timings, *memory.timings)}
+    if len(kinds) == 1 and count <= len(before.timings):
+        memory.timings = [*before.timings[:count], *memory.timings]
+        memory.dropped, memory.steps = before.dropped, before.steps
+
+
 def _remember(result: Result, measured: dict[str, float], memory: HardwareMemory, night: str) -> None:
     changes = changed_facts(memory.timed_facts, result.facts, result.family) if memory.timed_facts else []
     figures = {figure: 1 / value if figure in RATES else value for figure, value in measured.items()}
@@ -84,19 +100,32 @@ def _remember(result: Result, measured: dict[str, float], memory: HardwareMemory
         _follow(figure, memory)
 
 
+def is_worth_an_alert(values: Sequence[float], found: Slowdown, latest: Mapping[str, float]) -> bool:
+    """Each series has several figures, and so several chances of a false step. Those are small, and soon pass."""
+    if latest.get("latency_ms", math.inf) * (1 - 1 / found.ratio) < LEAST_DIFFERENCE_MS:
+        return False
+    earlier = [math.log(value) for value in values[: found.index][-MEMORY:]]
+    is_far_out = len(earlier) >= NIGHTS_TO_KNOW_NOISE and math.log(found.ratio) > CLEAR_SCORE * statistics.stdev(
+        earlier
+    )
+    nights = len(values) - found.index
+    return is_far_out or any(found.ratio >= least and nights >= lasted for least, lasted in STEPS_AND_NIGHTS)
+
+
 def _follow(figure: str, memory: HardwareMemory) -> None:
     values = [timing.figures[figure] for timing in memory.timings]
     found, step = find_slowdown(values), memory.steps.get(figure)
     # An open step is held against the level that it left, which in time leaves the history.
     if step and statistics.median(values[-RECENT_NIGHTS:]) < step.before * (step.first_after / step.before) ** (1 / 3):
         del memory.steps[figure]
-    elif found and step is None:
+    elif found and step is None and is_worth_an_alert(values, found, memory.timings[-1].figures):
         start = memory.dropped + found.index
         if statistics.median(values[-RECENT_NIGHTS:]) >= found.before * found.ratio ** (1 / 3):
             memory.steps[figure] = Step(start=start, before=found.before, first_after=found.after, after=found.after)
     elif found and step:
         start = memory.dropped + found.index
-        if start >= step.start + RECENT_NIGHTS and found.after >= LEAST_SECOND_STEP * step.after:
+        is_another = start >= step.start + RECENT_NIGHTS and found.after >= LEAST_SECOND_STEP * step.after
+        if is_another and is_worth_an_alert(values, found, memory.timings[-1].figures):
             step.start, step.after = start, found.after
 
 

@@ -1,22 +1,25 @@
 """The one writer of alerts: judge what is new under the suite's lock, record the events, and deliver them."""
 
-import contextlib
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
-from filelock import FileLock
-
-from bitwatch.probes.result import Result
-from bitwatch.probes.runtimes.host_lock import host_lock
-from bitwatch.probes.runtimes.settings import home_folder
+from bitwatch.probes.result import Cause, Result
+from bitwatch.tracking.alerts.acceptance import kept_values
 from bitwatch.tracking.alerts.events import AlertEvent, Standing
 from bitwatch.tracking.alerts.lifecycle import Judge
+from bitwatch.tracking.alerts.lock import suite_lock
 from bitwatch.tracking.alerts.log import AlertLog, LoggedEvent, load_memory, save_memory
 from bitwatch.tracking.alerts.notify import Target
 from bitwatch.tracking.alerts.rules import FAILURE, SLOWDOWN
-from bitwatch.tracking.store.client import Store, is_server, store_key
-from bitwatch.tracking.store.records import Night, digest
-from bitwatch.tracking.store.runs import mark_judged, unjudged_results
+from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.records import Night
+from bitwatch.tracking.store.runs import has_unjudged, log_result, mark_judged, read_result, unjudged_results
+
+SEARCHES_BEFORE_SENDING = 2
+"""A search that is killed every time must not hold its message back for ever."""
+
+Search = tuple[LoggedEvent, Result]
 
 
 @dataclass(frozen=True)
@@ -33,8 +36,15 @@ class Alerting:
 @dataclass(frozen=True)
 class Tonight:
     night: Night
-    results: Sequence[Result]
+    results: list[Result]
+    """Judging adds one for each cell that is gone."""
+    probes: Mapping[str, str]
+    """A hash of each table in the suite, by its probe's name."""
     unlisted_probes: Collection[str]
+
+    @property
+    def listed_probes(self) -> dict[str, str]:
+        return {name: table for name, table in self.probes.items() if name not in self.unlisted_probes}
 
 
 @dataclass
@@ -46,23 +56,32 @@ class Raised:
 
 def raise_alerts(store: Store, alerting: Alerting, tonight: Tonight | None) -> Raised:
     """Judges tonight's results, and before them any that reached the store late or whose run was killed."""
-    with _lock(store, alerting.suite):
+    with suite_lock(store, alerting.suite):
         return _Writer(store, alerting).run(tonight)
 
 
-def waive(store: Store, night: Night, results: Sequence[Result]) -> None:
-    """For a run that stays out of the series: note what is accepted or muted there, and write nothing."""
-    if failing := [result for result in results if result.exit_code]:
-        standing = Standing(logged.event for logged in AlertLog(store).read(night.suite))
-        judge = Judge(standing, load_memory(store, night.suite, []))
-        for result in failing:
-            result.waived = judge.waivers(night, result)
+def waive(store: Store, tonight: Tonight) -> None:
+    """For a run that stays out of the series: note what is gone, accepted or muted there, and change none of it."""
+    night = tonight.night
+    standing = Standing(logged.event for logged in AlertLog(store).read(night.suite))
+    judge = Judge(standing, load_memory(store, night.suite, []), kept=functools.partial(kept_values, store))
+    _add_gone_cells(store, judge, tonight)
+    for result in tonight.results:
+        result.waived = judge.waivers(night, result)
 
 
-def _lock(store: Store, suite: str) -> contextlib.AbstractContextManager[object]:
-    if is_server(store.uri):  # runs that share a server need not share a home
-        return host_lock(f"alerts-{digest(store_key(), suite)}", "judging alerts")
-    return FileLock(home_folder() / f"alerts-{digest(suite)}.lock")
+def has_work_waiting(store: Store, suite: str) -> bool:
+    """Whether a run that was cut short has left a result to judge or a message to send."""
+    return has_unjudged(store, suite) or any(logged.pending for logged in AlertLog(store).read(suite))
+
+
+def _add_gone_cells(store: Store, judge: Judge, tonight: Tonight) -> list[str]:
+    """Gives their runs."""
+    gone = judge.gone(tonight.night, tonight.results, tonight.listed_probes)
+    tonight.results.extend(gone)
+    for result in gone:
+        log_result(store, tonight.night, result, None, again=False)
+    return [str(result.run_id) for result in gone]
 
 
 class _Writer:
@@ -73,69 +92,105 @@ class _Writer:
         self._history = self._log.read(alerting.suite)
         self._standing = Standing(logged.event for logged in self._history)
         self._memory = load_memory(store, alerting.suite, self._raised.warnings)
-        self._judge = Judge(self._standing, self._memory, alerting.ignored)
-        self._to_explain: list[tuple[LoggedEvent, Result]] = []
+        kept = functools.lru_cache(4)(functools.partial(kept_values, store))
+        self._judge = Judge(self._standing, self._memory, alerting.ignored, kept)
+        self._to_explain: list[Search] = []
 
     def run(self, tonight: Tonight | None) -> Raised:
+        cut_short = [logged for logged in self._history if logged.searches]
+        self._judge_all(tonight)
+        again = [search for logged in cut_short if (search := self._taken_up(logged, tonight))]
+        self._find_causes([search for search in again if search[0].searches < SEARCHES_BEFORE_SENDING])
+        failures = _deliver(self._log, [logged for logged in self._history if logged.pending], self._alerting.targets)
+        self._raised.warnings += failures
+        self._raised.all_delivered = not failures
+        self._find_causes([search for search in again if search[0].searches >= SEARCHES_BEFORE_SENDING])
+        if tonight:
+            for result in tonight.results:
+                result.waived = self._judge.waivers(tonight.night, result)
+        return self._raised
+
+    def _judge_all(self, tonight: Tonight | None) -> None:
         store, suite, judge = self._store, self._alerting.suite, self._judge
-        own = {result.id: result for result in tonight.results} if tonight else {}
-        marked, late = unjudged_results(store, suite, own.keys(), self._raised.warnings)
+        own = {result.id for result in tonight.results} if tonight else set()
+        marked, late = unjudged_results(store, suite, own, self._raised.warnings)
         for night, result in late:
             self._record(list(judge.judge(night, result, late=True)), result)
         if tonight:
+            marked += _add_gone_cells(store, judge, tonight)
             for result in tonight.results:
                 self._record(list(judge.judge(tonight.night, result)), result)
             self._record(list(judge.close_night(tonight.night, tonight.results, tonight.unlisted_probes)), None)
+            earlier = {name: table for name, table in self._memory.probes.items() if name in tonight.probes}
+            self._memory.probes = earlier | tonight.listed_probes
         if tonight or late:
             save_memory(store, suite, self._memory)
         mark_judged(store, marked)
-
-        self._find_causes()
-        if tonight:
-            for result in tonight.results:
-                result.waived = judge.waivers(tonight.night, result)
-        waiting = [logged for logged in self._history if logged.pending]
-        failures = _deliver(self._log, waiting, self._alerting.targets)
-        self._raised.warnings += failures
-        self._raised.all_delivered = not failures
-        return self._raised
 
     def _record(self, events: Sequence[AlertEvent], result: Result | None) -> None:
         for event in events:
             # Recorded before it is sent: a crash in between repeats a message, and never loses one.
             silent = event.event == "retired" or self._standing.alerts[event.id].is_muted
+            has_cause = result and (event.topic == FAILURE or (event.kind == SLOWDOWN and result.slower))
+            searches = int(bool(has_cause) and event.event in ("opened", "worsened"))
             number = self._history[-1].number + 1 if self._history else 0
-            logged = self._log.append(event, number, pending=bool(self._alerting.targets) and not silent)
+            logged = self._log.append(event, number, bool(self._alerting.targets) and not silent, searches)
             self._history.append(logged)
             self._raised.events.append(event)
-            has_cause = result and (event.topic == FAILURE or (event.kind == SLOWDOWN and result.slower))
-            if result and has_cause and event.event in ("opened", "worsened"):
+            if result and searches:
                 self._to_explain.append((logged, result))
 
-    def _find_causes(self) -> None:
-        suspects = self._judge.may_have_new_cause
+    def _taken_up(self, logged: LoggedEvent, tonight: Tonight | None) -> Search | None:
+        """On tonight's result if there is one, since the search runs on the files as they are now."""
+        event, alert = logged.event, self._standing.alerts.get(logged.event.id)
+        if alert is None or alert.closed or alert.news is not event:
+            return None
+        by_series = {tonight.night.series_of(each): each for each in tonight.results} if tonight else {}
+        try:
+            result = by_series.get(event.series) or read_result(self._store, str(event.run_id))
+        except StoreError:  # its run has been deleted
+            return None
+        return (logged, result) if (result.status.fails if event.topic == FAILURE else result.slower) else None
+
+    def _find_causes(self, again: Sequence[Search]) -> None:
+        """Of the events that have been recorded since the last call, and of those that are searched `again`."""
+        for logged, result in again:
+            self._log.note_search(logged, logged.searches + 1)
+            self._to_explain.append((replace(logged, searches=logged.searches + 1), result))
+        suspects, self._judge.may_have_new_cause = self._judge.may_have_new_cause, []
         results = [*(result for _, result in self._to_explain), *(result for _, _, result in suspects)]
-        self._alerting.explain(list({result.id: result for result in results}.values()))
+        if results:
+            self._alerting.explain(list({result.id: result for result in results}.values()))
         for alert, night, result in suspects:
             if event := self._judge.on_new_cause(alert, night, result):
                 self._record([event], result)
         for logged, result in self._to_explain:
             if result.cause:
-                logged.event.cause, logged.event.cause_key = result.cause_in_words, result.cause_key
-                self._log.note_cause(logged)
+                event = logged.event
+                event.cause, event.cause_key = result.cause_in_words, result.cause_key
+                event.explained_in = None if result.run_id == event.run_id else result.run_id
+            self._log.note_search(logged, logged.searches if Cause.read(result.cause).cut_short else 0)
+        self._to_explain = []
 
 
 def _deliver(log: AlertLog, waiting: Sequence[LoggedEvent], targets: Sequence[Target]) -> list[str]:
     """One message to each target, with all that it has yet to get. Returns a warning for each that failed."""
     sent_to = {logged.entry_id: logged.sent_to for logged in waiting}
     warnings = []
+
+    def note(logged: LoggedEvent) -> None:
+        logged.event.undelivered = any(target.key not in sent_to[logged.entry_id] for target in targets)
+        log.note_delivery(logged, sent_to[logged.entry_id], logged.event.undelivered)
+
     for target in targets:
         missed = [logged for logged in waiting if target.key not in logged.sent_to]
         if missed and (trouble := target.send([logged.event for logged in missed])):
             warnings.append(f"The alert message to {target.name} was not delivered: {trouble}. It will be sent again.")
-        else:
-            sent_to |= {logged.entry_id: sent_to[logged.entry_id] | {target.key} for logged in missed}
+            continue
+        for logged in missed:  # at once, since the next target may take a minute
+            sent_to[logged.entry_id] |= {target.key}
+            note(logged)
     for logged in waiting:
-        logged.event.undelivered = any(target.key not in sent_to[logged.entry_id] for target in targets)
-        log.note_delivery(logged, sent_to[logged.entry_id], logged.event.undelivered)
+        if sent_to[logged.entry_id] == logged.sent_to:  # its last target may have left the suite
+            note(logged)
     return warnings

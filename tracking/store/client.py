@@ -5,9 +5,9 @@ import logging
 import os
 import socket
 import sys
-import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import cast
 from urllib.parse import urlsplit
 
 import requests
@@ -19,9 +19,12 @@ from mlflow.exceptions import MlflowException
 from mlflow.utils.search_utils import SearchUtils
 
 from bitwatch.probes.errors import Unavailable, one_line
+from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.probes.runtimes.settings import home_folder, named_store, sqlite_uri, without_password
-from bitwatch.tracking.store.records import digest
+from bitwatch.tracking.store.moved import earlier_homes, follow_move
+from bitwatch.tracking.store.records import ALERTS_EXPERIMENT, digest
 from bitwatch.tracking.store.schema import open_database, sqlite_file
+from bitwatch.tracking.store.timeouts import TimedClient, Value, answer_of
 
 MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
 MAX_RUN_NAME_LENGTH = 250
@@ -45,8 +48,18 @@ def tracking_uri() -> str:
     return named_store() or sqlite_uri(embedded_database())
 
 
-def store_key() -> str:
-    return digest(without_password(tracking_uri()).rstrip("/"))
+def is_embedded() -> bool:
+    return named_store() is None
+
+
+def store_key(uri: str | None = None) -> str:
+    return digest(without_password(uri or tracking_uri()).rstrip("/"))
+
+
+def own_store_keys() -> list[str]:
+    """With those that the embedded store had before its home was moved."""
+    earlier = [sqlite_uri(home / embedded_database().name) for home in earlier_homes()] if is_embedded() else []
+    return [store_key(), *map(store_key, earlier)]
 
 
 def is_server(uri: str) -> bool:
@@ -63,7 +76,7 @@ def storable(text: str, most: int = MAX_VALUE_LENGTH) -> str:
 
 
 def _check_it_answers(uri: str) -> None:
-    """MLflow would wait for minutes on a server that says nothing, or a database that is down. Any answer will do."""
+    """MLflow would try again and again with a server or a database that is down. Any answer will do."""
     parts = urlsplit(uri)
     if parts.scheme in ("http", "https"):
         with contextlib.suppress(requests.exceptions.SSLError):  # MLflow has settings of its own for certificates
@@ -77,15 +90,32 @@ class Store:
         self.uri = tracking_uri()
         self._experiments: dict[str, str] = {}
         with self.failing_clearly(), contextlib.ExitStack() as stack:
-            _check_it_answers(self.uri)
+            database = sqlite_file(self.uri)
+            if not database:
+                answer_of(lambda: _check_it_answers(self.uri))
             if not is_server(self.uri):
                 # Processes that create or upgrade one database at the same time crash in its migrations.
                 home_folder().mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(home_folder() / "mlflow.lock"))
-            if database := sqlite_file(self.uri):
-                self.client = open_database(self.uri, database, embedded=not named_store())
+            if database:
+                self.client = open_database(self.uri, database, is_embedded())
+                follow_move(database, is_embedded())
             else:
-                self.client = MlflowClient(self.uri, self.uri)
+                client = self.waiting_for(lambda: MlflowClient(self.uri, self.uri))
+                self.client = cast(MlflowClient, TimedClient(client, self._ping))
+
+    def waiting_for(self, call: Callable[[], Value]) -> Value:
+        """For a call to MLflow that does not go through `client`."""
+        return call() if self.uri.startswith("sqlite") else answer_of(call, self._ping)
+
+    def _ping(self) -> None:
+        if is_server(self.uri):
+            MlflowClient(self.uri, self.uri).get_experiment_by_name(ALERTS_EXPERIMENT)
+        elif "://" in self.uri and not self.uri.startswith("file:"):
+            import sqlalchemy
+
+            with sqlalchemy.create_engine(self.uri, poolclass=sqlalchemy.NullPool).connect() as connection:
+                connection.exec_driver_sql("select 1")
 
     @contextlib.contextmanager
     def failing_clearly(self) -> Iterator[None]:
@@ -138,6 +168,15 @@ class Store:
                     return found
                 raise
 
+    def experiment_tags(self, name: str) -> dict[str, str]:
+        with self.failing_clearly():
+            found = self.client.get_experiment_by_name(name)
+        return dict(found.tags) if found else {}
+
+    def set_experiment_tag(self, name: str, key: str, value: str) -> None:
+        with self.failing_clearly():
+            self.client.set_experiment_tag(self.experiment(name), key, storable(value))
+
     @contextlib.contextmanager
     def new_run(self, experiment: str, name: str, tags: dict[str, str], start_ms: int | None = None) -> Iterator[str]:
         """Gives its id. It is finished, and so WHOLE, only if the block ends well."""
@@ -153,19 +192,26 @@ class Store:
 
     def read_file(self, run_id: str, name: str, artifacts: str | None = None) -> bytes:
         """`artifacts` is the run's artifact URI, which MLflow otherwise takes three queries to find."""
-        with self.failing_clearly(), tempfile.TemporaryDirectory(prefix="bitwatch-") as folder:
+        with self.failing_clearly(), scratch_folder() as folder:
             if artifacts:
-                uri = f"{artifacts}/{name}"
-                return Path(download_artifacts(uri, dst_path=folder, tracking_uri=self.uri)).read_bytes()
-            return Path(self.client.download_artifacts(run_id, name, folder)).read_bytes()
+                return self.download(f"{artifacts}/{name}", folder).read_bytes()
+            return Path(self.client.download_artifacts(run_id, name, str(folder))).read_bytes()
+
+    def download(self, uri: str, folder: Path) -> Path:
+        with self.failing_clearly():
+            return Path(self.waiting_for(lambda: download_artifacts(uri, dst_path=str(folder), tracking_uri=self.uri)))
 
     def all_experiments(self) -> list[str]:
-        ids: list[str] = []
+        return list(self.experiment_names().values())
+
+    def experiment_names(self) -> dict[str, str]:
+        """With their ids."""
+        ids: dict[str, str] = {}
         token = None
         with self.failing_clearly():
             while True:
                 page = self.client.search_experiments(page_token=token)
-                ids += [experiment.experiment_id for experiment in page]
+                ids |= {experiment.name: experiment.experiment_id for experiment in page}
                 if not (token := page.token):
                     return ids
 

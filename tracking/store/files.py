@@ -1,41 +1,50 @@
 """Files that travel to workers as MLflow artifacts, each stored once, under its SHA-256."""
 
-import tempfile
+import time
 from pathlib import Path
 
 from bitwatch.probes.files.local import link_or_copy, sha256_of
 from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.scratch import note_use, remove_abandoned, scratch_folder
 from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.tracking.store.client import WHOLE, Store, StoreError
 from bitwatch.tracking.store.records import FILES_EXPERIMENT
 
-_TAG = "bitwatch.sha256"
-_NAME = "content"  # not the file's own, which the artifact proxy may mangle
+HASH_TAG, USED_TAG = "bitwatch.sha256", "bitwatch.used_at"
+CONTENT = "content"  # not the file's own, which the artifact proxy may mangle
+
+
+def cached_files() -> Path:
+    return cache_folder() / "files"
 
 
 def put_file(store: Store, path: Path) -> str:
     sha256 = sha256_of(path)
-    if not _runs_with(store, sha256):
+    if run_ids := _runs_with(store, sha256):
+        store.set_tags(run_ids[0], {USED_TAG: repr(time.time())})
+    else:
         progress(f"uploading {path.name}")
         with (
-            tempfile.TemporaryDirectory(prefix="bitwatch-") as folder,
-            store.new_run(FILES_EXPERIMENT, path.name, {_TAG: sha256}) as run_id,
+            scratch_folder() as folder,
+            store.new_run(FILES_EXPERIMENT, path.name, {HASH_TAG: sha256}) as run_id,
         ):
-            link_or_copy(path, Path(folder, _NAME))
-            store.client.log_artifact(run_id, str(Path(folder, _NAME)))
+            link_or_copy(path, Path(folder, CONTENT))
+            store.client.log_artifact(run_id, str(Path(folder, CONTENT)))
     return sha256
 
 
 def get_file(sha256: str) -> Path:
     """From this machine's cache, so that MLflow is asked only the first time."""
-    cached = cache_folder() / "files" / sha256
+    cached = cached_files() / sha256
     if cached.exists():
+        note_use(cached)
         return cached
     cached.parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(cached.parent)
     store = Store()
     for run_id in _runs_with(store, sha256):
-        with store.failing_clearly(), tempfile.TemporaryDirectory(dir=cached.parent) as folder:
-            file = Path(store.client.download_artifacts(run_id, _NAME, folder))
+        with store.failing_clearly(), scratch_folder(cached.parent) as folder:
+            file = Path(store.client.download_artifacts(run_id, CONTENT, str(folder)))
             if sha256_of(file) == sha256:
                 return file.replace(cached)
     raise StoreError(
@@ -45,5 +54,5 @@ def get_file(sha256: str) -> Path:
 
 
 def _runs_with(store: Store, sha256: str) -> list[str]:
-    runs = store.search_named([FILES_EXPERIMENT], f"tags.`{_TAG}` = '{sha256}' and {WHOLE}")
+    runs = store.search_named([FILES_EXPERIMENT], f"tags.`{HASH_TAG}` = '{sha256}' and {WHOLE}")
     return [run.info.run_id for run in runs]

@@ -17,9 +17,10 @@ from pydantic import BaseModel, ValidationError
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.result import FORMAT, Result
 from bitwatch.probes.runtimes.settings import home_folder
-from bitwatch.tracking.store.client import Store, StoreError, store_key
+from bitwatch.tracking.store.client import Store, StoreError, own_store_keys, store_key
 from bitwatch.tracking.store.records import Night
 from bitwatch.tracking.store.runs import log_result
+from bitwatch.tracking.store.timeouts import try_again
 
 _ENTRY = "entry.json"
 
@@ -76,8 +77,8 @@ class Outbox:
         shutil.rmtree(self.folder / entry.result.id, ignore_errors=True)
 
 
-def waiting_results() -> int:
-    return sum(len(Outbox(folder.name).waiting()) for folder in (home_folder() / "outbox").glob("*/"))
+def waiting_entries() -> list[Path]:
+    return [file for folder in (home_folder() / "outbox").glob("*/") for file in Outbox(folder.name).waiting()]
 
 
 def abandoned_outboxes() -> Iterator[Outbox]:
@@ -119,6 +120,7 @@ class Recorder:
 
     def finish(self) -> bool:
         """Send all that is left, from this night and from earlier ones. Returns whether this night is stored."""
+        try_again()
         try:
             self._send_own()
         except StoreError as error:
@@ -142,7 +144,8 @@ class Recorder:
 
     def _belongs_here(self, entry: Entry) -> bool:
         """A suite's next night takes its results along to a new address. No other run may lead them astray."""
-        return entry.store in (None, store_key()) or (self.night.in_series and entry.night.suite == self.night.suite)
+        is_of_this_suite = self.night.in_series and entry.night.suite == self.night.suite
+        return is_of_this_suite or entry.store in (None, *own_store_keys())
 
     def _send_own(self) -> None:
         for result in list(self._unsent.values()):

@@ -43,6 +43,14 @@ def series_page(series: str) -> str:
     return f"series/{series if re.fullmatch('[0-9a-f]{16}', series) else digest(series)}.html"
 
 
+def short_cell(cell: str) -> str:
+    """For showing. A capture's cell is named by its whole path, which stays, since the series is known by it."""
+    folders, _, launch = cell.rpartition("/")
+    if not re.fullmatch(r".+#\d+( \[\w+\])?", launch) or "/" not in folders:
+        return cell
+    return f"…/{folders.rpartition('/')[2]}/{launch}"
+
+
 class Night(BaseModel):
     """One run of a suite."""
 

@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from mlflow import MlflowClient
-from mlflow.artifacts import download_artifacts
 from mlflow.entities import LoggedModelInput
 from mlflow.exceptions import MlflowException
 from mlflow.store.artifact.models_artifact_repo import ModelsArtifactRepository
@@ -27,7 +26,7 @@ def fetch_artifact(uri: str, folder: Path, resolved: dict[str, str]) -> Path:
             if not os.environ.get("MLFLOW_TRACKING_URI"):
                 os.environ["MLFLOW_TRACKING_URI"] = store.uri
                 stack.callback(os.environ.pop, "MLFLOW_TRACKING_URI")
-            return Path(download_artifacts(_pinned(uri, resolved), dst_path=str(folder), tracking_uri=store.uri))
+            return store.download(store.waiting_for(lambda: _pinned(uri, resolved)), folder)
     except StoreError as error:
         raise UserError(f"{uri} cannot be fetched. {error} Check the URI and MLFLOW_TRACKING_URI.") from None
 

@@ -7,9 +7,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
-from pydantic import ValidationError
+from pydantic import JsonValue, ValidationError
 
 from bitwatch.probes.errors import one_line
+from bitwatch.probes.family import reproducer_folder
 from bitwatch.probes.result import FORMAT, Cause, Details, Result, Status
 from bitwatch.probes.runtimes.settings import without_password
 from bitwatch.tracking.store.client import MAX_RUN_NAME_LENGTH, WHOLE, Store, StoreError, storable
@@ -32,13 +33,15 @@ MAX_REPRODUCER_BYTES = 256 << 20
 _CELL_PART = "bitwatch.cell."
 _KEY = re.compile(r"\w{1,100}", re.ASCII)  # MLflow refuses a whole run over one odd key
 _FIRST_KEPT = "bitwatch.first_kept"
+FIRST_KEPT = f"tags.`{_FIRST_KEPT}` = 'true' and {WHOLE}"
 _UNJUDGED = "bitwatch.unjudged"
+UNJUDGED = f"tags.`{_UNJUDGED}` != '' and {WHOLE}"
 _WITH_A_VERDICT = f"tags.`bitwatch.status` != '' and {WHOLE}"
 IN_A_SERIES = f"tags.`bitwatch.series` != '' and {_WITH_A_VERDICT}"
-SUMMARY_FILE, _SUMMARY_TAG = "summary.html", "bitwatch.summary_of"
+SUMMARY_FILE, SUMMARY_TAG = "summary.html", "bitwatch.summary_of"
 
 
-def log_result(store: Store, night: Night, result: Result, artifacts: Path, again: bool) -> None:
+def log_result(store: Store, night: Night, result: Result, artifacts: Path | None, again: bool) -> None:
     """Store a result with the files in `artifacts`, and set its run_id. `again` says that an earlier try may be there.
 
     The status tag and the FINISHED state come last, so that a half-written run never reads as a pass.
@@ -82,8 +85,8 @@ def log_cause(store: Store, result: Result) -> None:
 def log_night_page(store: Store, night: Night, results: Sequence[Result], page: str) -> None:
     """A run with one HTML artifact, apart from the runs that are cells. A night gathered again replaces its page."""
     experiment, when = store.experiment(NIGHTS_EXPERIMENT), int(1000 * night.started_at)
-    earlier = store.search([experiment], f"tags.`{_SUMMARY_TAG}` = '{night.id}'", most=1)
-    tags = {_SUMMARY_TAG: night.id, "bitwatch.format": str(FORMAT)}
+    earlier = store.search([experiment], f"tags.`{SUMMARY_TAG}` = '{night.id}'", most=1)
+    tags = {SUMMARY_TAG: night.id, "bitwatch.format": str(FORMAT)}
     name = storable(f"{night.suite} / {night.label}", MAX_RUN_NAME_LENGTH)
     counts = Counter(result.status.value for result in results)
     with store.failing_clearly():
@@ -186,8 +189,7 @@ def results_of_job(store: Store, night: Night, job: str) -> list[Result]:
 
 def first_kept(store: Store, suite: str, series: str) -> str | None:
     """The run whose files became the series' baseline because it had none."""
-    condition = f"tags.`bitwatch.series` = '{series}' and tags.`{_FIRST_KEPT}` = 'true' and {WHOLE}"
-    runs = store.search_named([suite], condition)
+    runs = store.search_named([suite], f"tags.`bitwatch.series` = '{series}' and {FIRST_KEPT}")
     return str(runs[-1].info.run_id) if runs else None
 
 
@@ -198,8 +200,16 @@ def read_result(store: Store, run_id: str, artifacts: str | None = None) -> Resu
         raise StoreError(f"{RESULT_FILE} of the MLflow run {run_id} is damaged: {one_line(error, 200)}") from None
     if result.format > FORMAT:
         raise StoreError(f"the MLflow run {run_id} has format {result.format}, of a later release. Upgrade bitwatch.")
+    # The home may have moved since.
+    if (folder := Cause.read(result.cause).reproducer) and (here := reproducer_folder(result)).is_dir():
+        summary: list[JsonValue] = [each.replace(folder, str(here)) for each in Cause.read(result.cause).summary]
+        result.cause |= {"reproducer": str(here), "summary": summary}
     result.cell_parts = result.cell_parts or _parts_of_stored(result.family, result.cell, result.facts)
     return result
+
+
+def has_unjudged(store: Store, suite: str) -> bool:
+    return bool(store.search_named([suite], UNJUDGED, most=1))
 
 
 def unjudged_results(
@@ -207,7 +217,7 @@ def unjudged_results(
 ) -> tuple[list[str], list[tuple[Night, Result]]]:
     """The runs that alerts have yet to take into account, and their results, less those `at_hand`, by night."""
     run_ids, found = [], []
-    for run in store.search([store.experiment(suite)], f"tags.`{_UNJUDGED}` != '' and {WHOLE}"):
+    for run in store.search([store.experiment(suite)], UNJUDGED):
         tags = run.data.tags
         try:
             if tags["bitwatch.result"] not in at_hand:

@@ -1,71 +1,89 @@
 """The MLflow UI: its links, and a server for the embedded store."""
 
 import contextlib
-import functools
+import importlib.util
 import os
+import secrets
 import sys
-import webbrowser
-from collections.abc import Callable
+from collections.abc import Iterator
+from pathlib import Path
 
-from bitwatch.probes.errors import Unavailable, UserError, one_line
+from bitwatch.probes.errors import UserError
+from bitwatch.probes.files.local import write_whole
 from bitwatch.probes.runtimes.child import Child
-from bitwatch.probes.runtimes.progress import progress
-from bitwatch.probes.runtimes.server import LOOPBACK, free_port, serving
-from bitwatch.probes.runtimes.settings import DEFAULT_UI_PORT, home_folder, without_password
-from bitwatch.tracking.store.client import Store, store_exists
-from bitwatch.tracking.store.records import ModelVersion
+from bitwatch.probes.runtimes.scratch import scratch_folder
+from bitwatch.probes.runtimes.server import LOOPBACK, ON_LOOPBACK, Listening, serving
+from bitwatch.probes.runtimes.settings import DEFAULT_UI_PORT, home_folder, sqlite_uri, without_password
+from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import newest_experiment
 
 LINKS_SETTING = "BITWATCH_MLFLOW_URL"
+LEAST_PASSWORD_LENGTH = 12  # MLflow's rule
+_LAST_SERVED = "ui-address.txt"
 
 
-def ui_address(port: int = DEFAULT_UI_PORT) -> str:
-    return _address(os.environ.get(LINKS_SETTING) or os.environ.get("MLFLOW_TRACKING_URI", ""), port)
+def ui_address() -> str:
+    """Unless a setting names it, where `ui` or `serve` last served this home."""
+    uri = os.environ.get(LINKS_SETTING) or os.environ.get("MLFLOW_TRACKING_URI", "")
+    if not uri.startswith("http"):
+        with contextlib.suppress(OSError):
+            uri = (home_folder() / _LAST_SERVED).read_text(encoding="utf-8", errors="replace").strip()
+    is_url = uri.startswith(("http://", "https://"))
+    return without_password(uri).rstrip("/") if is_url else f"http://{LOOPBACK}:{DEFAULT_UI_PORT}"
 
 
-@functools.cache  # a report asks for every point
-def _address(uri: str, port: int) -> str:
-    return without_password(uri).rstrip("/") if uri.startswith("http") else f"http://{LOOPBACK}:{port}"
-
-
-def runs_link(store: Store, port: int = DEFAULT_UI_PORT) -> str:
+def runs_link(store: Store) -> str:
     """The list of runs of the suite that ran last. The UI's front page shows none."""
     experiment = newest_experiment(store)
     page = f"experiments/{experiment}/runs" if experiment else "experiments"
-    return f"{ui_address(port)}/#/{page}?workflowType=machine_learning"
+    return f"{ui_address()}/#/{page}?workflowType=machine_learning"
 
 
-def run_link(experiment_id: str, run_id: str) -> str:
-    return f"{ui_address()}/#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
+def run_page(experiment_id: str, run_id: str) -> str:
+    """From the address of the UI."""
+    return f"#/experiments/{experiment_id}/runs/{run_id}?workflowType=machine_learning"
 
 
-def model_link(model: ModelVersion) -> str:
-    return f"{ui_address()}/{model.page}"
+def check_login(listening: Listening, setting: str) -> None:
+    if listening.login is None:
+        return
+    if len(listening.login.partition(":")[2]) < LEAST_PASSWORD_LENGTH:
+        raise UserError(f"MLflow needs a password of {LEAST_PASSWORD_LENGTH} characters or more. Lengthen {setting}'s.")
+    if not importlib.util.find_spec("flask_wtf"):
+        raise UserError("MLflow needs one more package to ask for a password. Run: pip install 'mlflow[auth]'")
 
 
-def mlflow_server(store: Store, port: int) -> contextlib.AbstractContextManager[Child]:
-    command = [sys.executable, "-m", "mlflow", "server", f"--host={LOOPBACK}", f"--port={port}", "--workers=1"]
+@contextlib.contextmanager
+def mlflow_server(store: Store, port: int, listening: Listening = ON_LOOPBACK) -> Iterator[Child]:
+    command = [sys.executable, "-m", "mlflow", "server", f"--host={listening.host}", f"--port={port}", "--workers=1"]
     variables = {"MLFLOW_BACKEND_STORE_URI": store.uri, "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false"}
-    return serving("The MLflow UI", command, home_folder(), variables, port, "/health")
-
-
-def open_ui(port: int = DEFAULT_UI_PORT, browser: bool = True, announce: Callable[[str], None] = print) -> None:
-    """Open the list of runs. Unless the store is a server already, this serves it on loopback until interrupted."""
-    if not store_exists():
-        raise UserError(
-            f"{home_folder()} has no runs yet. Run `bitwatch run SUITE` or `bitwatch demo`, or set BITWATCH_HOME."
-        )
-    store = Store()
+    address = f"http://{listening.public_host}:{port}"
     with contextlib.ExitStack() as stack:
-        server = None
-        if not store.uri.startswith("http"):
-            port = free_port(port)
-            progress("starting the MLflow UI; Ctrl-C stops it")
-            server = stack.enter_context(mlflow_server(store, port))
-        link = runs_link(store, port)
-        announce(link)
-        if browser:
-            webbrowser.open(link)
-        if server:
-            server.wait()
-            raise Unavailable(f"The MLflow UI stopped. Its log ends: {one_line(server.log_tail()[-400:])}")
+        if listening.login:
+            # A browser must use the address that the links do, so that no other site can act with its login.
+            origins = f"{address},{ui_address()}" if os.environ.get(LINKS_SETTING) else address
+            command += ["--app-name=basic-auth", "--allowed-hosts=*", f"--cors-allowed-origins={origins}"]
+            variables |= _with_one_user(listening.login, stack.enter_context(scratch_folder()))
+        server = serving("The MLflow UI", command, home_folder(), variables, port, "/health", listening.own_host)
+        child = stack.enter_context(server)
+        write_whole(home_folder() / _LAST_SERVED, address)
+        yield child
+
+
+def _with_one_user(login: str, folder: Path) -> dict[str, str]:
+    """The list of users is new at each start, since MLflow takes the password only when it makes that list."""
+    user, _, password = login.partition(":")
+    settings = {
+        "default_permission": "NO_PERMISSIONS",
+        "database_uri": sqlite_uri(folder / "users.db"),
+        "admin_username": user,
+        "authorization_function": "mlflow.server.auth:authenticate_request_basic_auth",
+        "auth_cache_ttl_seconds": "60",  # or the password is hashed anew for every request
+    }
+    lines = ["[mlflow]", *(f"{key} = {value.replace('%', '%%')}" for key, value in settings.items())]
+    (folder / "auth.ini").write_text("\n".join(lines), encoding="utf-8")
+    return {
+        "MLFLOW_AUTH_CONFIG_PATH": str(folder / "auth.ini"),
+        "MLFLOW_AUTH_ADMIN_PASSWORD": password,
+        "MLFLOW_FLASK_SERVER_SECRET_KEY": secrets.token_hex(32),
+    }

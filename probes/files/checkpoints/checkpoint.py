@@ -1,7 +1,6 @@
 """Turning what a probe names as one side into tensors, from all the files that hold them."""
 
 import hashlib
-import tempfile
 from collections.abc import Iterable
 from pathlib import Path, PurePosixPath
 from typing import NoReturn
@@ -16,6 +15,7 @@ from bitwatch.probes.files.local import read_head
 from bitwatch.probes.files.location import Location, files_on_hub, local_path
 from bitwatch.probes.files.tensors import reading
 from bitwatch.probes.result import Finding
+from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.probes.runtimes.time_limit import check_time
 
 
@@ -160,7 +160,7 @@ class Checkpoint:
 def local_files(checkpoints: Iterable[str], folder: Path) -> dict[str, list[Path]]:
     """For `Family.files`."""
     paths = {written: path for written in checkpoints if (path := local_path(written, folder))}
-    with tempfile.TemporaryDirectory(prefix="bitwatch-") as scratch:
+    with scratch_folder() as scratch:
         context = Context(Path(scratch), _never_fetched)
         return {written: Checkpoint(Location(str(path)), context).files for written, path in paths.items()}
 

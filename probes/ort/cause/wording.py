@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.ort.cause.faults import DEATHS
-from bitwatch.probes.ort.cell import growth_in_words
+from bitwatch.probes.ort.op_times import growth_in_words
 from bitwatch.probes.ort.records import ONE_THREAD_WORKAROUND, DepthError, FaultPlace, OrtCause
 
 SYMPTOMS = {
@@ -143,12 +143,8 @@ def _releases(cause: OrtCause) -> Iterator[str]:
         parts += ["but a later release fails again"] * any(state.startswith("bad") for state in states)
     elif "releases" in cause.finished and cause.looks_wrong != "baseline":
         parts.append("no later release that could be run is fixed")
-    tried = "; ".join(
-        f"{state}: {', '.join(each.version for each in run)}"
-        for state, run in itertools.groupby(cause.releases, key=lambda each: each.state)
-    )
-    verdict = ", ".join(parts)
-    yield f"{verdict[:1].upper()}{verdict[1:]}{'. ' if verdict else ''}Releases tried, {tried}."
+    verdict = ", ".join(parts) or "no first bad release was found"
+    yield f"{verdict[:1].upper()}{verdict[1:]} ({len(cause.releases)} releases tried)."
 
 
 def _opinions(cause: OrtCause) -> Iterator[str]:

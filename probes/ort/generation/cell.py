@@ -121,7 +121,7 @@ class GenerationRunner(CellRunner):
         if pairs:
             add_generation_timings(result, pairs[0], pairs[1], spec.max_slowdown)
         if result.slower:
-            self._add_slower_ops(result, suspects.slowest(result, scratch)[0])
+            self._add_op_times(result, suspects.slowest(result, scratch)[0])
         runs[1].discard_traces(keeping={step.prompt for step in failing} | {plan.feeds.timed[-1]})
         return result
 

@@ -94,6 +94,6 @@ class Target:
         paths = {name: str(Path(path).absolute()) if path else None for name, path in given.items()}
         return {**{name: os.environ.get(name, value) for name, value in defaults.items()}, **paths}
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
+    def turn(self) -> contextlib.AbstractContextManager[object]:
         """A card serves one process at a time."""
         return host_lock("tenstorrent", "with the card") if self.kind == "card" else contextlib.nullcontext()

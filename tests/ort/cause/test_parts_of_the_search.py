@@ -10,7 +10,7 @@ import pytest
 
 from bitwatch import UserError, compare_ort
 from bitwatch.probes.ort.cause.reduction import by_removal, by_tail, by_windows, keeping
-from bitwatch.probes.ort.cell import slower_ops
+from bitwatch.probes.ort.op_times import slower_ops
 from bitwatch.probes.ort.profile import NodeRun, Profile
 from bitwatch.probes.runtimes.child import Child
 from bitwatch.probes.runtimes.time_limit import OutOfTime, time_limit
