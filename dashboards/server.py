@@ -16,6 +16,7 @@ from urllib.parse import parse_qsl
 
 from bitwatch.dashboards.blocks import NightPicker, Page, Text
 from bitwatch.dashboards.pages.compare import comparison_page
+from bitwatch.dashboards.pages.front import PATH as FRONT_PAGE
 from bitwatch.dashboards.render import render
 from bitwatch.dashboards.report import OWN_FILES, Site, report_folder
 from bitwatch.dashboards.side_by_side import side_by_side
@@ -71,7 +72,8 @@ class _Handler(http.server.SimpleHTTPRequestHandler):
             body = render(page, self._site.menu).encode(errors="replace")
             self.send_response(status)
             self.send_header("Content-Type", "text/html; charset=utf-8")
-        elif OWN_FILES.fullmatch(path or "index.html"):  # the folder may hold others, which are not ours to publish
+        elif OWN_FILES.fullmatch(path or FRONT_PAGE):  # the folder may hold others, which are not ours to publish
+            self.path = f"/{path or FRONT_PAGE}"  # or, until that is drawn, it would list the folder
             return super().send_head()
         else:
             self.send_response(HTTPStatus.NOT_FOUND)

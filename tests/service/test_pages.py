@@ -137,7 +137,7 @@ def test_text_and_charts_follow_the_systems_theme(drawn, page):
 def test_the_front_page_tells_what_broke_when_and_why(drawn, page):
     page.goto((drawn.root / "index.html").as_uri())
     expect(page.locator("h1")).to_have_text("Do not ship")
-    expect(page.locator(".answer")).to_contain_text("14 checks: 5 failing, 1 not checked")
+    expect(page.locator(".answer")).to_contain_text("14 checks: 6 failing, 1 not checked")
     expect(page.locator("h2").first).to_have_text("7 open alerts")
     alert = page.locator(".alert", has_text=f"mismatch in {HOSTILE} / next")
     expect(alert).to_contain_text(f"since night {NIGHTS[0]}: candidate_version: {GOOD} -> {BAD}")
@@ -250,7 +250,7 @@ def test_a_series_shows_its_step_its_new_version_and_the_night_that_it_missed(pa
         stored_night(f"n{night}", [own, cell(probe="q")], only=["q"] * (night == 3), listed="pq")
     page.goto(write_report().as_uri())
     assert texts(page, ".strip a").count("∅") == 1
-    page.get_by_role("link", name="p / c", exact=True).click()
+    series_rows(page).get_by_role("link", name="p / c", exact=True).click()
     times = chart(page, "Time")
     expect(times.locator(".annotation-text")).to_have_text(["step of +30%"])
     assert texts(times, ".legendtext") == ["candidate", "version changed", "alert"]

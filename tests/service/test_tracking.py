@@ -185,8 +185,8 @@ def test_a_store_that_takes_calls_and_never_answers_is_waited_for_only_twice_a_n
         if scheme == "http":
             server.shutdown()
     assert (outcome.exit_code, "gave no answer" in outcome.warnings[0]) == (1, True)
-    # Each time, a sign of life, the client, and one call or ping.
-    assert len(started) == 2 * 3 and len(list(home.glob("outbox/*/*/entry.json"))) == 5
+    # Each time, a sign of life, and if that comes, the client and one call.
+    assert len(started) == 2 * (3 if scheme == "http" else 1) and len(list(home.glob("outbox/*/*/entry.json"))) == 5
 
 
 def test_a_long_call_is_waited_for_while_the_server_answers_others(monkeypatch):

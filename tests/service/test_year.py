@@ -43,7 +43,10 @@ def faults_of(chance):
 
 @contextlib.contextmanager
 def store_that_fails(trouble, chance, receiver):
-    """A kill comes just after a write. An outage never begins between a message and its receipt, which would repeat it."""
+    """A kill comes just after a write.
+
+    Nothing fails between a message and its receipt, where bitwatch would rather repeat it than lose it.
+    """
     writes, last, told = itertools.count(), chance.randrange(26), len(receiver.messages)
 
     def failing(write):

@@ -3,7 +3,6 @@
 import contextlib
 import logging
 import os
-import socket
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -30,7 +29,7 @@ MAX_VALUE_LENGTH = 5000  # within the limits for both params and tags
 MAX_RUN_NAME_LENGTH = 250
 WHOLE = "attributes.status = 'FINISHED'"
 HEALTH_SECONDS = 3
-_DATABASE_PORTS = {"postgresql": 5432, "mysql": 3306, "mssql": 1433}
+_DATABASES = ("postgresql", "mysql", "mssql")
 
 # It prints a traceback, or the whole URI, for errors that it also raises.
 logging.getLogger("mlflow.store.db.utils").disabled = True
@@ -77,12 +76,15 @@ def storable(text: str, most: int = MAX_VALUE_LENGTH) -> str:
 
 def _check_it_answers(uri: str) -> None:
     """MLflow would try again and again with a server or a database that is down. Any answer will do."""
-    parts = urlsplit(uri)
-    if parts.scheme in ("http", "https"):
+    scheme = urlsplit(uri).scheme.partition("+")[0]
+    if scheme in ("http", "https"):
         with contextlib.suppress(requests.exceptions.SSLError):  # MLflow has settings of its own for certificates
             requests.get(f"{uri.rstrip('/')}/health", timeout=HEALTH_SECONDS, allow_redirects=False)
-    elif (usual := _DATABASE_PORTS.get(parts.scheme.partition("+")[0])) and parts.hostname:
-        socket.create_connection((parts.hostname, parts.port or usual), HEALTH_SECONDS).close()
+    elif scheme in _DATABASES:
+        import sqlalchemy  # slow to import, and no use with a server
+
+        with sqlalchemy.create_engine(uri, poolclass=sqlalchemy.NullPool).connect() as connection:
+            connection.exec_driver_sql("select 1")
 
 
 class Store:
@@ -111,11 +113,8 @@ class Store:
     def _ping(self) -> None:
         if is_server(self.uri):
             MlflowClient(self.uri, self.uri).get_experiment_by_name(ALERTS_EXPERIMENT)
-        elif "://" in self.uri and not self.uri.startswith("file:"):
-            import sqlalchemy
-
-            with sqlalchemy.create_engine(self.uri, poolclass=sqlalchemy.NullPool).connect() as connection:
-                connection.exec_driver_sql("select 1")
+        else:
+            _check_it_answers(self.uri)
 
     @contextlib.contextmanager
     def failing_clearly(self) -> Iterator[None]:
