@@ -39,7 +39,7 @@ def deploy_suite(suite: str | Path, *, now: bool = False, take_over: bool = Fals
         source = bundle.pack(loaded, store)
         prefect_api.save_alert_urls(loaded)
         deployment = deployments.register(loaded, source, loaded.name)
-        store.set_experiment_tag(loaded.name, bundle.DEPLOYED_TAG, source)
+        bundle.note_deployed(store, loaded.name, source)
         if now:
             deployments.start_now(deployment)
         return Deployed(

@@ -13,7 +13,8 @@ from bitwatch.flows.suite import Suite
 from bitwatch.flows.targets import Heartbeat, targets_of
 from bitwatch.probes.family import Inquiry, Job, JobOutcome
 from bitwatch.probes.result import Result
-from bitwatch.tracking.alerts.writer import Alerting, Raised, Tonight, raise_alerts, waive
+from bitwatch.tracking.alerts.lifecycle import Tonight
+from bitwatch.tracking.alerts.writer import Alerting, Raised, raise_alerts, waive
 from bitwatch.tracking.store.client import Store, StoreError
 from bitwatch.tracking.store.recorder import Recorder, recording
 from bitwatch.tracking.store.records import Night
@@ -33,12 +34,15 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executo
     jobs = suite.jobs(only)
     outcome = Outcome(night=night.label, results=[])
     unlisted = {probe.name for probe in suite.probes} - {job.spec.name for job in jobs}
+    complete = set()
     with recording(night) as recorder:
         for job, done in zip(jobs, executor.run(jobs, recorder, deadline_of(suite, night)), strict=True):
             recorder.upload()
             outcome.results += done.results
             outcome.summaries += done.summaries
-            if not done.complete:
+            if done.complete:
+                complete.add(job.key)
+            else:
                 unlisted.add(job.spec.name)
         stored = recorder.finish()
     outcome.warnings += recorder.warnings
@@ -47,7 +51,7 @@ def run_night(suite: Suite, night: Night, only: Sequence[str], executor: Executo
             outcome.settled = False
             outcome.warnings.append("The night's alerts wait for the next run, since their state is in MLflow.")
         return outcome
-    tonight = Tonight(night, outcome.results, suite.probe_hashes, unlisted)
+    tonight = Tonight(night, outcome.results, suite.probe_hashes, unlisted, complete)
     try:
         if not night.in_series:
             waive(recorder.store, tonight)

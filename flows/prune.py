@@ -2,10 +2,11 @@
 
 import contextlib
 import functools
+import re
 import shutil
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from filelock import FileLock
@@ -16,13 +17,13 @@ from bitwatch.flows.suite import MOST_DAYS, load_suite
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.result import FORMAT
 from bitwatch.probes.runtimes.environments import READY, environments_folder
-from bitwatch.probes.runtimes.scratch import HELD, abandoned_folders
+from bitwatch.probes.runtimes.scratch import abandoned_folders
 from bitwatch.probes.runtimes.settings import home_folder
 from bitwatch.tracking.alerts.log import MEMORIES_KEPT, memory_runs
 from bitwatch.tracking.alerts.needs import Needs, read_needs
 from bitwatch.tracking.store.artifacts import Artifacts, ended_before, unpruned_cells
 from bitwatch.tracking.store.client import WHOLE, Store, StoreError, store_exists
-from bitwatch.tracking.store.files import CONTENT, HASH_TAG, USED_TAG, cached_files
+from bitwatch.tracking.store.files import CONTENT, HASH_TAG, cached_files, is_unused, used_at
 from bitwatch.tracking.store.records import FILES_EXPERIMENT, NIGHTS_EXPERIMENT
 from bitwatch.tracking.store.runs import RESULT_FILE, SUMMARY_TAG
 
@@ -30,6 +31,9 @@ DEFAULT_DAYS = 90
 DAY = 86_400
 LEAST_DAYS_UNUSED = 1
 """For whatever a night that is under way may be using."""
+# The home and the cache may be folders that hold someone's own files too.
+_OWN_FOLDER = re.compile(r".*-[0-9a-f]{8}")
+_WORKERS_FILE = re.compile(r"[0-9a-f]{64}|tmp[a-z0-9_]{8}")
 
 
 class Removal(BaseModel):
@@ -56,6 +60,8 @@ class Pruned(BaseModel):
 class _Step:
     removal: Removal
     take: Callable[[], object]
+    is_due: Callable[[], bool] = lambda: True
+    """A night may have begun to use it since the plan was made."""
 
 
 def prune(suite: str | Path | None = None, *, keep_days: float | None = None, dry_run: bool = False) -> Pruned:
@@ -86,7 +92,11 @@ def _prune(pruned: Pruned, store: Store | None, suites: list[str]) -> Pruned:
     before = time.time() - pruned.keep_days * DAY
     unused_since = min(before, time.time() - LEAST_DAYS_UNUSED * DAY)
     needs = read_needs(store) if store else None
-    steps = [*_reproducers(needs, before), *_environments(needs, unused_since), *_workers_files(unused_since)]
+    steps = [*_environments(needs, unused_since), *_workers_files(unused_since)]
+    if needs:
+        steps += _reproducers(needs, before)
+    elif (home_folder() / "reproducers").exists():
+        pruned.warnings.append("No reproducer was pruned, since there is no store to say which ones alerts need.")
     if needs and suites:
         steps += _runs(needs, suites, before)
         try:
@@ -95,6 +105,8 @@ def _prune(pruned: Pruned, store: Store | None, suites: list[str]) -> Pruned:
             pruned.warnings.append(f"No stored file was pruned, since it is not known which are needed: {error}")
     for step in steps:
         try:
+            if not step.is_due():
+                continue
             if not pruned.dry_run:
                 step.take()
             if step.removal.bytes:
@@ -124,7 +136,7 @@ def _stored_files(needs: Needs, unused_since: float) -> Iterator[_Step]:
     """Suites share these, so every suite's needs count."""
     store = needs.store
     runs = store.search_named([FILES_EXPERIMENT], f"tags.`{HASH_TAG}` != '' and {WHOLE}")
-    old = [run for run in runs if float(run.data.tags.get(USED_TAG, run.info.end_time / 1000)) < unused_since]
+    old = {run.info.run_id: run for run in runs if used_at(run) < unused_since}
     if not old:
         return
     needed = needs.kept_files()
@@ -135,30 +147,39 @@ def _stored_files(needs: Needs, unused_since: float) -> Iterator[_Step]:
         except ValidationError:  # a user's file of that name
             continue
         # Release 0.1.0 did not record which one it deployed, so there any may be.
-        if store.experiment_tags(bundle.table["name"]).get(DEPLOYED_TAG, source) == source:
+        is_deployed = store.experiment_tags(bundle.table["name"]).get(DEPLOYED_TAG, source) == source
+        if is_deployed or run.info.run_id not in old:
             needed |= {run.data.tags[HASH_TAG], *(each for parcel in bundle.parcels for each in parcel.files.values())}
-    for run in old:
+    for run_id, run in old.items():
         if run.data.tags[HASH_TAG] not in needed:
-            yield _whole_run("stored files", Artifacts.of(store, run))
+            step = _whole_run("stored files", Artifacts.of(store, run))
+            yield replace(step, is_due=functools.partial(is_unused, store, run_id, unused_since))
 
 
 def _whole_run(kind: str, run: Artifacts) -> _Step:
     return _Step(Removal(kind=kind, name=run.name, bytes=sum(run.sizes().values())), run.remove_with_the_run)
 
 
-def _reproducers(needs: Needs | None, before: float) -> Iterator[_Step]:
-    for folder in sorted((home_folder() / "reproducers").glob("*/")):
-        if _is_older(folder, before) and not (needs and needs.is_reproducer_needed(folder.name)):
+def _reproducers(needs: Needs, before: float) -> Iterator[_Step]:
+    for folder in _own_folders(home_folder() / "reproducers"):
+        if _is_older(folder, before) and not needs.is_reproducer_needed(folder.name):
             yield _local("reproducers", folder)
 
 
 def _environments(needs: Needs | None, unused_since: float) -> Iterator[_Step]:
-    folders = sorted(environments_folder().glob("*/"))
-    unused = [each for each in folders if _is_older(each / READY if (each / READY).exists() else each, unused_since)]
+    def is_unused(folder: Path) -> bool:
+        return _is_older(folder / READY if (folder / READY).exists() else folder, unused_since)
+
+    unused = [each for each in _own_folders(environments_folder()) if Path(f"{each}.lock").exists() and is_unused(each)]
     releases = needs.releases() if needs and unused else set()
     for folder in unused:
         if releases.isdisjoint(folder.name.split("-")):
-            yield _Step(_local("environments", folder).removal, functools.partial(_remove_environment, folder))
+            removal = _local("environments", folder).removal
+            yield _Step(removal, functools.partial(_remove_environment, folder), functools.partial(is_unused, folder))
+
+
+def _own_folders(parent: Path) -> list[Path]:
+    return [folder for folder in sorted(parent.glob("*/")) if _OWN_FOLDER.fullmatch(folder.name)]
 
 
 def _remove_environment(folder: Path) -> None:
@@ -171,8 +192,8 @@ def _remove_environment(folder: Path) -> None:
 def _workers_files(unused_since: float) -> Iterator[_Step]:
     for parent in (cached_files(), unpacked_folder()):
         for path in sorted(parent.glob("*")):
-            if _is_older(path, unused_since) and not (path / HELD).exists():
-                yield _local("workers' files", path)
+            if _WORKERS_FILE.fullmatch(path.name) and _is_older(path, unused_since):
+                yield replace(_local("workers' files", path), is_due=functools.partial(_is_older, path, unused_since))
     for parent_or_tmp in (cached_files(), unpacked_folder(), None):
         yield from (_local("temporary folders", folder) for folder in abandoned_folders(parent_or_tmp))
 

@@ -30,8 +30,10 @@ class _File(BaseModel):
     def is_moved(self, earlier: "_File", name: str) -> bool:
         """Whether this is the same file as `earlier`, here or elsewhere, however it has been edited."""
         shares_a_probe = bool(self.probes & earlier.probes)
-        if self.path == earlier.path or self.content == earlier.content:
+        if self.content == earlier.content:
             return True
+        if self.path == earlier.path:  # as it is in any two containers
+            return self.host == earlier.host or shares_a_probe
         if self.from_home and self.from_home == earlier.from_home:
             return True
         if self.in_checkout and self.in_checkout == earlier.in_checkout and shares_a_probe:

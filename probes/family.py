@@ -171,6 +171,10 @@ class Family(abc.ABC, Generic[Spec]):
         """Whether the user has changed what the fingerprints cover, so that a change in them is no news."""
         return False
 
+    def is_replaced(self, parts: Mapping[str, str], results: Sequence[Result]) -> bool:
+        """Whether one of the probe's `results` has taken the place of a cell with these parts, so that none is gone."""
+        return False
+
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return []
 

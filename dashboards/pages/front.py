@@ -81,6 +81,8 @@ def _verdict(suite: SuiteHistory) -> str:
     problems = {state for series in suite.series for state in series.problems}
     if problems:
         return UNKNOWN if problems <= set(_UNCHECKED) else BLOCKED
+    if not any(each.latest.status.agrees or each.is_accepted for each in suite.series if not each.has_left):
+        return UNKNOWN
     return WITH_CARE if any(series.open_alerts for series in suite.series) else READY
 
 
@@ -92,6 +94,7 @@ def _answer(suite: SuiteHistory, verdict: str, suites: int) -> Answer:
         "not checked": sum(bool(each.problems) for each in current) - failing,
         "with an open alert": sum(bool(each.open_alerts) and not each.problems for each in current),
         "accepted": sum(each.is_accepted and not each.open_alerts for each in current),
+        "infeasible": sum(each.state == "infeasible" and not each.open_alerts for each in current),
         "only planned": sum(each.state == "planned" and not each.open_alerts for each in current),
     }
     said = ", ".join(f"{count:,} {words}" for words, count in counts.items() if count)

@@ -20,10 +20,13 @@ def model_of(record: RunRecord) -> str:
     return " · ".join(filter(None, (record.probe, record.facts.get("part"))))
 
 
-def setup_of(record: RunRecord) -> str:
+def setup_of(record: RunRecord, in_brief: bool = False) -> str:
+    """`in_brief` leaves out all but the provider, if the baseline has the same settings."""
     setup = record.facts.get("candidate_setup", "")
-    pool = record.pool if record.pool not in ("cpu", setup.partition(",")[0]) else None
-    return " · ".join(filter(None, (setup, pool)))
+    provider = setup.partition(",")[0]
+    pool = record.pool if record.pool not in ("cpu", provider) else None
+    is_usual = in_brief and setup == record.facts.get("baseline_setup")
+    return " · ".join(filter(None, (provider if is_usual else setup, pool)))
 
 
 def release_of(record: RunRecord) -> str:
@@ -73,7 +76,7 @@ def release_blocks(current: Sequence[Series]) -> Iterator[Block]:
     """A candidate with a model of its own is a check of that export, and not of its release."""
     cells = [each for each in current if "candidate_model_sha256" not in each.latest.facts]
     releases = []
-    for setup, alike in grouped(cells, lambda each: setup_of(each.latest)).items():
+    for setup, alike in grouped(cells, lambda each: setup_of(each.latest, in_brief=True)).items():
         # A model that could not be read has no set-up, and is untried in every one.
         models = dict.fromkeys(model_of(each.latest) for each in cells if each in alike or not setup_of(each.latest))
         for version, tried in grouped(alike, lambda each: release_of(each.latest)).items():
@@ -85,8 +88,8 @@ def release_blocks(current: Sequence[Series]) -> Iterator[Block]:
         return
     releases.sort(key=lambda each: version_order(each.version), reverse=True)
     by_setup = grouped(releases, lambda each: each.setup)
-    for setup, some in by_setup.items():
-        yield _advice(some, f" with {setup}" if len(by_setup) > 1 else "")
+    answers = [_advice(some, f" with {setup}" if len(by_setup) > 1 else "") for setup, some in by_setup.items()]
+    yield from sorted(answers, key=lambda answer: ("bad", "care", "good").index(answer.tone))
     rows: list[list[Line]] = [
         [[each.version, *([Note(each.setup)] if len(by_setup) > 1 else [])], _correctness(each), _speed(each)]
         for each in releases

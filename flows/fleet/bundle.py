@@ -15,7 +15,7 @@ from bitwatch.probes.result import FORMAT
 from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.tracking.store.client import Store
-from bitwatch.tracking.store.files import get_file, put_file
+from bitwatch.tracking.store.files import get_file, mark_used, put_file
 
 PREFIX = "sha256:"
 DEPLOYED_TAG = "bitwatch.deployed"
@@ -60,6 +60,13 @@ def pack(suite: Suite, store: Store) -> str:
     with scratch_folder() as scratch:
         (file := scratch / BUNDLE_NAME).write_text(bundle.model_dump_json(indent=1), encoding="utf-8")
         return PREFIX + put_file(store, file)
+
+
+def note_deployed(store: Store, suite: str, source: str) -> None:
+    """For pruning. A night that is under way still needs the bundle that this one replaces."""
+    if earlier := store.experiment_tags(suite).get(DEPLOYED_TAG):
+        mark_used(store, earlier.removeprefix(PREFIX))
+    store.set_experiment_tag(suite, DEPLOYED_TAG, source)
 
 
 def open_suite(source: str, unpack: tuple[str, Path] | None = None) -> Suite:

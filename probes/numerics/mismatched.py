@@ -64,7 +64,9 @@ class Keeper:
     def _save(values: Array, file: Path) -> None:
         with contextlib.suppress(OSError):
             file.parent.mkdir(parents=True, exist_ok=True)
-            np.save(partial := file.with_name("partial.npy"), values)
+            is_numpys_own = values.dtype.type.__module__ == "numpy"  # its files have no name for types such as bfloat16
+            plain = values if is_numpys_own else values.view(f"V{values.itemsize}")
+            np.save(partial := file.with_name("partial.npy"), plain)
             partial.replace(file)
 
 

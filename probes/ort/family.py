@@ -1,7 +1,7 @@
 """The `ort` family: one ONNX model on two builds, providers or settings of ONNX Runtime."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from bitwatch.probes.cases.sets import files_of
@@ -63,6 +63,10 @@ class OrtFamily(Family[OrtSpec]):
 
                 name_edge_nodes(result, plan, job.spec, context.scratch)
             yield result
+
+    def is_replaced(self, parts: Mapping[str, str], results: Sequence[Result]) -> bool:
+        """A range moves on to each new patch release, and a folder's only model becomes a part when it gets company."""
+        return "part" not in parts or any(each.cell_parts.get("part") == parts["part"] for each in results)
 
     def summarize(self, results: Sequence[Result]) -> list[Summary]:
         return [*summarize_parts(results), *nearest_to_reference(results)]

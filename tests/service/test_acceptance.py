@@ -71,23 +71,41 @@ def test_small_changes_do_not_add_up_and_lost_values_cover_only_the_same_bits(ho
     assert night(VALUES + np.float32(1.0008)) == (1, ["worsened"])
     accept_alerts(list_alerts()[0].id)
     for file in home.rglob(mismatched.ARCHIVE):
-        file.unlink()
+        file.write_bytes(file.read_bytes()[:-50])
     assert night(VALUES + np.float32(1.0008)) == (0, [])
     assert night(VALUES + np.float32(1.000801)) == (1, ["worsened"])
 
 
 def test_outputs_are_kept_up_to_a_limit_in_any_type_and_layout(monkeypatch):
-    monkeypatch.setattr(mismatched, "MOST_BYTES", 5000)
-    half = VALUES.astype(ml_dtypes.bfloat16)
+    monkeypatch.setattr(mismatched, "MOST_BYTES", 4500)
+    half = VALUES.astype(ml_dtypes.float8_e5m2)
     tensors = [half, VALUES.reshape(10, 100).T.astype(">f4"), np.float32(3), np.zeros((0, 2)), IDS, VALUES[:5] * 1j]
     with mismatched.keeping(keeper := mismatched.Keeper(Path("kept"))):
-        comparisons = [compare_tensors(np.zeros(7), each) for each in tensors]
+        comparisons = [
+            compare_tensors(np.zeros(7), each, Tolerance(max_ulp=1) if each is half else Tolerance())
+            for each in tensors
+        ]
         assert compare_tensors(IDS, IDS + 5, Tolerance(atol=1)).kept.tolerance == {"atol": 1}
     result = Result(probe="p", family="f", cell="c", status=Status.MISMATCH, reason="", comparisons=comparisons)
     keeper.attach_to(result)
     kept = np.load(result.attachments[mismatched.ARCHIVE])
     assert [each.kept.sha256 in kept for each in comparisons] == [True, False, True, True, False, True]
     assert is_within(comparisons[0].kept, kept[comparisons[0].kept.sha256].view(half.dtype), half)
+
+
+def test_a_case_that_is_not_the_worst_is_covered_only_as_it_was():
+    def stages(second):
+        Path("net.py").write_text(
+            f"def old(x):\n    yield 'y', x\ndef new(x):\n    yield 'y', x + 100 if x[0] > 5 else {second}\n"
+        )
+        return run_suite(
+            write_suite(table("p", "stages", baseline="net.py:old", candidate="net.py:new", inputs="cases"))
+        )
+
+    Path("cases").mkdir()
+    np.savez("cases/a", x=VALUES + 10), np.savez("cases/b", x=VALUES)
+    accept_alerts(stages("x + 0.01").alerts[0].id)
+    assert [stages(second).exit_code for second in ("x + 0.01", "x[::-1] * 0.5")] == [0, 1]
 
 
 def test_reopen_undoes_an_accept_or_a_mute():

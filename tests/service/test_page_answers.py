@@ -49,6 +49,19 @@ def test_an_acceptance_excuses_neither_another_problem_nor_a_result_that_alerts_
     assert headline() == "Do not ship"
 
 
+@pytest.mark.parametrize("status", ["planned", "infeasible"])
+def test_a_suite_that_compared_nothing_is_not_ready(status):
+    stored_night("n", [cell(status=status)])
+    assert headline() == "Not fully checked"
+
+
+def test_a_setting_that_both_sides_have_does_not_part_a_model_from_the_others():
+    wrong = timed_cell("c", "2.0.0", 1, 1, "mismatch", "q")
+    wrong.facts |= dict.fromkeys(("baseline_setup", "candidate_setup"), "cpu,threads=4")
+    stored_night("n", [timed_cell("c", "2.0.0", 1, 1), wrong], listed="pq")
+    assert "Move to" not in words(ort_page())
+
+
 def test_one_suites_pass_does_not_hide_anothers_failure():
     stored_night("n", [cell(status="crash")], suite="speech")
     stored_night("n", [cell()], suite="vision")

@@ -65,13 +65,14 @@ def test_a_dry_run_lists_what_prune_then_takes(home):
     accept_alerts(accepted.id)
     night("third", 100, {"open": "crash", "accepted": "crash", "sound": "identical"})
     night("fourth", 95, {"open": "crash", "accepted": "crash", "sound": "identical"})
-    for name, days in (("onnxruntime-1.4.0-k", 100), ("onnxruntime-1.5.0-k", 100), ("onnxruntime-1.6.0-k", 1)):
-        aged(environments_folder() / name / READY, days)
-    aged(cached_files() / "old", 100), aged(cached_files() / "new", 1)
+    for release, days in (("1.4.0", 100), ("1.5.0", 100), ("1.6.0", 1)):
+        aged(environments_folder() / f"onnxruntime-{release}-0123abcd" / READY, days)
+        (environments_folder() / f"onnxruntime-{release}-0123abcd.lock").touch()
+    aged(cached_files() / ("0" * 64), 100), aged(cached_files() / ("1" * 64), 1)
 
     before, listed = files_of(home), cli("prune", "--dry-run").stdout
     planned = strict_json(cli("prune", "--dry-run", "--json").stdout)
-    assert files_of(home) == before and "Would remove" in listed and "onnxruntime-1.4.0-k" in listed
+    assert files_of(home) == before and "Would remove" in listed and "onnxruntime-1.4.0-" in listed
     assert prune().model_dump(mode="json")["removed"] == planned["removed"]
     has_profile = {
         (each.night, each.cell) for each in series_records(Store()) if list(home.rglob(f"{each.run_id}/*/profile.json"))
@@ -80,13 +81,24 @@ def test_a_dry_run_lists_what_prune_then_takes(home):
     assert has_profile == {("first", "open"), ("second", "accepted"), *latest}
     assert len(list(home.glob("reproducers/*"))) == len(has_profile)
     assert sorted(each.name[12:17] for each in environments_folder().glob("*/")) == ["1.5.0", "1.6.0"]
-    assert [each.name for each in cached_files().iterdir()] == ["new"]
+    assert [each.name for each in cached_files().iterdir()] == ["1" * 64]
     assert prune().removed == [] and len(series_records(Store())) == 12
     assert not [page for page in write_report().parent.rglob("*.html") if "cannot be read" in page.read_text()]
 
     assert {each.kind for each in prune(keep_days=0).removed} >= {"alert memory", "night summaries"}
     after = night("fifth", 0, {"open": "crash", "accepted": "crash", "sound": "identical"})
     assert (after.alerts, [each.exit_code for each in after.results]) == ([], [1, 0, 0])
+
+
+def test_someones_own_files_in_the_home_or_the_cache_stay(home):
+    night("n", 0, {"c": "identical"})
+    places = [
+        cached_files() / "thesis.pdf",
+        environments_folder() / "mine-20240101" / "f",
+        home / "reproducers/notes/f",
+    ]
+    own = [aged(each, 400) for each in places]
+    assert prune().removed == [] and all(file.exists() for file in own)
 
 
 def test_a_suites_key_prunes_its_own_runs_after_each_night(home):
@@ -108,7 +120,7 @@ def test_accepted_exports_and_the_deployed_suite_outlive_any_pruning(monkeypatch
     def deployed(name):
         probe = table("p", "pte", baseline=str(PTE / "vk" / name), candidate=str(PTE / "vk" / name))
         source = bundle.pack(load_suite(write_suite(probe, name="fleet", path="fleet.toml")), Store())
-        Store().set_experiment_tag("fleet", bundle.DEPLOYED_TAG, source)
+        bundle.note_deployed(Store(), "fleet", source)
         return source
 
     monkeypatch.setattr(pruning, "LEAST_DAYS_UNUSED", 0)

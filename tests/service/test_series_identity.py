@@ -14,7 +14,7 @@ from bitwatch.tracking.store.runs import read_result, records_of_night, series_r
 
 from page_support import cell, stored_night, words
 from released_store import STORES, unpack
-from support import BAD, CASES, cli, probe_table, save_model, write_suite
+from support import BAD, CASES, ROOT, cli, probe_table, save_model, table, write_suite
 
 
 def events(outcome):
@@ -40,14 +40,32 @@ def test_a_failing_part_whose_file_disappears_is_unverified_until_someone_accept
 
 
 def test_a_cell_is_gone_only_from_a_probe_that_ran_in_full_and_was_not_edited():
-    def night(*cells, **settings):
-        return stored_night("n", cells, **{"edited": False, "listed": "pq"} | settings)
+    def night(*names, **settings):
+        cells = [cell(name, "unverified" if name == "unlisted" else "identical", family="grid") for name in names]
+        return stored_night("n", [*cells, cell(probe="q")], **{"edited": False, "listed": "pq"} | settings)
 
-    night(cell("a"), cell("b"), cell("unlisted", "unverified"), cell(probe="q"))
-    assert night(cell(probe="q"), only=["q"]).exit_code == 0
-    assert events(night(cell("a"), listed="p")) == [("b", "unverified", "opened")]
-    assert events(night(cell("a"), cell("b"), listed="p")) == [("b", "unverified", "resolved")]
-    assert night(cell("a"), listed="p", edited=True).exit_code == 0
+    night("T1x1", "T2x2", "unlisted")
+    assert night(only=["q"]).exit_code == 0
+    assert events(night("T1x1")) == [("T2x2", "unverified", "opened")]
+    assert events(night("T1x1", "T2x2")) == [("T2x2", "unverified", "resolved")]
+    assert night("T1x1", edited=True).exit_code == 0
+
+
+def test_a_new_patch_release_and_a_models_new_neighbour_leave_no_cell_gone():
+    for names in (["1.23.1"], ["1.23.2"], ["a/1.23.2", "b/1.23.2"], ["a/1.23.3", "b/1.23.3"]):
+        cells = [cell(name, cell_parts={"part": name[0]} if "/" in name else {"candidate": name}) for name in names]
+        assert stored_night("n", cells, edited=False).exit_code == 0
+
+
+@pytest.mark.slow
+def test_a_launch_that_disappears_is_noticed_while_another_capture_cannot_be_read():
+    for name in ("collatz", "saxpy"):
+        shutil.copytree(ROOT / "tests" / "data" / "captures" / name, name)
+    suite = write_suite(table("k", "replay", captures=["saxpy", "absent"]))
+    run_suite(suite)
+    shutil.rmtree("saxpy")
+    Path("collatz").rename("saxpy")
+    assert events(run_suite(suite)) == [("saxpy/saxpy#1", "unverified", "opened")]
 
 
 @pytest.mark.slow
@@ -81,6 +99,16 @@ def test_a_file_keeps_its_name_when_it_is_edited_moved_copied_or_checked_out_aga
     shutil.rmtree("two")
     monkeypatch.setattr(suite_name.platform, "node", lambda: "another host")
     assert not claim("c.toml", "t") and claim("c.toml", "s", "t")
+    monkeypatch.setattr(suite_name.platform, "node", lambda: "another container")
+    assert not claim("c.toml", "u")
+
+
+def test_a_copy_whose_store_is_named_keeps_to_its_own_files(home, monkeypatch):
+    stored_night("n", [cell()])
+    copy = shutil.copytree(home, home.with_name("copy"))
+    monkeypatch.setenv("BITWATCH_HOME", str(copy))
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", f"sqlite:///{copy}/mlflow.db")
+    assert series_records(Store())[0].artifacts.startswith(copy.as_uri())
 
 
 @pytest.mark.slow

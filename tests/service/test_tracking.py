@@ -1,5 +1,6 @@
 """Real ONNX Runtime releases into a real MLflow store."""
 
+import contextlib
 import http.server
 import json
 import os
@@ -192,7 +193,22 @@ def test_a_store_that_takes_calls_and_never_answers_is_waited_for_only_twice_a_n
 def test_a_long_call_is_waited_for_while_the_server_answers_others(monkeypatch):
     monkeypatch.setattr(timeouts, "QUIET_SECONDS", 0.05)
     monkeypatch.setattr(timeouts, "SMALL_CALL_SECONDS", 0.05)
-    assert timeouts.answer_of(lambda: time.sleep(0.5) or "done", ping=lambda: None) == "done"
+    assert timeouts.answer_of(lambda: time.sleep(0.5) or "done", lambda: None, is_large=True) == "done"
+
+
+def test_a_server_that_was_silent_for_a_moment_is_used_again_in_the_same_night(monkeypatch):
+    def answers():
+        with contextlib.suppress(TimeoutError):
+            return timeouts.answer_of(lambda: True, is_back.wait, is_large=False)
+
+    monkeypatch.setattr(timeouts, "SMALL_CALL_SECONDS", 0.5)
+    is_back = threading.Event()
+    with timeouts.waiting_once():
+        with pytest.raises(TimeoutError):
+            timeouts.answer_of(is_back.wait, is_back.wait, is_large=False)
+        assert not answers()
+        is_back.set()
+        wait_for(answers, 20)
 
 
 def test_a_database_that_is_down_keeps_its_password_and_its_results(monkeypatch, home):

@@ -1,9 +1,8 @@
 """What accepting a failure covers: the outputs that were accepted, and what is within tolerance of them."""
 
-import contextlib
 import io
+import zipfile
 from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import cast
 
 import numpy as np
 
@@ -23,9 +22,10 @@ _ALL_OUTPUTS = ""
 
 def outputs_of(result: Result) -> Outputs:
     hashes = {each.label: _hash(each) for each in _mismatches(result)}
-    # Such as a limit on KL divergence, which no one tensor breaks.
-    is_of_the_whole = result.status is Status.MISMATCH and not hashes and not result.marks
-    if is_of_the_whole and "candidate" in result.fingerprints:
+    # A failure that no kept tensor shows: a limit on KL divergence, or a case that was not among the worst.
+    cases = {each.case for each in result.comparisons if each.status is Status.MISMATCH}
+    is_of_the_whole = (not hashes and not result.marks) or len(cases) < result.measures.get("cases_failed", 0)
+    if result.status is Status.MISMATCH and is_of_the_whole and "candidate" in result.fingerprints:
         hashes[_ALL_OUTPUTS] = result.fingerprints["candidate"]
     return Outputs(
         hardware=hardware_of(result.facts),
@@ -59,10 +59,13 @@ def covers(state: TopicMemory, result: Result, new_cases: Collection[str], kept:
 
 
 def kept_values(store: Store, run_id: str) -> Mapping[str, Array]:
-    """Empty if the run kept none, or they are lost."""
-    with contextlib.suppress(StoreError):
-        return cast(Mapping[str, Array], np.load(io.BytesIO(store.read_file(run_id, ARCHIVE))))
-    store.all_experiments()  # raises if it is the server that is down, and not the file that is lost
+    """Empty if the run kept none, or they are lost or damaged."""
+    try:
+        return dict(np.load(io.BytesIO(store.read_file(run_id, ARCHIVE))))
+    except StoreError:
+        store.all_experiments()  # raises if it is the server that is down, and not the file that is lost
+    except (ValueError, EOFError, zipfile.BadZipFile):
+        pass
     return {}
 
 
@@ -84,7 +87,6 @@ def _are_within_tolerance(labels: set[str], accepted: Outputs, result: Result, k
 def _values(archives: Sequence[Mapping[str, Array]], sha256: str, comparison: Comparison) -> Array | None:
     values = next((archive[sha256] for archive in archives if sha256 in archive), None)
     number = FORMATS.get(comparison.candidate_dtype or "")
-    # NumPy's files have no name for types such as bfloat16.
     if values is not None and values.dtype.kind == "V":
         return values.view(number.dtype) if number and number.dtype.itemsize == values.itemsize else None
     return values

@@ -3,15 +3,17 @@
 import operator
 import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 from bitwatch.probes.errors import one_line
+from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.result import Result, Status, Waiver
 from bitwatch.tracking.alerts import acceptance, rules, speed_rules
 from bitwatch.tracking.alerts.events import Alert, AlertEvent, EventKind, Standing
 from bitwatch.tracking.alerts.facts import changed_facts, hardware_of
 from bitwatch.tracking.alerts.memory import Cell, HardwareMemory, Problem, Seen, SeriesMemory, SuiteMemory, TopicMemory
 from bitwatch.tracking.alerts.rules import FAILURE, OUTPUTS_CHANGED, SLOWDOWN, UNVERIFIED, Answer, Clear
-from bitwatch.tracking.store.records import Night, digest
+from bitwatch.tracking.store.records import Night, digest, installed_family
 
 CALM_NIGHTS = 5
 """A series that fails again sooner is flapping, and must then pass this many nights in a row to be resolved."""
@@ -21,6 +23,17 @@ GONE = (
     "This cell is gone, although its probe has not changed. Restore the file that it came from, "
     "or accept its alert to retire it."
 )
+
+
+@dataclass(frozen=True)
+class Tonight:
+    night: Night
+    results: list[Result]
+    """Judging adds one for each cell that is gone."""
+    probes: Mapping[str, str]
+    """A hash of each table in the suite, by its probe's name."""
+    unlisted_probes: Collection[str]
+    complete_jobs: Collection[str]
 
 
 class Judge:
@@ -50,7 +63,7 @@ class Judge:
         new_cases = memory.new_cases(result)
         memory.added_cases |= new_cases
         if result.status is not Status.UNVERIFIED or (result.cell_parts and not result.job_stopped):
-            memory.cell = Cell(name=result.cell, family=result.family, parts=result.cell_parts)
+            memory.cell = Cell(name=result.cell, family=result.family, parts=result.cell_parts, job=result.job)
         for topic, answer in self._answers(night, result, memory, new_cases).items():
             if topic.partition(":")[0] in self._ignored:
                 answer = Clear("This kind of alert is turned off.", moot=True)
@@ -62,17 +75,32 @@ class Judge:
         if result.status is not Status.UNVERIFIED and not overtaken:
             memory.verified_at = night.started_at
 
-    def gone(self, night: Night, results: Sequence[Result], probes: Mapping[str, str]) -> list[Result]:
-        """A result for each cell that a probe no longer has. `probes` are the hashes of those that ran in full."""
-        present, found = {night.series_of(result) for result in results}, []
+    def gone(self, tonight: Tonight) -> list[Result]:
+        """A result for each cell that a job no longer has, although it ran in full and its probe has not changed."""
+        present, found = {tonight.night.series_of(result) for result in tonight.results}, []
+        by_probe = grouped(tonight.results, lambda result: result.probe)
         for series, memory in self._memory.series.items():
-            is_unchanged = memory.probe in probes and probes[memory.probe] == self._memory.probes.get(memory.probe)
-            alert = self._alert_on(series, UNVERIFIED)
+            if (cell := memory.cell) is None or series in present or memory.probe not in tonight.probes:
+                continue
+            was_listed = memory.probe not in tonight.unlisted_probes or cell.job in tonight.complete_jobs
+            if not was_listed or tonight.probes[memory.probe] != self._memory.probes.get(memory.probe):
+                continue
+            alert, family = self._alert_on(series, UNVERIFIED), installed_family(cell.family)
             is_meant = alert and alert.acceptance and alert.news.reason == GONE
-            if (cell := memory.cell) and series not in present and is_unchanged and not is_meant:
-                same = {"probe": memory.probe, "pool": memory.pool, "family": cell.family, "cell_parts": cell.parts}
-                found.append(Result.model_validate(same | {"cell": cell.name, "status": UNVERIFIED, "reason": GONE}))
+            if not is_meant and not (family and family.is_replaced(cell.parts, by_probe.get(memory.probe, []))):
+                same = {"probe": memory.probe, "pool": memory.pool, "family": cell.family, "job": cell.job}
+                fields = {"cell": cell.name, "cell_parts": cell.parts, "status": UNVERIFIED, "reason": GONE}
+                found.append(Result.model_validate(same | fields))
         return found
+
+    def note_probes(self, tonight: Tonight) -> None:
+        """A cell that an edited probe lacks has left the suite, even if that is certain only on a later night."""
+        present = {tonight.night.series_of(result) for result in tonight.results}
+        edited = {name for name, table in tonight.probes.items() if self._memory.probes.get(name) != table}
+        for series, memory in self._memory.series.items():
+            if memory.probe in edited and series not in present:
+                memory.cell = None
+        self._memory.probes = dict(tonight.probes)
 
     def close_night(
         self, night: Night, results: Sequence[Result], unlisted_probes: Collection[str]

@@ -101,6 +101,7 @@ class Cell(BaseModel):
     name: str
     family: str
     parts: dict[str, str]
+    job: str | None
 
 
 class SeriesMemory(BaseModel):
@@ -130,4 +131,4 @@ class SuiteMemory(BaseModel):
     saved_at_ms: int = 0
     series: dict[str, SeriesMemory] = {}
     probes: dict[str, str] = {}
-    """A hash of each probe's table, from the last night on which it listed all its cells."""
+    """A hash of each probe's table, as of the last night."""

@@ -1,19 +1,18 @@
 """The one writer of alerts: judge what is new under the suite's lock, record the events, and deliver them."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field, replace
 
 from bitwatch.probes.result import Cause, Result
 from bitwatch.tracking.alerts.acceptance import kept_values
 from bitwatch.tracking.alerts.events import AlertEvent, Standing
-from bitwatch.tracking.alerts.lifecycle import Judge
+from bitwatch.tracking.alerts.lifecycle import Judge, Tonight
 from bitwatch.tracking.alerts.lock import suite_lock
 from bitwatch.tracking.alerts.log import AlertLog, LoggedEvent, load_memory, save_memory
 from bitwatch.tracking.alerts.notify import Target
 from bitwatch.tracking.alerts.rules import FAILURE, SLOWDOWN
 from bitwatch.tracking.store.client import Store, StoreError
-from bitwatch.tracking.store.records import Night
 from bitwatch.tracking.store.runs import has_unjudged, log_result, mark_judged, read_result, unjudged_results
 
 SEARCHES_BEFORE_SENDING = 2
@@ -31,20 +30,6 @@ class Alerting:
     explain: Callable[[list[Result]], None]
     """Fills in the causes of results."""
     ignored: Collection[str] = ()
-
-
-@dataclass(frozen=True)
-class Tonight:
-    night: Night
-    results: list[Result]
-    """Judging adds one for each cell that is gone."""
-    probes: Mapping[str, str]
-    """A hash of each table in the suite, by its probe's name."""
-    unlisted_probes: Collection[str]
-
-    @property
-    def listed_probes(self) -> dict[str, str]:
-        return {name: table for name, table in self.probes.items() if name not in self.unlisted_probes}
 
 
 @dataclass
@@ -77,7 +62,7 @@ def has_work_waiting(store: Store, suite: str) -> bool:
 
 def _add_gone_cells(store: Store, judge: Judge, tonight: Tonight) -> list[str]:
     """Gives their runs."""
-    gone = judge.gone(tonight.night, tonight.results, tonight.listed_probes)
+    gone = judge.gone(tonight)
     tonight.results.extend(gone)
     for result in gone:
         log_result(store, tonight.night, result, None, again=False)
@@ -121,8 +106,7 @@ class _Writer:
             for result in tonight.results:
                 self._record(list(judge.judge(tonight.night, result)), result)
             self._record(list(judge.close_night(tonight.night, tonight.results, tonight.unlisted_probes)), None)
-            earlier = {name: table for name, table in self._memory.probes.items() if name in tonight.probes}
-            self._memory.probes = earlier | tonight.listed_probes
+            judge.note_probes(tonight)
         if tonight or late:
             save_memory(store, suite, self._memory)
         mark_judged(store, marked)

@@ -94,21 +94,21 @@ class Store:
         with self.failing_clearly(), contextlib.ExitStack() as stack:
             database = sqlite_file(self.uri)
             if not database:
-                answer_of(lambda: _check_it_answers(self.uri))
+                answer_of(lambda: _check_it_answers(self.uri), self._ping, is_large=False)
             if not is_server(self.uri):
                 # Processes that create or upgrade one database at the same time crash in its migrations.
                 home_folder().mkdir(parents=True, exist_ok=True)
                 stack.enter_context(FileLock(home_folder() / "mlflow.lock"))
             if database:
                 self.client = open_database(self.uri, database, is_embedded())
-                follow_move(database, is_embedded())
+                follow_move(database, database == embedded_database().resolve())
             else:
                 client = self.waiting_for(lambda: MlflowClient(self.uri, self.uri))
                 self.client = cast(MlflowClient, TimedClient(client, self._ping))
 
     def waiting_for(self, call: Callable[[], Value]) -> Value:
         """For a call to MLflow that does not go through `client`."""
-        return call() if self.uri.startswith("sqlite") else answer_of(call, self._ping)
+        return call() if self.uri.startswith("sqlite") else answer_of(call, self._ping, is_large=True)
 
     def _ping(self) -> None:
         if is_server(self.uri):

@@ -3,6 +3,8 @@
 import time
 from pathlib import Path
 
+from mlflow.entities import Run
+
 from bitwatch.probes.files.local import link_or_copy, sha256_of
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.scratch import note_use, remove_abandoned, scratch_folder
@@ -10,7 +12,7 @@ from bitwatch.probes.runtimes.settings import cache_folder
 from bitwatch.tracking.store.client import WHOLE, Store, StoreError
 from bitwatch.tracking.store.records import FILES_EXPERIMENT
 
-HASH_TAG, USED_TAG = "bitwatch.sha256", "bitwatch.used_at"
+HASH_TAG, _USED_TAG = "bitwatch.sha256", "bitwatch.used_at"
 CONTENT = "content"  # not the file's own, which the artifact proxy may mangle
 
 
@@ -20,9 +22,7 @@ def cached_files() -> Path:
 
 def put_file(store: Store, path: Path) -> str:
     sha256 = sha256_of(path)
-    if run_ids := _runs_with(store, sha256):
-        store.set_tags(run_ids[0], {USED_TAG: repr(time.time())})
-    else:
+    if not mark_used(store, sha256):
         progress(f"uploading {path.name}")
         with (
             scratch_folder() as folder,
@@ -31,6 +31,23 @@ def put_file(store: Store, path: Path) -> str:
             link_or_copy(path, Path(folder, CONTENT))
             store.client.log_artifact(run_id, str(Path(folder, CONTENT)))
     return sha256
+
+
+def mark_used(store: Store, sha256: str) -> bool:
+    """For pruning. Returns whether the store has the file."""
+    run_ids = _runs_with(store, sha256)
+    for run_id in run_ids:
+        store.set_tags(run_id, {_USED_TAG: repr(time.time())})
+    return bool(run_ids)
+
+
+def used_at(run: Run) -> float:
+    return float(run.data.tags.get(_USED_TAG, run.info.end_time / 1000))
+
+
+def is_unused(store: Store, run_id: str, since: float) -> bool:
+    with store.failing_clearly():
+        return used_at(store.client.get_run(run_id)) < since
 
 
 def get_file(sha256: str) -> Path:

@@ -28,7 +28,7 @@ def earlier_homes() -> list[Path]:
 
 
 def follow_move(database: Path, is_embedded: bool) -> None:
-    """Several homes may share a store that is not the embedded one, so that follows only a home which has gone."""
+    """Several homes may share a store that lies in none of them, so that follows only a home which has gone."""
     home = home_folder()
     with contextlib.closing(sqlite3.connect(database, BUSY_SECONDS)) as connection:
         moved = set()

@@ -24,11 +24,12 @@ _SILENCES: ContextVar[list[Exception] | None] = ContextVar("silences_of_mlflow",
 
 @contextlib.contextmanager
 def waiting_once() -> Iterator[None]:
-    """Within the block, a server that has been given up on is not waited for again until `try_again`."""
+    """Within the block, a server that has been given up on is not waited for until it is back, or until `try_again`."""
     token = _SILENCES.set([])
     try:
         yield
     finally:
+        try_again()
         _SILENCES.reset(token)
 
 
@@ -37,28 +38,42 @@ def try_again() -> None:
         silences.clear()
 
 
-def answer_of(call: Callable[[], Value], ping: Callable[[], object] | None = None) -> Value:
-    """Raises TimeoutError. With a `ping`, the call may take any time, for as long as the server answers that."""
+def answer_of(call: Callable[[], Value], ping: Callable[[], object], is_large: bool) -> Value:
+    """Raises TimeoutError. A large call may take any time, for as long as the server answers `ping`."""
     silences = _SILENCES.get()
-    if silences:
-        raise silences[0]
+    for earlier in list(silences or ()):
+        raise earlier
     try:
         answer = _started(call)
-        if ping is None and not wait([answer], SMALL_CALL_SECONDS).done:
+        if is_large:
+            _wait_while_it_answers(answer, ping)
+        elif not wait([answer], SMALL_CALL_SECONDS).done:
             raise TimeoutError(f"it gave no answer in {SMALL_CALL_SECONDS} s")
-        while ping and not wait([answer], QUIET_SECONDS).done:
-            sign, end = _started(ping), time.monotonic() + PING_SECONDS
-            both: list[Future[Any]] = [answer, sign]
-            wait(both, PING_SECONDS, "FIRST_COMPLETED")
-            if not answer.done() and (not sign.done() or sign.exception()):
-                wait([answer], max(0, end - time.monotonic()))
-                if not answer.done():
-                    raise TimeoutError(f"it gave no answer in {QUIET_SECONDS + PING_SECONDS} s")
         return answer.result()
     except (TimeoutError, requests.Timeout) as error:
         if silences is not None:
             silences.append(error)
+            threading.Thread(target=_end_when_it_answers, args=(silences, ping), daemon=True).start()
         raise
+
+
+def _wait_while_it_answers(answer: Future[Any], ping: Callable[[], object]) -> None:
+    while not wait([answer], QUIET_SECONDS).done:
+        sign, end = _started(ping), time.monotonic() + PING_SECONDS
+        wait([answer, sign], PING_SECONDS, "FIRST_COMPLETED")
+        has_answered = sign.done() and not sign.exception()
+        if not has_answered and not wait([answer], max(0, end - time.monotonic())).done:
+            raise TimeoutError(f"it gave no answer in {QUIET_SECONDS + PING_SECONDS} s")
+
+
+def _end_when_it_answers(silences: list[Exception], ping: Callable[[], object]) -> None:
+    """Or one slow moment would cost every later job its stored models and baselines."""
+    while silences:
+        try:
+            ping()
+            silences.clear()
+        except Exception:  # any of MLflow's, or of a database's
+            time.sleep(PING_SECONDS)
 
 
 class TimedClient:
@@ -68,8 +83,11 @@ class TimedClient:
         self._client, self._ping = client, ping
 
     def __getattr__(self, name: str) -> Callable[..., Any]:
-        method, ping = getattr(self._client, name), self._ping if name in _LARGE_CALLS else None
-        return lambda *arguments, **keywords: answer_of(functools.partial(method, *arguments, **keywords), ping)
+        def call(*arguments: Any, **keywords: Any) -> Any:
+            method = functools.partial(getattr(self._client, name), *arguments, **keywords)
+            return answer_of(method, self._ping, name in _LARGE_CALLS)
+
+        return call
 
 
 def _started(call: Callable[[], Value]) -> Future[Value]:
