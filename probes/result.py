@@ -14,6 +14,7 @@ from pydantic import (
     Field,
     JsonValue,
     SerializerFunctionWrapHandler,
+    SkipValidation,
     ValidationError,
     model_serializer,
 )
@@ -170,8 +171,8 @@ class FailureDetails(BaseModel):
 
 class TimingDetails(BaseModel):
     verdict: str
-    pairs: list[dict[str, JsonValue]] = []
-    """Every sample of each pair of processes."""
+    pairs: SkipValidation[list[dict[str, JsonValue]]] = []
+    """Every sample of each pair of processes. Checking thousands of them would take most of a page's time."""
 
 
 class OpTime(BaseModel):

@@ -101,7 +101,7 @@ class Cell(BaseModel):
     name: str
     family: str
     parts: dict[str, str]
-    job: str | None
+    job: str | None = None
 
 
 class SeriesMemory(BaseModel):

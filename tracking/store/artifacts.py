@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from mlflow.entities import Run
-from mlflow.store.artifact.artifact_repo import ArtifactRepository
-from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_ARTIFACTS
 
 from bitwatch.tracking.store.client import WHOLE, Store
@@ -29,7 +27,7 @@ class Artifacts:
     def sizes(self, folder: str | None = None) -> dict[str, int]:
         """In bytes, of each file or folder at the top."""
         with self.store.failing_clearly():
-            listed = self.store.waiting_for(lambda: self._repository.list_artifacts(folder))
+            listed = self.store.repository(self.uri).list_artifacts(folder)
         return {
             each.path: sum(self.sizes(each.path).values()) if each.is_dir else each.file_size or 0 for each in listed
         }
@@ -52,12 +50,7 @@ class Artifacts:
 
     def _remove(self, name: str) -> None:
         with self.store.failing_clearly():
-            self.store.waiting_for(lambda: self._repository.delete_artifacts(name))
-
-    @property
-    def _repository(self) -> ArtifactRepository:
-        repository: ArtifactRepository = get_artifact_repository(self.uri, tracking_uri=self.store.uri)
-        return repository
+            self.store.repository(self.uri).delete_artifacts(name)
 
 
 def unpruned_cells(store: Store, experiments: list[str], before: float) -> Iterator[Artifacts]:

@@ -15,6 +15,8 @@ from mlflow import MlflowClient
 from mlflow.artifacts import download_artifacts
 from mlflow.entities import Run, RunTag, ViewType
 from mlflow.exceptions import MlflowException
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
+from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.search_utils import SearchUtils
 
 from bitwatch.probes.errors import Unavailable, one_line
@@ -195,6 +197,11 @@ class Store:
             if artifacts:
                 return self.download(f"{artifacts}/{name}", folder).read_bytes()
             return Path(self.client.download_artifacts(run_id, name, str(folder))).read_bytes()
+
+    def repository(self, artifacts: str) -> ArtifactRepository:
+        """By a run's artifact URI. From its id, MLflow would first read the whole run."""
+        found = get_artifact_repository(artifacts, tracking_uri=self.uri)
+        return cast(ArtifactRepository, found if self.uri.startswith("sqlite") else TimedClient(found, self._ping))
 
     def download(self, uri: str, folder: Path) -> Path:
         with self.failing_clearly():

@@ -7,11 +7,13 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from pathlib import Path
 
 from mlflow.entities import Metric, Param, Run
+from mlflow.store.artifact.artifact_repo import ArtifactRepository
 from pydantic import JsonValue, ValidationError
 
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.family import reproducer_folder
 from bitwatch.probes.result import FORMAT, Cause, Details, Result, Status
+from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.probes.runtimes.settings import without_password
 from bitwatch.tracking.store.client import MAX_RUN_NAME_LENGTH, WHOLE, Store, StoreError, storable
 from bitwatch.tracking.store.evaluation import log_dataset, log_tables
@@ -54,7 +56,9 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path | Non
         run = earlier[0] if earlier else store.client.create_run(experiment, start, _identity(night, result), name)
         result.run_id = run_id = run.info.run_id
         if run.info.status == "FINISHED":
-            _log_files(store, run_id, result, artifacts)  # a verdict across cells may have added a finding
+            _log_files(
+                store.repository(run.info.artifact_uri), result, artifacts
+            )  # a verdict across cells may have added a finding
             return
         # MLflow refuses to change a param, and an earlier release may have begun the run with its own form of one.
         params = {key: value for key, value in params_of(result.facts).items() if key not in run.data.params}
@@ -63,7 +67,7 @@ def log_result(store: Store, night: Night, result: Result, artifacts: Path | Non
             metrics=[Metric(key, value, when, 0) for key, value in metrics_of(result).items()],
             params=[Param(key, storable(value)) for key, value in params.items()],
         )
-        _log_files(store, run_id, result, artifacts)
+        _log_files(store.repository(run.info.artifact_uri), result, artifacts)
         details = Details.read(result.details)
         if details.dataset:
             log_dataset(store, run_id, details.dataset)
@@ -79,7 +83,7 @@ def log_cause(store: Store, result: Result) -> None:
     if run_id := result.run_id:
         with store.failing_clearly():
             store.set_tags(run_id, _cause(result))
-            _log_files(store, run_id, result, None)
+            _log_files(store.repository(store.client.get_run(run_id).info.artifact_uri), result, None)
 
 
 def log_night_page(store: Store, night: Night, results: Sequence[Result], page: str) -> None:
@@ -96,14 +100,16 @@ def log_night_page(store: Store, night: Night, results: Sequence[Result], page: 
         store.client.set_terminated(run_id)
 
 
-def _log_files(store: Store, run_id: str, result: Result, artifacts: Path | None) -> None:
-    store.client.log_text(run_id, result.model_dump_json(indent=1), RESULT_FILE)
+def _log_files(repository: ArtifactRepository, result: Result, artifacts: Path | None) -> None:
+    with scratch_folder() as scratch:
+        (scratch / RESULT_FILE).write_text(result.model_dump_json(indent=1), encoding="utf-8")
+        repository.log_artifact(str(scratch / RESULT_FILE))
     if artifacts and any(artifacts.glob("*")):
-        store.client.log_artifacts(run_id, str(artifacts))
+        repository.log_artifacts(str(artifacts))
     if folder := Cause.read(result.cause).reproducer:
         files = list(Path(folder).glob("*"))
         if files and sum(file.stat().st_size for file in files) <= MAX_REPRODUCER_BYTES:
-            store.client.log_artifacts(run_id, folder, "reproducer")
+            repository.log_artifacts(folder, "reproducer")
 
 
 def _cause(result: Result) -> dict[str, str]:

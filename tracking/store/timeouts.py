@@ -17,7 +17,7 @@ QUIET_SECONDS = 3
 """After which the server is asked whether it is still there."""
 PING_SECONDS = 5
 SMALL_CALL_SECONDS = 10
-_LARGE_CALLS = ("search_runs", "log_artifact", "log_artifacts", "download_artifacts", "log_text")
+_LARGE_CALLS = ("search_runs", "log_artifact", "log_artifacts", "download_artifacts", "delete_artifacts", "log_text")
 
 _SILENCES: ContextVar[list[Exception] | None] = ContextVar("silences_of_mlflow", default=None)
 
@@ -77,7 +77,7 @@ def _end_when_it_answers(silences: list[Exception], ping: Callable[[], object]) 
 
 
 class TimedClient:
-    """An MLflow client whose every call goes through `answer_of`."""
+    """An MLflow client, or artifact repository, whose every call goes through `answer_of`."""
 
     def __init__(self, client: object, ping: Callable[[], object]) -> None:
         self._client, self._ping = client, ping
