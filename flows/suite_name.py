@@ -25,12 +25,16 @@ class _File(BaseModel):
     in_checkout: str | None
     """From the root of its Git checkout, of which CI may keep several."""
     content: str
+    series: str
     probes: set[str]
 
     def is_moved(self, earlier: "_File", name: str) -> bool:
         """Whether this is the same file as `earlier`, here or elsewhere, however it has been edited."""
         shares_a_probe = bool(self.probes & earlier.probes)
         if self.content == earlier.content:
+            return True
+        # Such as a before and an after, side by side. Neither has a series that the other would retire.
+        if self.series == earlier.series and Path(self.path).parent == Path(earlier.path).parent:
             return True
         if self.path == earlier.path:  # as it is in any two containers
             return self.host == earlier.host or shares_a_probe
@@ -68,6 +72,7 @@ def _described(suite: Suite) -> _File:
         from_home=_as_text(os.path.relpath(path, home_folder().resolve())) if is_embedded() else None,
         in_checkout=_as_text(path.relative_to(root)) if root else None,
         content=digest(*suite.probe_hashes.values()),
+        series=digest(*sorted(job.key for job in suite.jobs())),
         probes={digest(probe.name)[:8] for probe in suite.probes[:_MOST_PROBES]},
     )
 

@@ -152,7 +152,7 @@ def test_cells_reach_two_pools_and_an_alert_outlasts_a_receiver_that_fails(fleet
     first = deploy(suite)
     assert deploy(suite, "--now")["source"] == first["source"]
     shutil.rmtree("checkout")
-    wait_for(lambda: receiver.pings)
+    wait_for(lambda: "heartbeat was withheld" in fleet.log("worker"))
 
     records = [record for record in series_records(Store()) if record.suite == "two pools"]
     assert sorted((record.pool, record.probe, record.status) for record in records) == [

@@ -91,7 +91,8 @@ def test_a_file_keeps_its_name_when_it_is_edited_moved_copied_or_checked_out_aga
         return True
 
     assert claim("a.toml", "p") and claim("a.toml", "q") and claim("copy/a.toml", "q")
-    assert not claim("b.toml", "q", seed=1)
+    assert claim("copy/b.toml", "q", seed=1) and claim("copy/a.toml", "q")
+    assert not claim("b.toml", "q", seed=1) and not claim("copy/b.toml", "q", candidates=[BAD])
     Path("copy/a.toml").unlink()
     for checkout in ("one", "two", "another project"):
         Path(checkout, ".git").mkdir(parents=True)

@@ -23,7 +23,7 @@ from bitwatch.tracking.store.runs import series_records
 from page_support import cell
 from support import probe_table, write_suite
 
-NIGHTS, CELLS, TARGETS = 365, "ab", ("chat", "mail")
+SEED, NIGHTS, CELLS, TARGETS = 0, 365, "ab", ("chat", "mail")
 WRITES = ("create_run", "log_batch", "log_text", "set_terminated", "delete_tag")
 TROUBLES = {None: 70, "kill": 12, "outage": 5, "outage part-way": 5, "refusal": 4, "slow answer": 4}
 
@@ -37,7 +37,8 @@ def faults_of(chance):
     faults = []
     while len(faults) < NIGHTS - 20:
         faults += [None] * chance.randint(CALM_NIGHTS + 1, 12)
-        faults += [(chance.choice(["mismatch", "crash", "unverified"]), len(faults))] * chance.randint(1, 6)
+        for kind in chance.choice([["mismatch"], ["crash"], ["unverified"], ["mismatch", "crash"]]):
+            faults += [(kind, len(faults))] * chance.randint(1, 5)
     return (faults + [None] * NIGHTS)[:NIGHTS]
 
 
@@ -73,7 +74,7 @@ def store_that_fails(trouble, chance, receiver):
 def test_each_new_problem_alerts_exactly_once(receiver, monkeypatch):
     monkeypatch.setattr(notify, "PAUSES", (0, 0, 0))
     monkeypatch.setattr(nights, "_store_summary", lambda *_: [])
-    chance = random.Random(0)
+    chance = random.Random(SEED)
     faults = {name: faults_of(chance) for name in CELLS}
     suite = load_suite(write_suite(probe_table("p"), notify=[*map(receiver.url, TARGETS)]))
     troubles = [*chance.choices(list(TROUBLES), list(TROUBLES.values()), k=NIGHTS - 1), None]

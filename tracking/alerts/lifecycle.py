@@ -236,7 +236,7 @@ class Judge:
         elif topic == FAILURE and state.explained and all(map(operator.ne, state.explained, explained)):
             self.may_have_new_cause.append((alert, night, result))
             state.explained = explained
-        if event or state.known is None:
+        if event or state.known is None or (alert and alert.news.result_id == result.id):
             state.known = problem.on_top_of(state.known) if alert and state.known else problem
             state.announced, state.explained = Seen(night=night.label, facts=result.facts), explained
         state.known.limits = problem.limits | state.known.limits  # those of cases that are new tonight

@@ -13,6 +13,7 @@ from bitwatch.tracking.alerts.log import AlertLog, LoggedEvent, load_memory, sav
 from bitwatch.tracking.alerts.notify import Target
 from bitwatch.tracking.alerts.rules import FAILURE, SLOWDOWN
 from bitwatch.tracking.store.client import Store, StoreError
+from bitwatch.tracking.store.records import Night
 from bitwatch.tracking.store.runs import has_unjudged, log_result, mark_judged, read_result, unjudged_results
 
 SEARCHES_BEFORE_SENDING = 2
@@ -99,7 +100,7 @@ class _Writer:
         store, suite, judge = self._store, self._alerting.suite, self._judge
         own = {result.id for result in tonight.results} if tonight else set()
         marked, late = unjudged_results(store, suite, own, self._raised.warnings)
-        for night, result in late:
+        for night, result in self._not_yet_told(late):
             self._record(list(judge.judge(night, result, late=True)), result)
         if tonight:
             marked += _add_gone_cells(store, judge, tonight)
@@ -110,6 +111,17 @@ class _Writer:
         if tonight or late:
             save_memory(store, suite, self._memory)
         mark_judged(store, marked)
+
+    def _not_yet_told(self, late: Sequence[tuple[Night, Result]]) -> list[tuple[Night, Result]]:
+        """A run that was killed may have recorded events and lost its memory of them.
+
+        Judged again, a result from before its series' last event would undo that event.
+        """
+        told = {logged.event.result_id for logged in self._history}
+        last = {night.series_of(result): at for at, (night, result) in enumerate(late) if result.id in told}
+        return [
+            (night, result) for at, (night, result) in enumerate(late) if at >= last.get(night.series_of(result), 0)
+        ]
 
     def _record(self, events: Sequence[AlertEvent], result: Result | None) -> None:
         for event in events:
