@@ -13,6 +13,7 @@ from bitwatch.probes.numerics.formats import FORMATS, Array
 from bitwatch.probes.numerics.rounding import FEW_VALUES
 from bitwatch.probes.numerics.verdict import Verdict
 from bitwatch.probes.ort.dimensions import role_of
+from bitwatch.probes.ort.rounding.steps import is_noise_of
 from bitwatch.probes.ort.side_run import SideRun
 from bitwatch.probes.ort.spec import OrtSpec
 from bitwatch.probes.ort.variants.maker import MASKS, pad_count
@@ -83,7 +84,26 @@ class Variants:
         """Among many cases, a lone logit will land near zero, where it no longer shows how large its rounding is."""
         if self._added.get(number) != "ordinary":
             return comparisons
-        return [self._excused(each) if each.status is Status.MISMATCH else each for each in comparisons]
+        comparisons = [self._excused(each) if each.status is Status.MISMATCH else each for each in comparisons]
+        return [self._like_the_first(number, each) if each.status is Status.MISMATCH else each for each in comparisons]
+
+    def _like_the_first(self, number: int, each: Comparison) -> Comparison:
+        """With no layers to pin, one of a long case's many half-precision values will break the tolerance by chance."""
+        can_be_pinned = all(run.setup.side.is_onnx_runtime for run in self._runs)
+        is_rounded = each.dtype in ("float16", "bfloat16") and self._spec.tolerance_for(each.name) == DEFAULT
+        firsts = [run.outcomes[0] for run in self._runs]
+        sides = [{each.name: side[each.name]} for side in firsts if not isinstance(side, Failure) and each.name in side]
+        if can_be_pinned or not is_rounded or each.nonfinite_mismatches or each.max_abs_error is None or len(sides) < 2:
+            return each
+        [first] = compare_named(sides[0], sides[1], self._spec.tolerance_for)
+        if not first.status.agrees or each.max_abs_error > 2 * (first.max_abs_error or 0):
+            return each
+        left, right = (run.outcomes[number] for run in self._runs)
+        assert not isinstance(left, Failure) and not isinstance(right, Failure)
+        if not is_noise_of(FORMATS[str(each.dtype)], left[each.name], right[each.name]):
+            return each
+        reason = f"it differs by up to {each.max_abs_error:.3g}, about as much as the first case does by rounding"
+        return each.model_copy(update={"status": Status.CLOSE, "reason": reason})
 
     def _excused(self, each: Comparison) -> Comparison:
         share = FORMATS[each.dtype].default_tolerance if each.dtype in FORMATS else None

@@ -58,6 +58,11 @@ FROM_THE_HUB = """
         model.encoder.layer[3].output.LayerNorm.eps = 1e-3
         return model
 
+    def other_scale():
+        model = encoder()
+        model.encoder.layer[3].output.dense.weight.data *= 1.02
+        return model
+
     def decoder():
         name = "HuggingFaceTB/SmolLM2-135M-Instruct"
         return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
@@ -166,7 +171,8 @@ def test_minilm_and_smollm2_against_transformers():
     assert [result.status for result in results] == ["close", "mismatch"]
     int8 = one_cell(MODELS["minilm-int8"].path, sides[0], inputs="s.txt")
     assert (int8.status, "Set a limit" in findings(int8, "quantised")) == ("mismatch", True)
-    assert one_cell(MODELS["minilm-float16"].path, sides[0]).status == "close"
+    in_half = [one_cell(MODELS["minilm-float16"].path, side) for side in (sides[0], "torch=hub.py:other_scale")]
+    assert [result.status for result in in_half] == ["close", "mismatch"]
     decoder = one_cell(MODELS["smollm2-float32"].path, "torch=hub.py:decoder")
-    assert (decoder.status, decoder.measures["cases"]) == ("close", 2)
+    assert (decoder.status, decoder.measures["cases"]) == ("close", 9)
     assert "present.29.value" in {each.name for each in decoder.comparisons}
