@@ -122,7 +122,7 @@ class OrtSession(Session):
             )
 
     def load(self, profile: Path | None) -> None:
-        """Load the model: with a profile for checking, or without one for timing."""
+        """Load the model: with a profile for checking, or without one and without spinning threads for timing."""
         try:
             self.load_ms = self.open(Variant(self._setup.model.shipped), profile)
         except Failure as failure:
@@ -152,9 +152,7 @@ class OrtSession(Session):
     def open(self, variant: Variant, profile: Path | None = None) -> float:
         """Load any model, without `load`'s search for the reason of a failure. Returns the milliseconds it took."""
         side, self._log_start = self._setup.side, self.child.log_size()
-        # Threads that spin between a check's calls would take more CPU time than the calls do.
-        quiet = {} if variant.threaded else NO_SPINNING
-        settings = {**quiet, **side.session_settings} if profile else side.session_settings | quiet
+        settings = side.session_settings | ({} if profile or variant.threaded else NO_SPINNING)
         if variant.only_to_inspect:
             settings["session.disable_prepacking"] = "1"
         if variant.threads or (variant.threaded and self.lacks_threads):

@@ -18,24 +18,32 @@ Gauges = Callable[[], Sequence[float]]
 
 
 def find_leak(call: Callable[[int], None], gauges: Gauges, calls: int, seconds: float) -> float:
-    """Bytes a call, or 0. Caches and arenas grow for a while, so only growth in every round of two series counts.
+    """Bytes a call, or 0. Caches and arenas grow for a while, so only growth in every round of every series counts.
 
     `calls` is for a round of the first series, and `seconds` is what one call takes.
     """
-    if not _steady_growth(call, gauges, calls):
+    # The first series is also the repeated calls that look for a race, so it runs in full.
+    if not _steady_growth(call, gauges, calls, may_stop=False):
         return 0
-    calls = max(2 * calls, min(MOST_CONFIRMING_CALLS, int(CONFIRMING_SECONDS / seconds / ROUNDS)))
-    growth = _steady_growth(call, gauges, calls)
+    soon, calls = 2 * calls, max(2 * calls, min(MOST_CONFIRMING_CALLS, int(CONFIRMING_SECONDS / seconds / ROUNDS)))
+    # Most growth is a cache that is filling, which a short series shows at a fraction of the cost.
+    if 2 * soon < calls and not _steady_growth(call, gauges, soon, may_stop=True):
+        return 0
+    growth = _steady_growth(call, gauges, calls, may_stop=True)
     return growth if growth * calls * ROUNDS >= LEAST_CONFIRMED_BYTES else 0
 
 
-def _steady_growth(call: Callable[[int], None], gauges: Gauges, calls: int) -> float:
+def _steady_growth(call: Callable[[int], None], gauges: Gauges, calls: int, may_stop: bool) -> float:
     readings = [gauges()]
     for _ in range(ROUNDS):
         call(calls)
         readings.append(gauges())
-    rates = [[(new - old) / calls for old, new in itertools.pairwise(gauge)] for gauge in zip(*readings, strict=True)]
-    return max((statistics.median(each) for each in rates if min(each) >= LEAST_LEAK_BYTES), default=0)
+        by_gauge = zip(*readings, strict=True)
+        rates = [[(new - old) / calls for old, new in itertools.pairwise(gauge)] for gauge in by_gauge]
+        growing = [each for each in rates if min(each) >= LEAST_LEAK_BYTES]
+        if not growing and may_stop:
+            break
+    return max(map(statistics.median, growing), default=0)
 
 
 def add_peaks(result: Result, baseline_mb: float, candidate_mb: float, limit: float | None, is_alike: bool) -> None:
