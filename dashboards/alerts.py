@@ -22,10 +22,15 @@ def download_path(run_id: str) -> str:
     return f"reproducers/{run_id}.zip"
 
 
-def cause_lines(cause: Sequence[str], reproducer: Link | None) -> list[Line]:
+def _beyond(reason: str, cause: Sequence[str]) -> list[str]:
+    """The sentences that the reason has not already said."""
+    return [sentence for sentence in cause if sentence not in reason]
+
+
+def cause_lines(cause: Sequence[str], reason: str, reproducer: Link | None) -> list[Line]:
     """With a link in place of the reproducer's path, which is on another machine for most readers."""
     lines: list[Line] = []
-    for sentence in cause:
+    for sentence in _beyond(reason, cause):
         parts = _REPRODUCER.fullmatch(sentence)
         lines.append([parts[1], reproducer, parts[3]] if parts and reproducer else sentence)
     return lines
@@ -52,7 +57,7 @@ def alert_card(alert: Alert, series: Series | None, downloads: Collection[str]) 
     reproducer = Link("download", download_path(run_id)) if run_id and run_id in downloads else None
     return AlertCard(
         news,
-        cause_lines([sentence for sentence in news.cause if sentence not in news.reason], reproducer),
+        cause_lines(news.cause, news.reason, reproducer),
         decisions_of(alert),
         "over" if alert.closed else "accepted" if alert.acceptance else "open",
         run_page(series.latest.experiment_id, news.run_id) if series and news.run_id else None,
@@ -63,7 +68,7 @@ def alert_card(alert: Alert, series: Series | None, downloads: Collection[str]) 
 def gist_of(alert: Alert) -> str:
     """In a line: the start of its cause if it has one, and else its reason."""
     news = alert.news
-    cause = [each for each in news.cause if each not in news.reason and not _REPRODUCER.fullmatch(each)]
+    cause = [each for each in _beyond(news.reason, news.cause) if not _REPRODUCER.fullmatch(each)]
     return one_line(" ".join(cause[:2]) or news.reason, 170)
 
 

@@ -28,8 +28,7 @@ def night_page(
 
     def card(event: AlertEvent) -> AlertCard:
         run_id = reproducer_run(event)
-        cause = [sentence for sentence in event.cause if sentence not in event.reason]
-        lines = cause_lines(cause, reproducer_in_mlflow(experiment, run_id) if run_id else None)
+        lines = cause_lines(event.cause, event.reason, reproducer_in_mlflow(experiment, run_id) if run_id else None)
         return AlertCard(event, lines, state="open" if event.event in BAD_NEWS else "over", run=link(event.run_id))
 
     ordered = sorted(results, key=lambda result: -urgency(state_of(result)))

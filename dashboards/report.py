@@ -96,8 +96,7 @@ class Site:
             suites = sort_history(store, read_history(store, folder / CACHE), events)
             standing = Standing(events).standing
             downloads = _pack_reproducers(store, standing, folder)
-            ends = [alert.mute.until for alert in standing if alert.is_muted and alert.mute and alert.mute.until]
-            self._mute_ends = min(ends, default=None)
+            self._mute_ends = min(filter(None, (alert.muted_until for alert in standing)), default=None)
         families = list(_family_pages(suites))
         self.menu = [Link("Overview", front.PATH), *(Link(page.title, page.path) for page in families)]
         self.nights = {suite.name: suite.nights for suite in suites}

@@ -39,7 +39,7 @@ def badge_of(record: RunRecord) -> Badge:
 def status_of(series: Series, href: str | None = None) -> list[Piece]:
     """Where it stands now. An old pass must not stand for a night that had no result."""
     pieces: list[Piece] = [Badge(series.state, href or link_to(series.latest))]
-    mutes = [alert.mute.until for alert in series.open_alerts if alert.mute and alert.mute.until and alert.is_muted]
+    mutes = [until for alert in series.open_alerts if (until := alert.muted_until)]
     if series.is_accepted:
         pieces.append(Note("accepted"))
     elif mutes:

@@ -70,7 +70,7 @@ def _blocks(found: SideBySide) -> Iterator[Block]:
             if side:
                 yield Text([f"{letter}, night {side.night}: ", Badge(side.state, side.link), f" {side.reason}"])
                 reproducer = Link("in MLflow", side.reproducer) if side.reproducer else None
-                yield Items(cause_lines([each for each in side.cause if each not in side.reason], reproducer))
+                yield Items(cause_lines(side.cause, side.reason, reproducer))
         if pair.a and pair.b:
             ops = [RatioRow(op, ratio, pair.b.link) for op, ratio in op_ratios(pair).items()]
             yield chart("Time by op", ratio_plot(ops, _AXIS))

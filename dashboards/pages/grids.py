@@ -13,6 +13,7 @@ from bitwatch.dashboards.theme import MISSING, STYLES, urgency
 from bitwatch.probes.errors import one_line
 from bitwatch.probes.files.ordering import grouped
 from bitwatch.probes.grid.details import GridDetails
+from bitwatch.probes.runtimes.tenstorrent.placement import sizes_in_words
 
 MOST_BARS = 24
 MOST_SPREAD = 4
@@ -115,8 +116,9 @@ def _core_map(sweep: Sequence[Series], way: str, quantity: _Quantity, scale: tup
     shading = {"type": "heatmap", "x": across, "y": down, "z": values, "colorscale": _SHADES, "showscale": False}
     points, labels = [], []
     for place, each in shown.items():
-        grid = "x".join(map(str, _came_out(each)))
-        moved = f"It came out on {grid}." if _came_out(each) != _asked_for(each) else ""
+        came_out = _came_out(each)
+        grid = sizes_in_words(came_out)
+        moved = f"It came out on {grid}." if came_out != _asked_for(each) else ""
         figure_text = quantity.text(each) and f"{quantity.title}: {quantity.text(each)}"
         reason = each.latest.reason if each.state not in ("identical", "planned", MISSING) else ""
         points.append(
@@ -171,7 +173,7 @@ def _table(sweep: Sequence[Series]) -> Table:
         [
             [Link(each.latest.cell, each.page), " †" if _mark(each) == "†" else ""],
             status_of(each),
-            "x".join(map(str, _came_out(each))) if "orientation" in each.latest.cell_parts else "",
+            sizes_in_words(_came_out(each)) if "orientation" in each.latest.cell_parts else "",
             _TIME.text(each),
             _TIME.text(each, "chain_") + (" ≠ other bits" if _chain_differs(each) else ""),
             _L1.text(each),

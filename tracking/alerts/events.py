@@ -79,8 +79,14 @@ class Alert:
         return not self.closed and self.acceptance is None
 
     @property
+    def muted_until(self) -> datetime | None:
+        """None once that has passed."""
+        until = self.mute.until if self.mute else None
+        return until if until and until > datetime.now(UTC) else None
+
+    @property
     def is_muted(self) -> bool:
-        return bool(self.mute and self.mute.until and self.mute.until > datetime.now(UTC))
+        return self.muted_until is not None
 
 
 class Standing:
