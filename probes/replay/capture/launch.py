@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from bitwatch.probes.numerics.formats import FORMATS
+from bitwatch.probes.replay.capture.tensor_maps import DescribedMap
 
 LAUNCH_FOLDER = re.compile(r"replay-([0-9]{1,18})-(.+)")
 DUMP_FILE = re.compile(
@@ -24,6 +25,7 @@ LONGEST_NAME = 128
 MAX_GRID = (2**31 - 1, 65535, 65535)
 MAX_BLOCK = (1024, 1024, 64)
 MAX_BLOCK_THREADS = 1024
+MAX_CLUSTER_BLOCKS = 16
 MAX_SHARED_BYTES = 1 << 20
 MAX_ARGUMENT_BYTES = 1 << 15
 
@@ -81,6 +83,14 @@ def shape_problem(grid: Sequence[int], block: Sequence[int], shared_bytes: int) 
         return f"the block has {threads} threads, and CUDA allows {MAX_BLOCK_THREADS}"
     if not 0 <= shared_bytes <= MAX_SHARED_BYTES:
         return f"{shared_bytes} bytes of shared memory are outside the limits of 0 and {MAX_SHARED_BYTES}"
+    return None
+
+
+def cluster_problem(grid: Sequence[int], cluster: Sequence[int]) -> str | None:
+    if not 1 <= (blocks := math.prod(cluster)) <= MAX_CLUSTER_BLOCKS or min(cluster) < 1:
+        return f"the cluster has {blocks} blocks, and CUDA allows 1 to {MAX_CLUSTER_BLOCKS}"
+    if any(size % part for size, part in zip(grid, cluster, strict=True)):
+        return f"a grid of {tuple(grid)} blocks is no whole number of clusters of {tuple(cluster)}"
     return None
 
 
@@ -157,6 +167,10 @@ class Launch:
     reference: Literal["hardware", "computed"] | None = None
     ptx: str | None = None
     """The name of its file in the capture's ptx/, where the manifest gives one."""
+    cluster: Dimensions | None = None
+    """A cluster's shape in blocks, where the launch gave one."""
+    cooperative: bool = False
+    tensor_maps: tuple[DescribedMap, ...] = ()
 
     @property
     def block_count(self) -> int:

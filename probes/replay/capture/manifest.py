@@ -8,7 +8,7 @@ from typing import Literal
 
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.files.local import read_text
-from bitwatch.probes.replay.capture.launch import Capability, Launch
+from bitwatch.probes.replay.capture.launch import Capability, Dimensions, Launch, cluster_problem
 
 MAX_MANIFEST_BYTES = 4 << 20
 REMEDY = "Copy or record the capture again."
@@ -23,8 +23,9 @@ _FORMS = {
     "surface": "OFFSET",
     "dtype": "I TYPE",
     "symbol": "NAME I",
+    "cluster": "X Y Z",
 }
-_FREE_TEXT = ("gpu", "capability", "sm", "arch", "cc", "driver", "fmad", "reference", "ptx")
+_FREE_TEXT = ("gpu", "capability", "sm", "arch", "cc", "driver", "fmad", "reference", "ptx", "cooperative", "tensormap")
 _FIELDS = {"NAME": r"\S+", "TYPE": r"\S+", "0xBASE": r"(0[xX])?[0-9a-fA-F]{1,16}"}
 _DECIMAL = r"[0-9]{1,20}"
 
@@ -138,7 +139,9 @@ def with_conditions(launch: Launch, manifest: Manifest) -> Launch:
         gpu=gpu,
         capability=_capability(manifest) or _capability_of(gpu or ""),
         driver=driver,
-        fmad=_fmad(manifest),
+        fmad=_switch(manifest, "fmad"),
+        cooperative=bool(_switch(manifest, "cooperative")),
+        cluster=_cluster(manifest, launch),
         reference=_reference(manifest),
         ptx=ptx,
     )
@@ -157,11 +160,20 @@ def _capability(manifest: Manifest) -> Capability | None:
     return found
 
 
-def _fmad(manifest: Manifest) -> bool | None:
-    if not (line := manifest.optional("fmad")):
+def _cluster(manifest: Manifest, launch: Launch) -> Dimensions | None:
+    if not (line := manifest.optional("cluster")):
+        return None
+    x, y, z = line.numbers
+    if problem := cluster_problem(launch.grid, (x, y, z)):
+        raise line.error(problem)
+    return x, y, z
+
+
+def _switch(manifest: Manifest, key: str) -> bool | None:
+    if not (line := manifest.optional(key)):
         return None
     if line.text.lower() not in _SWITCHES:
-        raise line.error(f'fmad is "{one_line(line.text, 40)}"', "Write true or false.")
+        raise line.error(f'{key} is "{one_line(line.text, 40)}"', "Write true or false.")
     return _SWITCHES[line.text.lower()]
 
 

@@ -29,6 +29,7 @@ from bitwatch.probes.replay.capture.launch import (
     type_named,
 )
 from bitwatch.probes.replay.capture.manifest import REMEDY, Line, Manifest, with_conditions
+from bitwatch.probes.replay.capture.tensor_maps import MAP_BYTES, DescribedMap, TensorMap
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def read_launch(folder: LaunchFolder) -> Launch:
     launch = Launch(manifest.file, folder.sequence, named.text, grid, block, shared_bytes, arguments, allocations)
     launch = dataclasses.replace(launch, pointers=_read_pointers(manifest, arguments, allocations, dumps))
     launch = dataclasses.replace(launch, images=_read_images(manifest, launch, dumps, folder.files))
-    return with_conditions(launch, manifest)
+    return with_conditions(_with_tensor_maps(launch, manifest), manifest)
 
 
 def _launches_in(replay: Path, root: Path) -> list[LaunchFolder]:
@@ -178,6 +179,42 @@ def _read_pointers(
             if int.from_bytes(arguments[dump.offset : dump.offset + 8], "little") == address:
                 raise manifest.lacks(f'a "pointer {dump.offset}" line for {dump.file}')
     return tuple(pointers[offset] for offset in sorted(pointers))
+
+
+def _with_tensor_maps(launch: Launch, manifest: Manifest) -> Launch:
+    """A map is known by its bytes, wherever a kernel copies it. A blank one among the arguments is given some."""
+    arguments, maps = bytearray(launch.arguments), list[DescribedMap]()
+    for line in manifest.every("tensormap"):
+        found = _read_tensor_map(line, launch)
+        if found.holder is None and not any(found.data):
+            found = dataclasses.replace(found, data=found.meaning.encoded())
+            arguments[found.offset : found.offset + MAP_BYTES] = found.data
+        if any(each.data == found.data and each.meaning != found.meaning for each in maps):
+            raise line.error("an earlier line gives the same 128 bytes another meaning")
+        maps.append(found)
+    return dataclasses.replace(launch, arguments=bytes(arguments), tensor_maps=tuple(maps))
+
+
+def _read_tensor_map(line: Line, launch: Launch) -> DescribedMap:
+    if not re.fullmatch(r"(args|[0-9]{1,20})( [0-9]{1,20}){3}", " ".join(line.words[:4])):
+        raise line.error('it is cut or malformed: the form is "tensormap HOLDER OFFSET I DELTA SETTINGS"')
+    by_index = {allocation.index: allocation for allocation in launch.allocations}
+    holder = None if line.words[0] == "args" else _known(int(line.words[0]), by_index, line)
+    offset, index, delta = map(int, line.words[1:4])
+    if delta > (tensor := by_index[_known(index, by_index, line)]).size:
+        raise line.error(f"the tensor starts {delta} bytes into allocation {index}, which has {tensor.size}")
+    if offset + MAP_BYTES > (size := len(launch.arguments) if holder is None else by_index[holder].size):
+        raise line.error(f"{MAP_BYTES} bytes at offset {offset} are outside the {size} that should hold them")
+    try:
+        meaning = TensorMap.from_settings(line.words[4:], tensor.base + delta)
+    except ValueError as error:
+        raise line.error(str(error)) from None
+    if meaning.problem:
+        raise line.error(f"no driver makes this tensor map: {meaning.problem}")
+    if holder is None:
+        return DescribedMap(None, offset, launch.arguments[offset : offset + MAP_BYTES], index, meaning)
+    data = np.fromfile(by_index[holder].before, np.uint8, MAP_BYTES, offset=offset)
+    return DescribedMap(holder, offset, data.tobytes(), index, meaning)
 
 
 def _word_at(line: Line, arguments: bytes) -> int:

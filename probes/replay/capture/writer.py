@@ -1,6 +1,7 @@
 """Adding a launch, with its arguments and memory, to a capture."""
 
 import contextlib
+import dataclasses
 import hashlib
 import re
 import shutil
@@ -14,7 +15,8 @@ import numpy as np
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.files import names_in
-from bitwatch.probes.replay.capture.launch import LONGEST_NAME, TYPE_WORDS, shape_problem, type_named
+from bitwatch.probes.replay.capture.launch import LONGEST_NAME, TYPE_WORDS, cluster_problem, shape_problem, type_named
+from bitwatch.probes.replay.capture.tensor_maps import MAP_ALIGNMENT, TensorMap
 
 FIRST_BASE = 0x7F00_0000_0000
 _GAP = 1 << 21
@@ -36,6 +38,9 @@ class Buffer:
     def at(self, delta: int) -> "BufferPointer":
         return BufferPointer(self, delta)
 
+    def mapped(self, tensor_map: TensorMap, delta: int = 0) -> "MappedBuffer":
+        return MappedBuffer(self, delta, tensor_map)
+
     @property
     def type_name(self) -> str | None:
         if self.dtype is None:
@@ -51,6 +56,15 @@ class BufferPointer:
 
     buffer: Buffer
     delta: int
+
+
+@dataclass(frozen=True)
+class MappedBuffer(BufferPointer):
+    """A tensor map, passed by value, of a tensor that starts there. The writer gives the map its address."""
+
+    tensor_map: TensorMap
+    data: bytes | None = None
+    """The 128 bytes that a driver made of it."""
 
 
 @dataclass(eq=False)
@@ -91,6 +105,8 @@ def write_launch(
     shared_bytes: int = 0,
     others: Sequence[Buffer] = (),
     facts: Mapping[str, str] | None = None,
+    cluster: int | Sequence[int] | None = None,
+    cooperative: bool = False,
 ) -> Path:
     """Returns the launch's folder, which appears only once everything else is written.
 
@@ -99,17 +115,24 @@ def write_launch(
     sizes = (*three_sizes(grid), *three_sizes(block))
     if problem := shape_problem(sizes[:3], sizes[3:], shared_bytes):
         raise UserError(f"{kernel} cannot be captured: {problem}.")
+    facts = dict(facts or {})
+    if cluster is not None:
+        if problem := cluster_problem(sizes[:3], three_sizes(cluster)):
+            raise UserError(f"{kernel} cannot be captured: {problem}.")
+        facts["cluster"] = " ".join(map(str, three_sizes(cluster)))
+    if cooperative:
+        facts["cooperative"] = "true"
     if not re.fullmatch(r"[\w$%]+", kernel, re.ASCII):
         raise UserError(f'"{one_line(kernel, 120)}" is not the name of a PTX entry.')
     given = [argument.at(0) if isinstance(argument, Buffer) else argument for argument in arguments]
     bases = _bases([*(argument.buffer for argument in given if isinstance(argument, BufferPointer)), *others])
     try:
         with _unfinished(capture, kernel[:LONGEST_NAME]) as draft:
-            packed, lines = draft.write_arguments(kernel, given, bases)
+            packed, lines = draft.write_arguments(kernel, given, bases, _map_alignment(kernel, ptx))
             lines = [*draft.write_memory(bases, len(packed)), *lines]
             lines += [
                 f"ptx {draft.write_ptx(ptx)}",
-                *(f"{key} {one_line(text)}" for key, text in (facts or {}).items()),
+                *(f"{key} {one_line(text)}" for key, text in facts.items()),
             ]
             head = [f"kernel {kernel}", f"launch {' '.join(map(str, sizes))} {shared_bytes}", f"args {len(packed)}"]
             (draft.folder / "manifest.txt").write_text("\n".join([*head, *lines, ""]), encoding="utf-8")
@@ -124,6 +147,12 @@ def three_sizes(sizes: int | Sequence[int]) -> tuple[int, int, int]:
         raise UserError(f"{one_line(repr(sizes), 80)} is not a grid or a block. Give one to three whole numbers.")
     x, y, z = (*map(int, given), 1, 1)[:3]
     return x, y, z
+
+
+def _map_alignment(kernel: str, ptx: str) -> int:
+    """Compilers differ in how they align a parameter of 128 bytes."""
+    declared = re.search(rf"\.entry\s+{re.escape(kernel)}\s*\([^)]*?\.align\s+128\s+\.b8\s+[^\s\[]+\[128\]", ptx)
+    return 128 if declared else MAP_ALIGNMENT
 
 
 def _bases(buffers: Sequence[Buffer]) -> dict[Buffer, int]:
@@ -143,7 +172,7 @@ class _Draft:
         self._first_pointers: dict[Buffer, tuple[int, int]] = {}
 
     def write_arguments(
-        self, kernel: str, arguments: Sequence[Argument], bases: Mapping[Buffer, int]
+        self, kernel: str, arguments: Sequence[Argument], bases: Mapping[Buffer, int], map_alignment: int
     ) -> tuple[bytes, list[str]]:
         packed, lines, log = b"", [], ""
         indexes = {buffer: index for index, buffer in enumerate(bases)}
@@ -154,9 +183,17 @@ class _Draft:
                     f"a {type(argument).__name__} is no argument. Use a Buffer, or a scalar such as np.int32."
                 )
             alignment = 1 if isinstance(argument, bytes) else argument.nbytes if isinstance(argument, np.generic) else 8
-            packed += bytes(-len(packed) % alignment)
+            packed += bytes(-len(packed) % (map_alignment if isinstance(argument, MappedBuffer) else alignment))
             offset = len(packed)
-            if isinstance(argument, BufferPointer):
+            if isinstance(argument, MappedBuffer):
+                meaning = dataclasses.replace(argument.tensor_map, address=bases[argument.buffer] + argument.delta)
+                if meaning.problem:
+                    raise UserError(f"{kernel} is given a tensor map that no driver makes: {meaning.problem}.")
+                packed += argument.data or meaning.encoded()
+                lines.append(
+                    f"tensormap args {offset} {indexes[argument.buffer]} {argument.delta} {meaning.settings()}"
+                )
+            elif isinstance(argument, BufferPointer):
                 packed += (bases[argument.buffer] + argument.delta).to_bytes(8, "little")
                 lines.append(f"pointer {offset} {indexes[argument.buffer]} {argument.delta}")
                 self._first_pointers.setdefault(argument.buffer, (offset, argument.delta))
