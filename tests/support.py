@@ -21,6 +21,8 @@ CASES = ROOT / "tests" / "data" / "ort"
 PARTS = ROOT / "tests" / "data" / "ort-manifest"
 PTE = ROOT / "tests" / "data" / "pte"
 COMMAND = [sys.executable, "-m", "bitwatch"]
+PATIENCE_SECONDS = 400
+"""For whatever is sure to happen. How soon it does depends on what else the machine is doing."""
 
 # pad_maxpool is right on the first and the last of these, and wrong on the second.
 GOOD, BAD, RECENT = "1.19.2", "1.31.1", "1.32.0"
@@ -110,7 +112,7 @@ def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="
     return Path(path)
 
 
-def wait_for(condition, seconds=400, pause=0.05):
+def wait_for(condition, seconds=PATIENCE_SECONDS, pause=0.05):
     deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"

@@ -20,9 +20,11 @@ from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.records import NIGHTS_EXPERIMENT
 
 from page_support import HOSTILE, NIGHTS, cell, stored_night, two_nights
-from support import BAD, COMMAND, GOOD, cli, wait_for
+from support import BAD, COMMAND, GOOD, PATIENCE_SECONDS, cli, wait_for
 
 pytestmark = pytest.mark.slow
+# Only a test that is going to fail waits this long. On a busy machine, Plotly alone outlasts Playwright's own limits.
+expect.set_options(timeout=1000 * PATIENCE_SECONDS)
 
 
 @pytest.fixture(scope="module")
@@ -44,12 +46,13 @@ def browser():
     if program is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)("no Chromium on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+        yield playwright.chromium.launch(executable_path=program, timeout=1000 * PATIENCE_SECONDS)
 
 
 @pytest.fixture
 def page(browser):
     with browser.new_context() as context:
+        context.set_default_timeout(1000 * PATIENCE_SECONDS)
         page = context.new_page()
         page.outside, page.errors = [], []
         # Requests that would leave the machine are noted and never sent.
@@ -73,6 +76,12 @@ def chart(page, title):
 
 def texts(within, selector):
     return within.locator(selector).all_text_contents()
+
+
+def follow(page, link):
+    """A click returns as the next page begins. Its charts and its `:target` come only once Plotly has been run."""
+    with page.expect_navigation():
+        link.click()
 
 
 def opened_by(page, locator):
@@ -130,7 +139,7 @@ def test_text_and_charts_follow_the_systems_theme(drawn, page):
     page.goto((drawn.root / "stages.html").as_uri())
     assert brightness("body", "backgroundColor") > 200 and brightness(".xtick text", "fill") < 60
     page.emulate_media(color_scheme="dark")
-    wait_for(lambda: brightness(".xtick text", "fill") > 200, 20)
+    wait_for(lambda: brightness(".xtick text", "fill") > 200)
     assert brightness("body", "backgroundColor") < 60
 
 
@@ -147,10 +156,10 @@ def test_the_front_page_tells_what_broke_when_and_why(drawn, page):
     expect(page.locator(".alert", has_text="collatz#1 [exact]")).to_contain_text("Likewise kernels / collatz")
     assert sorted(filter(None, texts(page, ".strip a"))) == sorted("=" * 19 + "≠" * 7 + "/?")
     assert drawn.runs[1]["absent / next"] in page.locator(".strip .unverified").get_attribute("href")
-    series_rows(page).get_by_role("link", name="network / new").click()
+    follow(page, series_rows(page).get_by_role("link", name="network / new"))
     expect(page.locator("h1")).to_have_text("network / new")
     page.go_back()
-    alert.locator("a").first.click()
+    follow(page, alert.locator("a").first)
     expect(page.locator("h1")).to_have_text(f"{HOSTILE} / next")
     expect(page.locator(".alert:target")).to_contain_text("Pad_Fusion")
 
@@ -194,10 +203,10 @@ def test_the_served_report_compares_any_two_nights_and_follows_a_decision(page):
         try:
             address = server.stdout.readline().strip()
             wait_for(lambda: page.goto(address).ok)
-            page.get_by_role("link", name="Compare").click()
+            follow(page, page.get_by_role("link", name="Compare"))
             page.select_option("[name=a]", label="Monday")
             page.select_option("[name=b]", label=HOSTILE)
-            page.get_by_role("button").click()
+            follow(page, page.get_by_role("button"))
             expect(page.locator("h1")).to_have_text(f"A: night Monday (1), against B: night {HOSTILE}")
             assert texts(page, "table .state") == ["= identical", "≠ mismatch"]
             assert page.goto(f"{address}compare?a=Friday&b=Monday").status == 404
@@ -250,7 +259,7 @@ def test_a_series_shows_its_step_its_new_version_and_the_night_that_it_missed(pa
         stored_night(f"n{night}", [own, cell(probe="q")], only=["q"] * (night == 3), listed="pq")
     page.goto(write_report().as_uri())
     assert texts(page, ".strip a").count("∅") == 1
-    series_rows(page).get_by_role("link", name="p / c", exact=True).click()
+    follow(page, series_rows(page).get_by_role("link", name="p / c", exact=True))
     times = chart(page, "Time")
     expect(times.locator(".annotation-text")).to_have_text(["step of +30%"])
     assert texts(times, ".legendtext") == ["candidate", "version changed", "alert"]
@@ -270,19 +279,19 @@ def test_the_ui_lists_runs_compares_two_and_shows_a_nights_summary(drawn, page, 
         try:
             page.goto(ui.stdout.readline().strip())
             for name in ("identical: conv / base", "mismatch: network / new"):
-                expect(page.get_by_text(name).first).to_be_visible(timeout=60_000)
+                expect(page.get_by_text(name).first).to_be_visible()
             assert set(re.findall(r"127.0.0.1:(\d+)", front.read_text())) == {str(port)}
             assert "Choose another with --port" in cli("ui", f"--port={port}").stderr
             top = f"http://127.0.0.1:{port}/#"
             page.goto(
                 f"{top}/compare-runs?runs={json.dumps(pair)}&experiments={json.dumps([store.experiment('nightly')])}"
             )
-            expect(page.get_by_text(f"infeasible: conv / T4x2 / {NIGHTS[1]}").first).to_be_visible(timeout=60_000)
+            expect(page.get_by_text(f"infeasible: conv / T4x2 / {NIGHTS[1]}").first).to_be_visible()
             page.goto(
                 f"{top}/experiments/{summary.info.experiment_id}/runs/{summary.info.run_id}/artifacts/summary.html"
             )
             inside = page.frame_locator("iframe").first
-            expect(inside.locator("h1")).to_have_text(f"nightly, night {NIGHTS[1]}", timeout=60_000)
+            expect(inside.locator("h1")).to_have_text(f"nightly, night {NIGHTS[1]}")
             expect(inside.locator(".alert", has_text=HOSTILE)).to_contain_text("Disabling Pad_Fusion")
             expect(inside.locator("tr")).to_have_count(15)
             expect(inside.locator("img, b, script")).to_have_count(0)
