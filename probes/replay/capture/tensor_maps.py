@@ -5,12 +5,13 @@ bitwatch's own.
 """
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
-from bitwatch.probes.errors import listing, one_line
+from bitwatch.probes.errors import UserError, listing, one_line
 
 MAP_BYTES, MAP_ALIGNMENT, MAX_RANK = 128, 64, 5
 
@@ -158,6 +159,24 @@ _FORMS = {
 
 def _joined(numbers: Sequence[int]) -> str:
     return ",".join(map(str, numbers))
+
+
+def triton_tensor_map(
+    meta: Mapping[str, Any], shape: Sequence[int], strides: Sequence[int], padding: str = "zero", tf32: bool = False
+) -> TensorMap:
+    """The map that Triton's launcher makes of a TensorDescriptor, given its entry in the kernel's `tensordesc_meta`."""
+    if meta.get("is_im2col"):
+        raise UserError("a tensor descriptor for im2col cannot be captured.")
+    *outer, inner = map(int, shape)
+    return TensorMap(
+        type="tf32" if tf32 else list(ELEMENT_BITS)[meta["elem_type"]],
+        sizes=(inner * (2 if meta["fp4_padded"] else 1), *outer[::-1]),
+        strides=tuple(int(each) * meta["elem_size"] for each in strides[-2::-1]),
+        box=tuple(meta["block_size"][::-1]),
+        swizzle=SWIZZLES[min(meta["swizzle"], 3)],
+        fill=padding,
+        atom=ATOMS[max(meta["swizzle"] - 3, 0)],
+    )
 
 
 @dataclass(frozen=True)
