@@ -34,6 +34,9 @@ def replay(
     fmad: Annotated[
         bool | None, typer.Option(help="Fuse multiplies with adds, as ptxas does. Default: as recorded, or not.")
     ] = None,
+    hazards: Annotated[
+        str, typer.Option(metavar="fail|warn|off", help="What a race, an undefined value or a misused barrier does.")
+    ] = "fail",
     corpus: Annotated[str | None, typer.Option(metavar="DIR", help="Where the PTX is, if not in ptx/.")] = None,
     max_steps: Annotated[
         int | None, typer.Option(metavar="N", help="The step limit, which ends an endless loop.")

@@ -21,6 +21,7 @@ from bitwatch.probes.replay.capture.manifest import capability_written
 from bitwatch.probes.replay.executor.simulation import Run, Settings, load_module, simulate_launch
 from bitwatch.probes.replay.judge.cause import cause_of_difference, cause_of_stop
 from bitwatch.probes.replay.judge.elements import BYTES, Output, changed_to_no_number, outputs_of
+from bitwatch.probes.replay.judge.hazards import apply_hazards, excuse_unknowns
 from bitwatch.probes.replay.judge.verdict import Judgement, judge_outputs, simulation_findings, tolerance_findings
 from bitwatch.probes.replay.machine.memory import type_mark
 from bitwatch.probes.replay.matrix.units import model_for
@@ -46,6 +47,10 @@ def simulated_result(job: ReplayJob, cell: str, run: Run) -> Result:
             details.failure = FailureDetails(side="simulator", how=stop.kind)
     else:
         verdict, cause = _explained(run, judge_outputs(outputs_of(run), run.is_whole_grid, spec.tolerance), spec)
+    details.hazards = run.hazards
+    cause = apply_hazards(verdict, run, spec.hazards) or cause
+    if excuse_unknowns(verdict, run):
+        details.failure = None
     verdict.findings += simulation_findings(run)
     if spec.watch:
         details.watch = run.watcher.records

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,7 @@ from bitwatch.probes.replay.capture.reader import read_launch, select_launches
 from bitwatch.probes.replay.executor.simulation import Run, load_module, simulate_launch
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.memory import Stores
-from bitwatch.probes.replay.records import WatchRecord
+from bitwatch.probes.replay.records import Hazard, WatchRecord
 from bitwatch.probes.replay.spec import ReplaySpec
 
 
@@ -48,6 +48,7 @@ class Simulation:
     seconds: float
     stopped: str | None
     """Why it did not finish, which only a `partial` one may."""
+    hazards: list[Hazard] = field(default_factory=list)
 
 
 def simulate(
@@ -64,14 +65,16 @@ def simulate(
     corpus: str | os.PathLike[str] | None = None,
     max_steps: int | None = None,
     partial: bool = False,
+    hazards: str = "warn",
 ) -> Simulation:
     """Run one launch on the simulator. The arguments are a `replay` probe's keys.
 
     A crash raises UserError, and an unsupported instruction or the step limit raises Unavailable. With `partial`,
-    the state at that point is returned instead.
+    the state at that point is returned instead. A hazard counts as a crash only with `hazards="fail"`.
     """
     keys = {"blocks": blocks, "mma": mma, "fmad": fmad, "max_steps": max_steps, "kernels": kernel, "frames": frame}
     keys |= {"watch": watch, "watch_max": watch_max, "watch_threads": watch_threads, "captures": os.fspath(capture)}
+    keys |= {"hazards": hazards}
     given = {key: value for key, value in keys.items() if value is not None}
     spec = parse(ReplaySpec, {"name": "simulate", "family": "replay", **given})
     found = select_launches(Path(capture).expanduser(), kernel, spec.frames)
@@ -84,9 +87,11 @@ def simulate(
     run = simulate_launch(launch, module, settings, lambda batch, stores: log.append(_logged(batch, stores)))
     if run.stop and not partial:
         raise (UserError if run.stop.is_crash else Unavailable)(f"{module.path}: {run.stop}")
+    if run.hazards and spec.hazards == "fail" and not partial:
+        raise UserError(f"{module.path}: {run.hazards[0].message}")
     mix, stopped = run.instruction_mix, str(run.stop) if run.stop else None
     state = _registers(run), log, _memory(run, launch), _surfaces(run, launch), run.watcher.records
-    return Simulation(*state, sum(mix.values()), mix, run.seconds, stopped)
+    return Simulation(*state, sum(mix.values()), mix, run.seconds, stopped, run.hazards)
 
 
 def _logged(batch: Batch, stores: Stores) -> Store:
@@ -104,8 +109,8 @@ def _logged(batch: Batch, stores: Stores) -> Store:
 def _registers(run: Run) -> dict[str, Array]:
     registers = {}
     for name in list(run.registers):
-        batches = sorted(run.registers.pop(name), key=lambda batch: int(batch[0][0]))
-        registers[name] = np.concatenate([values for _, values in batches])
+        blocks, values = map(np.concatenate, zip(*run.registers.pop(name), strict=True))
+        registers[name] = values[np.argsort(blocks)]
     return registers
 
 

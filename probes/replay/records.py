@@ -1,5 +1,7 @@
 """The `details` and `cause` of a replayed launch."""
 
+from typing import Literal
+
 from pydantic import BaseModel
 
 from bitwatch.probes.result import Cause, Details, Record
@@ -18,6 +20,28 @@ class WatchRecord(BaseModel):
     """For each, its `bits` in hexadecimal, and its value by type. A NaN or an infinity is text."""
 
 
+HazardKind = Literal["race", "uninitialised", "out_of_bounds", "barrier", "shuffle"]
+HazardMode = Literal["fail", "warn", "off"]
+
+
+class HazardSite(BaseModel):
+    ptx_line: int
+    ptx: str
+    source_line: str | None
+    block: Coordinates
+    thread: Coordinates
+
+
+class Hazard(BaseModel):
+    """The first case of one fault between these statements."""
+
+    kind: HazardKind
+    message: str
+    sites: list[HazardSite]
+    memory: str | None = None
+    offset: int | None = None
+
+
 class LaunchDetails(BaseModel):
     folder: str
     sequence: int
@@ -30,6 +54,7 @@ class ReplayDetails(Details):
     launch: LaunchDetails | None = None
     instruction_mix: dict[str, int] = {}
     watch: list[WatchRecord] = []
+    hazards: list[Hazard] = []
 
 
 class Variant(Record):
@@ -49,6 +74,7 @@ class ReplayCause(Cause):
     kind: str | None = None
     ptx_file: str | None = None
     ptx_line: int | None = None
+    ptx_lines: list[int] = []
     ptx: str | None = None
     source_line: str | None = None
     block: Coordinates | None = None

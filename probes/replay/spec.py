@@ -15,12 +15,13 @@ from bitwatch.probes.replay.executor.program import MAX_STEPS
 from bitwatch.probes.replay.executor.simulation import MAX_WATCH_RECORDS, Settings
 from bitwatch.probes.replay.executor.watch import parse_watch
 from bitwatch.probes.replay.matrix.units import MMA_MODELS
+from bitwatch.probes.replay.records import HazardMode
 
 Coordinates = Sequence[int]
 
 MOST_WATCH_RECORDS = 1_000_000
 _ONLY_ON = {
-    "cpu": ("blocks", "mma", "fmad", "watch", "watch_max", "watch_threads"),
+    "cpu": ("blocks", "mma", "fmad", "watch", "watch_max", "watch_threads", "hazards"),
     "cuda": ("python", "timeout"),
 }
 
@@ -86,6 +87,7 @@ class ReplaySpec(ProbeSpec):
     mma: Annotated[list[Annotated[str, AfterValidator(_model)]], Several, Distinct] = []
     fmad: bool | None = None
     tolerance: Tolerance | None = None
+    hazards: HazardMode = "fail"
     max_steps: int = Field(default=MAX_STEPS, ge=1)
 
     watch: Annotated[list[Annotated[str, readable_by(parse_watch)]], Several] = []
@@ -115,4 +117,5 @@ class ReplaySpec(ProbeSpec):
             tuple(self.watch),
             self.watch_max,
             tuple(self.watch_threads),
+            hazards=self.hazards != "off",
         )

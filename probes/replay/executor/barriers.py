@@ -1,4 +1,4 @@
-"""Where threads wait for each other: a block's sixteen barriers, and the instructions that need a warp."""
+"""Where threads wait for each other: a block's barriers, a cluster's, and the instructions that need a warp."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,6 +13,7 @@ from bitwatch.probes.replay.machine.controls import Barrier, Exchange, WholeWarp
 from bitwatch.probes.replay.machine.faults import Fault
 from bitwatch.probes.replay.machine.inexact import EXACT
 from bitwatch.probes.replay.machine.lanes import Batch, Lanes, mask_groups
+from bitwatch.probes.replay.machine.monitor import Party
 
 BARRIERS = 16
 _NONE = -1
@@ -25,6 +26,10 @@ class Group:
     segment: Segment
     depth: int
     threads: Array
+
+    @property
+    def party(self) -> Party:
+        return Party(self.segment.last.statement, self.threads)
 
 
 def split(groups: list[Group], free: Array) -> tuple[list[Group], list[Group]]:
@@ -61,11 +66,12 @@ class Barriers:
         if count is not None and (wrong := count % 32 != 0).any():
             problem = f"awaits {count[wrong.argmax()]} threads at a barrier, which is no multiple of 32"
             raise Fault(threads[wrong.argmax()], "bad_barrier", problem)
-        if len(number) == 1 and not self._arrivals and self._are_everyone(lanes, count):
+        if len(number) == 1 and barrier.waits and not self._arrivals and self._are_everyone(lanes, count):
             if barrier.vote:
                 blocks = threads // padded
                 votes = np.bincount(blocks, lanes.each(barrier.vote(lanes)))[blocks]
                 self._give_result(segment, lanes, votes, np.bincount(blocks)[blocks])
+            lanes.memory.monitor.sync_blocks(threads)
             return True
         self._number[threads], self._waits[threads] = number, barrier.waits
         self._awaited[threads] = 0 if count is None else count
@@ -91,13 +97,23 @@ class Barriers:
         running = alive.any(axis=1).reshape(-1, warps_a_block).sum(axis=1)
         ayes, present = (self._vote.reshape(-1, 32) & alive).sum(axis=1), alive.sum(axis=1)
         votes, voters = np.zeros(len(alive), int), np.zeros(len(alive), int)
+        monitor, whole_blocks = self.batch.memory.monitor, []
         for (block, number), arrivals in list(self._arrivals.items()):
             while arrivals and len(arrivals) >= (needed := arrivals[0][1] // 32 or max(1, running[block])):
-                met, arrivals[:needed] = [warp for warp, _, waits in arrivals[:needed] if waits], []
+                met = [warp for warp, _, waits in arrivals[:needed] if waits]
+                if len(met) == running[block]:
+                    whole_blocks.append(32 * met[0])
+                else:
+                    monitor.barrier_complete(number, met, [warp for warp, _, waits in arrivals[:needed] if not waits])
+                del arrivals[:needed]
                 free[met], votes[met], voters[met] = True, ayes[met].sum(), present[met].sum()
             if not arrivals:
                 del self._arrivals[block, number]
         released, self.waiting = split(self.waiting, free.repeat(32))
+        if whole_blocks:
+            monitor.sync_blocks(np.array(whole_blocks))
+        monitor.barrier_leave([each.party for each in released])
+        monitor.barrier_waiting([each.party for each in self.waiting])
         for group in released:
             if cast(Barrier, group.segment.control).vote:
                 lanes, warps = self.batch.lanes(group.depth, group.threads), group.threads >> 5
@@ -108,7 +124,10 @@ class Barriers:
     def _count_warps(self, alive: Array, warps_a_block: int, free: Array) -> None:
         numbers, first = self._number.reshape(-1, 32), alive.argmax(axis=1)
         leading = numbers[np.arange(len(alive)), first]
-        for warp in np.flatnonzero(((numbers == leading[:, None]) | ~alive).all(axis=1) & (leading != _NONE)).tolist():
+        warps = np.flatnonzero(((numbers == leading[:, None]) | ~alive).all(axis=1) & (leading != _NONE))
+        if len(warps):
+            self.batch.memory.monitor.barrier_arrive(leading[warps], warps, self._waits[32 * warps + first[warps]])
+        for warp in warps.tolist():
             thread = 32 * warp + first[warp]
             arrival = (warp, int(self._awaited[thread]), bool(self._waits[thread]))
             self._arrivals[warp // warps_a_block, int(leading[warp])].append(arrival)
@@ -121,6 +140,23 @@ class Barriers:
         if barrier.result and barrier.reduction:
             barrier.result(lanes, results[barrier.reduction])
             segment.last.set_flags(lanes, EXACT)
+
+
+class Clusters:
+    def __init__(self, batch: Batch) -> None:
+        self.batch = batch
+        self.waiting: list[Group] = []
+
+    def release(self) -> list[Group]:
+        if not self.waiting:
+            return []
+        batch, size = self.batch, self.batch.padded_threads * self.batch.cluster_size
+        phases = batch.cluster_phases
+        slowest = np.where(batch.alive, phases, phases.max()).reshape(-1, size).min(axis=1).repeat(size)
+        released, self.waiting = split(self.waiting, (phases <= slowest) & (phases > 0))
+        for group in released:
+            batch.memory.monitor.cluster_wait(group.threads, phases[group.threads])
+        return released
 
 
 class Warps:
@@ -170,6 +206,7 @@ class Warps:
     def _run(self, parties: Sequence[tuple[Segment, Lanes]]) -> None:
         segment, lanes = parties[0]
         if isinstance(segment.control, WholeWarp):
+            lanes.memory.statement = segment.last.statement
             segment.control.step(lanes)
             return
         columns = []
@@ -179,11 +216,11 @@ class Warps:
             inputs = [lanes.each(read(lanes)) for read in control.inputs]
             columns.append([lanes.threads, control.members(lanes), inexact, *inputs])
         if len(parties) == 1:
-            outcomes = [control.compute(*columns[0])]
+            outcomes = [self._exchange(segment, *columns[0])]
         else:
             order = np.argsort(np.concatenate([lanes.threads for _, lanes in parties]))
             filled = [[lanes.each(each) for each in row] for (_, lanes), row in zip(parties, columns, strict=True)]
-            results = control.compute(*(np.concatenate(column)[order] for column in zip(*filled, strict=True)))
+            results = self._exchange(segment, *(np.concatenate(column)[order] for column in zip(*filled, strict=True)))
             shares = np.split(np.argsort(order), np.cumsum([lanes.count for _, lanes in parties])[:-1])
             outcomes = [[each if len(each) == 1 else each[share] for each in results] for share in shares]
         for (segment, lanes), (inexact, *outputs) in zip(parties, outcomes, strict=True):
@@ -191,6 +228,25 @@ class Warps:
                 write(lanes, values)
             if self._tracks_inexact:
                 segment.last.set_flags(lanes, inexact)
+
+    def _exchange(self, segment: Segment, threads: Array, members: Array, *inputs: Array) -> Sequence[Array]:
+        control, statement = cast(Exchange, segment.control), segment.last.statement
+        monitor, results = self.batch.memory.monitor, control.compute(threads, members, *inputs)
+        is_full = bool((members == ALL_LANES).all())
+        if not is_full and (left_out := members >> (threads & 31) & 1 == 0).any():
+            row = int(left_out.argmax())
+            monitor.outside_mask(statement, int(threads[row]), int(members[row % len(members)]))
+        if control.kind == "bar.warp":
+            monitor.sync_warp(threads, members)
+        if not control.shuffles:
+            return results
+        inexact, values, inside, sources = results
+        if not (is_full and len(threads) == 32 * (1 + np.count_nonzero(np.diff(threads >> 5)))):
+            present = np.zeros_like(self.batch.alive)
+            present[threads] = True
+            undefined = ~present[sources] | (members >> (sources & 31) & 1 == 0)
+            values = monitor.shuffle(statement, threads, sources, undefined, values)
+        return inexact, values, inside
 
 
 def _joined(groups: Sequence[Group]) -> list[Group]:

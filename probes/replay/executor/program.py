@@ -28,11 +28,13 @@ REGROUPING_STEPS = 16
 _OPCODES = {
     8: "fma div rem sqrt rcp rsqrt ex2 lg2 sin cos tanh prmt bfe bfi dp4a dp2a",
     12: "ld ldu st",
-    24: "bar barrier call cp shfl vote match redux elect activemask ldmatrix stmatrix movmatrix mma wmma wgmma",
+    24: "bar barrier call cp shfl vote match redux elect activemask ldmatrix stmatrix movmatrix mma wmma wgmma"
+    " tcgen05 tensormap",
     160: "atom red mbarrier tex tld4 suld sust",
 }
 _STEPS = {opcode: steps for steps, opcodes in _OPCODES.items() for opcode in opcodes.split()}
 
+_GROUP_WORDS = frozenset(("commit_group", "wait_group", "wait_all"))
 _TIMER = (Name("%globaltimer"),)
 _HARMLESS = frozenset("add sub mul div shl shr and or not min max cvt mov setp selp bra nanosleep".split())
 
@@ -50,6 +52,8 @@ class Segment:
     targets: tuple[int, ...] = ()
     polls: Poll = Poll.NOBODY
     """If it ends a loop, whom that may be waiting for. They then get their turn first."""
+    loop: list[Instruction] = field(default_factory=list)
+    """The instructions of that loop."""
     cost: int = 0
     """Towards the step limit."""
 
@@ -147,7 +151,8 @@ class Program:
         for block, segment in ends.items():
             segment.targets = tuple(starts[target] for target in block.targets)
             segment.following = starts[block.following] if block.following else -1
-            segment.polls = self._polls([each for inner in block.loop for each in inner.instructions])
+            segment.loop = [each for inner in block.loop for each in inner.instructions]
+            segment.polls = self._polls(segment.loop)
 
     def _polls(self, loop: Sequence[Instruction]) -> Poll:
         changing, polls = {slot for each in loop for slot in each.writes}, Poll.NOBODY
@@ -170,6 +175,8 @@ class Program:
         elif isinstance(action, Control):
             segment.control = action
         else:
+            if _only_orders(instruction):
+                action = _told_to_monitor(instruction.statement)
             step = instruction.guarded(instruction.tracked(action) if self.tracks_inexact else action)
             segment.steps.append((step, self.dropped_after(instruction), instruction))
 
@@ -187,6 +194,17 @@ class Program:
         return dict((+mix).most_common())
 
 
+def _only_orders(instruction: Instruction) -> bool:
+    statement = instruction.statement
+    if instruction.refusal or not instruction.counted:
+        return False
+    return statement.opcode in ("fence", "membar") or not _GROUP_WORDS.isdisjoint(statement.modifiers)
+
+
+def _told_to_monitor(statement: Statement) -> Step:
+    return lambda lanes: lanes.memory.monitor.fence(statement, lanes.threads)
+
+
 def _is_heeded(instruction: Instruction) -> bool:
     """A fence has no result to heed."""
     writes = instruction.writes
@@ -196,7 +214,7 @@ def _is_heeded(instruction: Instruction) -> bool:
 def _with_timer_stopped(linker: Linker, function: Function, instructions: list[Instruction]) -> list[Instruction]:
     """%globaltimer stands at zero where it only tells a waiting loop how long to sleep, as in cuda::barrier.
 
-    If the time could go anywhere else, reading it stays refused.
+    If the time could go anywhere else, it runs, and counts as a value that the capture lacks.
     """
     stopped = {
         each: decode(linker, function, replace(statement, operands=(statement.operands[0], Integer(0))), MEMORY["mov"])

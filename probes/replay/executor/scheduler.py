@@ -9,9 +9,9 @@ from typing import cast
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.executor.barriers import Barriers, Group, Warps
+from bitwatch.probes.replay.executor.barriers import Barriers, Clusters, Group, Warps
 from bitwatch.probes.replay.executor.program import REGROUPING_STEPS, Program, Segment
-from bitwatch.probes.replay.machine.controls import Barrier, Call, Jump, Leave, Place, Poll
+from bitwatch.probes.replay.machine.controls import Barrier, Call, ClusterWait, Jump, Leave, Place, Poll
 from bitwatch.probes.replay.machine.faults import Fault, Stop
 from bitwatch.probes.replay.machine.flow import Instruction, unsupported
 from bitwatch.probes.replay.machine.lanes import Batch, Lanes
@@ -30,7 +30,7 @@ MAX_RECURSION_BYTES = 256 << 20
 
 @dataclass
 class _LeadBlock:
-    """A block that goes ahead alone. If a long loop never ends, that reaches the step limit many times sooner."""
+    """A block or cluster that goes ahead alone. If a loop never ends, that reaches the step limit much sooner."""
 
     block: int
     steps_before: int
@@ -42,7 +42,8 @@ class Scheduler:
     def __init__(self, program: Program, batch: Batch, max_steps: int) -> None:
         self.program, self.batch, self.max_steps = program, batch, max_steps
         self._barriers, self._warps = Barriers(batch), Warps(batch, program.tracks_inexact)
-        self._stack = Stack(program, batch)
+        self._clusters, self._stack = Clusters(batch), Stack(program, batch)
+        self._lead_threads = batch.padded_threads * batch.cluster_size
         self._ready: dict[tuple[int, int], list[Array]] = {(0, 0): [np.flatnonzero(batch.alive)]}
         """By minus the depth, and position."""
         self._yielded: list[Group] = []
@@ -51,6 +52,7 @@ class Scheduler:
         self._steps = self._next_check = 0
         self._lead: _LeadBlock | None = None
         self._next_lead = max(max_steps // 16, 2 * batch.state.proven_steps)
+        self._limit = int(min(max_steps, batch.state.step_cap))
 
     def run(self, patience: float = math.inf) -> bool:
         """Whether the batch is done. It pauses once its loops have polled `patience` times with nothing changing."""
@@ -59,9 +61,12 @@ class Scheduler:
             changes = memory.changes
             while self._ready:
                 self._run_group(min(self._ready))
-            going = [*self._release_warps(), *self._barriers.release(), *self._yielded]
+            going = [*self._release_warps(), *self._barriers.release(), *self._clusters.release(), *self._yielded]
             if not going and not self._lead:
                 self._refuse_deadlock()
+                for each in (self.batch.memory.monitor, *self.batch.extras.values()):
+                    each.finish()
+                self.batch.state.most_steps = max(self.batch.state.most_steps, self._steps)
                 return True
             polled = any(group.segment.polls is Poll.GRID for group in self._yielded)
             idle, self._yielded = idle + polled if memory.changes == changes else 0, []
@@ -72,7 +77,7 @@ class Scheduler:
         return False
 
     def _send_ahead(self, lanes: Lanes, position: int) -> None:
-        self._lead = _LeadBlock(lanes.threads[0] // self.batch.padded_threads, self._steps)
+        self._lead = _LeadBlock(lanes.threads[0] // self._lead_threads, self._steps)
         lanes.hand_back()
         ready, self._ready = self._ready, {}
         self._push(lanes.depth, position, lanes.threads)
@@ -90,7 +95,7 @@ class Scheduler:
             self._push(*each)
 
     def _push(self, depth: int, position: int, threads: Array) -> None:
-        if self._lead and not (own := threads // self.batch.padded_threads == self._lead.block).all():
+        if self._lead and not (own := threads // self._lead_threads == self._lead.block).all():
             self._lead.held.append((depth, position, threads[~own]))
             if not len(threads := threads[own]):
                 return
@@ -106,7 +111,7 @@ class Scheduler:
             self._steps += segment.cost
             if self._steps > self._next_check and segment.instructions:
                 self._check_limits(segment, lanes)
-                if self._steps > self._next_lead and not self._lead and len(self.batch.blocks) > 1:
+                if self._steps > self._next_lead and not self._lead and len(self.batch.threads) > self._lead_threads:
                     self._send_ahead(lanes, position)
                     return
             passes[position] += lanes.count
@@ -120,8 +125,9 @@ class Scheduler:
                 return
 
     def _run_steps(self, segment: Segment, lanes: Lanes) -> None:
-        drop = lanes.pop
+        drop, memory = lanes.pop, lanes.memory
         for step, dead, instruction in segment.steps:
+            memory.statement = instruction.statement
             try:
                 step(lanes)
             except (Fault, Unsupported) as error:
@@ -173,9 +179,14 @@ class Scheduler:
                 part.hand_back()
                 self._push(part.depth, to, part.threads)
             return None
+        if isinstance(control, ClusterWait):
+            return self._park(self._clusters.waiting, segment, lanes)
         meeting = self._barriers if isinstance(control, Barrier) else self._warps
         if not meeting.arrive(segment, lanes):
-            return self._park(meeting.waiting, segment, lanes)
+            self._park(meeting.waiting, segment, lanes)
+            if meeting is self._barriers:
+                lanes.memory.monitor.barrier_waiting([each.party for each in meeting.waiting])
+            return None
         for slot in self.program.dropped_after(segment.last):
             lanes.pop(slot, None)
         return lanes, segment.following
@@ -210,21 +221,21 @@ class Scheduler:
 
     def _check_limits(self, segment: Segment, lanes: Lanes) -> None:
         check_time()
-        self._next_check = min(self._steps + _STEPS_BETWEEN_CHECKS, self.max_steps)
-        if self._steps > self.max_steps:
+        self._next_check = min(self._steps + _STEPS_BETWEEN_CHECKS, self._limit)
+        if self._steps > self._limit:
             remedy = "If the loop does end, raise --max-steps (max_steps in a suite)."
             site = self.batch.site(segment.last.statement, lanes.threads[0])
             raise site.stop("step_limit", f"still running at the step limit of {self.max_steps:,}. {remedy}")
 
     def _refuse_deadlock(self) -> None:
-        if not (stuck := [*self._warps.waiting, *self._barriers.waiting]):
+        if not (stuck := [*self._warps.waiting, *self._barriers.waiting, *self._clusters.waiting]):
             return
         first = min(stuck, key=lambda group: group.threads[0])
         statement, padded = first.segment.last.statement, self.batch.padded_threads
         block, site = first.threads[0] // padded, self.batch.site(statement, first.threads[0])
         lines = {group.segment.last.statement.line for group in stuck if block in group.threads // padded}
         others = ", ".join(map(str, sorted(lines - {statement.line})))
-        unit = "warp" if first in self._warps.waiting else "block"
+        unit = "warp" if first in self._warps.waiting else "cluster" if first in self._clusters.waiting else "block"
         where = f"others of its block wait at line {others}" if others else f"its {unit} never sends enough threads"
         raise site.stop("deadlock", f"deadlock, as {statement.instruction} waits for ever: {where}.")
 
@@ -253,6 +264,8 @@ class Stack:
             for actual, formal in ((call.arguments, signature.parameters), (call.results, signature.results)):
                 if [place.size for place in actual] != [place.size for place in formal]:
                     raise Unsupported(f"its arguments or results are not those of {function.name}")
+            layout = self.program.layout
+            self.batch.memory.forget_frame(callee.threads, layout.frame_start(depth), layout.frame_end(depth))
             _pass(call.arguments, caller, signature.parameters, callee)
             yield callee, signature.start
 

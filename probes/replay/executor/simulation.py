@@ -3,7 +3,7 @@
 import math
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -15,15 +15,19 @@ from bitwatch.probes.replay.capture.launch import MAX_SHARED_BYTES, Launch
 from bitwatch.probes.replay.executor.program import MAX_STEPS, Program
 from bitwatch.probes.replay.executor.scheduler import PATIENCE, Scheduler
 from bitwatch.probes.replay.executor.watch import Watcher
+from bitwatch.probes.replay.hazards.detector import HazardCheck
+from bitwatch.probes.replay.hazards.masking import Monitors, real_hazards
+from bitwatch.probes.replay.hazards.synchronisation import MOST_RELEASES
 from bitwatch.probes.replay.instructions.images import blank_surfaces
 from bitwatch.probes.replay.machine.decoder import Linker
-from bitwatch.probes.replay.machine.faults import Stop
+from bitwatch.probes.replay.machine.faults import Site, Stop
 from bitwatch.probes.replay.machine.lanes import Batch, Observer
 from bitwatch.probes.replay.machine.layout import Layout
 from bitwatch.probes.replay.machine.memory import MAX_LOCAL_BYTES, GlobalMemory, LaunchState, aligned
 from bitwatch.probes.replay.matrix.units import model_for
 from bitwatch.probes.replay.ptx.parser import parse_module
 from bitwatch.probes.replay.ptx.syntax import Function, Module
+from bitwatch.probes.replay.records import Hazard
 
 MAX_WATCH_RECORDS = 64
 
@@ -36,6 +40,7 @@ NESTING_THREADS = 4096
 BATCH_BYTES = 32 << 20
 # More than any GPU runs at once, so that whatever waits for another block there finds it here.
 RESIDENT_THREADS = 1 << 19
+_SPARE_STEPS = 20_000
 
 
 @dataclass(frozen=True)
@@ -50,6 +55,7 @@ class Settings:
     watch_max: int = MAX_WATCH_RECORDS
     watch_threads: tuple[int, ...] = ()
     keep_registers: bool = False
+    hazards: bool = False
 
 
 @dataclass
@@ -64,6 +70,8 @@ class Run:
     seconds: float = 0
     registers: dict[str, list[tuple[Array, Array]]] = field(default_factory=dict)
     """For each of the kernel's own: the blocks of each batch, and a row of values for each of them."""
+    hazards: list[Hazard] = field(default_factory=list)
+    """The likeliest cause of the others first."""
 
     @property
     def launch(self) -> Launch:
@@ -112,15 +120,58 @@ def simulate_launch(launch: Launch, module: Module, settings: Settings, observer
     program = Program(linker, fmad, watchpoints, settings.keep_registers)
     if idle := sorted(watchpoints.keys() - program.watched_lines):
         raise UserError(f"{module.path}, line {idle[0]}: no instruction of {launch.kernel} starts there to be watched.")
-    blocks = range(launch.block_count) if settings.blocks is None else settings.blocks
-    state = LaunchState(GlobalMemory(program.layout.regions()), blank_surfaces(launch))
-    run = Run(program, state, settings, blocks, fmad, watcher)
-    try:
-        _run_grid(run, observer)
-    except Stop as stop:
-        run.stop = stop.with_traceback(None)
+    blocks = range(launch.block_count) if settings.blocks is None else _whole_clusters(program.layout, settings.blocks)
+    run = Run(program, _fresh_state(program, blocks), settings, blocks, fmad, watcher)
+    if settings.hazards:
+        _run_checked(run, observer)
+    else:
+        _run(run, observer, None)
     run.seconds = time.perf_counter() - started
     return run
+
+
+def _fresh_state(program: Program, blocks: Sequence[int]) -> LaunchState:
+    launch = program.layout.launch
+    memory = GlobalMemory(program.layout.regions())
+    return LaunchState(memory, blank_surfaces(launch), is_whole_grid=len(blocks) == launch.block_count)
+
+
+def _run(run: Run, observer: Observer | None, monitors: Monitors | None) -> None:
+    try:
+        _run_grid(run, observer, monitors)
+    except Stop as stop:
+        run.stop = stop.with_traceback(None)
+
+
+def _run_checked(run: Run, observer: Observer | None) -> None:
+    check = HazardCheck(run.program)
+    _run(run, observer, check.monitor)
+    check.shadows.clear()
+    watcher, kept, left_out = run.watcher, len(run.watcher.records), run.watcher.left_out
+    run.hazards = real_hazards(check.report, None if run.stop else lambda monitors: _outcome_differs(run, monitors))
+    watcher.records, watcher.left_out = watcher.records[:kept], left_out  # those runs were watched too
+    if check.lost_count and (race := next((each for each in run.hazards if each.kind == "race"), None)):
+        run.hazards = [each for each in run.hazards if each.kind != "race"]
+        at = race.sites[-1]
+        message = (
+            f"The kernel makes over {MOST_RELEASES:,} releases, which is too many to tell whether PTX line "
+            f"{at.ptx_line} races. Run fewer --blocks, or use --hazards off."
+        )
+        run.stop = run.stop or Stop(
+            "unsupported", message, Site(at.ptx_line, at.ptx, at.source_line, at.block, at.thread)
+        )
+
+
+def _outcome_differs(run: Run, monitors: Monitors) -> bool:
+    state = _fresh_state(run.program, run.blocks)
+    state.step_cap = _SPARE_STEPS + 4 * max(run.state.most_steps, run.state.proven_steps)
+    again = replace(run, state=state, settings=replace(run.settings, keep_registers=False))
+    _run(again, None, monitors)
+    ours, theirs = ([*each.memory.regions, *each.surfaces.values()] for each in (run.state, state))
+    return again.stop is not None or any(
+        (one.marks is not None or other.marks is not None) and not np.array_equal(one.data, other.data)
+        for one, other in zip(ours, theirs, strict=True)
+    )
 
 
 def _entry(launch: Launch, module: Module) -> Function:
@@ -137,7 +188,7 @@ def _entry(launch: Launch, module: Module) -> Function:
     return entry
 
 
-def _run_grid(run: Run, observer: Observer | None) -> None:
+def _run_grid(run: Run, observer: Observer | None, monitors: Monitors | None) -> None:
     """A batch that only waits stands aside for later ones, since it may be waiting for them."""
     program, state, paused = run.program, run.state, list[Scheduler]()
 
@@ -157,6 +208,8 @@ def _run_grid(run: Run, observer: Observer | None) -> None:
     with np.errstate(all="ignore"):
         for some in _batches(program, run.blocks):
             batch = Batch(program.layout, program.slot_types, some, state, observer)
+            if monitors:
+                batch.memory.monitor = monitors(batch)
             scheduler = Scheduler(program, batch, run.settings.max_steps)
             if not advance(scheduler, PATIENCE):
                 paused.append(scheduler)
@@ -179,6 +232,25 @@ def _batches(program: Program, blocks: Sequence[int]) -> Iterator[Array]:
     contends = any({"cas", "exch"} & set(each.statement.modifiers) for each in program.instructions)
     most = CONTENDING_THREADS if contends else NESTING_THREADS if program.calls_nest else BATCH_THREADS
     block_bytes = 1 + layout.shared_bytes + threads * layout.frame_end(len(layout.functions) - 1)
-    count = max(1, min(most // threads, BATCH_BYTES // block_bytes))
+    size = math.prod(layout.cluster)
+    count = size * max(1, min(most // threads, BATCH_BYTES // block_bytes) // size)
+    if size > 1:
+        blocks = np.array(blocks)[np.argsort(_cluster_of(layout, np.array(blocks)), kind="stable")].tolist()
     for start in range(0, len(blocks), count):
         yield np.array(blocks[start : start + count], np.int64)
+
+
+def _cluster_of(layout: Layout, blocks: Array) -> Array:
+    """The place in the grid of the first block of each one's cluster."""
+    shape = layout.launch.grid[::-1]
+    firsts = [
+        each - each % size for each, size in zip(np.unravel_index(blocks, shape), layout.cluster[::-1], strict=True)
+    ]
+    return np.asarray(np.ravel_multi_index(firsts, shape))
+
+
+def _whole_clusters(layout: Layout, blocks: Sequence[int]) -> Sequence[int]:
+    if layout.cluster == (1, 1, 1):
+        return blocks
+    within = np.ravel_multi_index(tuple(np.indices(layout.cluster[::-1])), layout.launch.grid[::-1]).ravel()
+    return np.unique(_cluster_of(layout, np.array(blocks))[:, None] + within).tolist()  # type: ignore[no-any-return]

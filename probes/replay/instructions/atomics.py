@@ -145,11 +145,15 @@ class _Update:
     in_global: Turns
     in_shared: Turns
 
-    def apply(self, lanes: Lanes, part: Part, operands: list[Array], inexact: Array) -> tuple[Array, Array]:
+    def apply(
+        self, lanes: Lanes, part: Part, threads: Array, operands: list[Array], inexact: Array
+    ) -> tuple[Array, Array]:
         """The value that each thread found, and its inexact flags."""
         rows, kind = slice(None) if part.rows is None else part.rows, self.kind
-        threads = lanes.threads[rows]
-        queues = Queues.at(np.broadcast_to(part.offsets, len(threads)))
+        threads, part.region.is_contended = threads[rows], True
+        part, monitor = part._replace(offsets=np.broadcast_to(part.offsets, len(threads))), lanes.memory.monitor
+        monitor.before_atomic(self.statement, part, threads, kind.size)
+        queues = Queues.at(part.offsets)
         words_at = Part(part.region, None, queues.offsets)
         words, flags = lanes.memory.read(words_at, kind.storage, 1)
         turns = self.in_global if part.region.is_output else self.in_shared
@@ -159,8 +163,10 @@ class _Update:
         after = left.view(kind.storage)[:, None]
         lanes.memory.common.changes += part.region.is_output and bool((after != words).any())
         last = threads[queues.order[queues.ends]]
-        lanes.memory.write(words_at, last, after, flags[:, None], stored_type(kind), self.statement)
-        return queues.unsorted(found), queues.unsorted(flags[queues.numbers])
+        lanes.memory.put(words_at, last, after, flags[:, None], stored_type(kind), self.statement)
+        found = queues.unsorted(found)
+        monitor.after_atomic(self.statement, part, threads, found, operands[0][rows])
+        return found, queues.unsorted(flags[queues.numbers])
 
 
 def _on_floats(operation: str, kind: PtxType, flushes: bool) -> Turns:
@@ -168,21 +174,44 @@ def _on_floats(operation: str, kind: PtxType, flushes: bool) -> Turns:
     return _summed_floats(combine) if kind.name in ("f32", "f64") else _in_turn(combine)
 
 
+def _update(statement: Statement, operation: str, kind: PtxType) -> _Update:
+    turns, integers = _ON_INTEGERS[operation]
+    if kind.name in integers:
+        return _Update(statement, kind, turns, turns)
+    if kind.name not in _ON_FLOATS.get(operation, ()):
+        raise Unsupported(f"there is no atomic {operation} of .{kind.name}")
+    # Only in global memory does add.f32 flush subnormals.
+    return _Update(statement, kind, *(_on_floats(operation, kind, flush) for flush in (kind.name == "f32", False)))
+
+
+def reduction(
+    decoder: Decoder, operation: str, kind: PtxType
+) -> Callable[[Lanes, str, Array, Array, Array, Array], None]:
+    """For bulk copies. It takes a space, and for each element a thread, an address, a value and inexact flags."""
+    update, rounds = _update(decoder.statement, operation, kind), kind.kind == "float" and operation == "add"
+    flag = decoder.inexact_source(Inexact.FLOAT_ATOMIC)
+
+    def run(lanes: Lanes, space: str, threads: Array, addresses: Array, values: Array, flags: Array) -> None:
+        inexact = np.broadcast_to(flags | flag(lanes) if rounds else flags, len(threads))
+        for part in lanes.memory.locate(space, threads, addresses, kind.size, "updates"):
+            update.apply(lanes, part, threads, [values.view(kind.dtype)], inexact)
+
+    return run
+
+
 def _atomic(decoder: Decoder) -> Step:
     modifiers, returns = decoder.modifiers, decoder.statement.opcode == "atom"
     modifiers.optional("relaxed", "acquire", "release", "acq_rel")
     modifiers.optional(*SCOPES)
     space, operation = decoder.space("global", "shared"), modifiers.required(*_ON_INTEGERS)
-    turns, integers = _ON_INTEGERS[operation]
+    integers = _ON_INTEGERS[operation][1]
     kind, count = modifiers.type(*integers, *_ON_FLOATS.get(operation, ())), modifiers.vector("v2", "v4", "v8")
     is_float = kind.name not in integers
     if (kind.name in _HALVES and not modifiers.flag("noftz")) or (count > 1 and not is_float):
         raise Unsupported("halves need .noftz, and vectors a floating-point type")
-    # Only in global memory does add.f32 flush subnormals.
-    choices = [_on_floats(operation, kind, flush) if is_float else turns for flush in (kind.name == "f32", False)]
     if count * kind.size > 16:
         raise Unsupported("an update of more than 16 bytes is not supported")
-    update = _Update(decoder.statement, kind, *choices)
+    update = _update(decoder.statement, operation, kind)
     operands = operands_less_hints(decoder, 2 + returns + (operation == "cas"))
     target, place, *sources = operands if returns else (SINK, *operands)
     address = decoder.address(place, space)
@@ -201,12 +230,11 @@ def _atomic(decoder: Decoder) -> Step:
         for part in lanes.memory.locate(space, lanes.threads, addresses, kind.size * count, "updates"):
             if part.region.label == "local memory":
                 raise Fault(lanes.threads[0], "out_of_bounds", "updates local memory, which has no atomics")
-            part.region.is_contended = True
             rows = slice(None) if part.rows is None else part.rows
             for index in range(count):
                 element = part._replace(offsets=part.offsets + index * kind.size)
                 values = [row[index] for row in given]
-                found[index, rows], flags[index, rows] = update.apply(lanes, element, values, inexact)
+                found[index, rows], flags[index, rows] = update.apply(lanes, element, lanes.threads, values, inexact)
         for write, values in zip(writers, found, strict=True):
             write(lanes, values)
         lanes.inexact = flags | flag(lanes)

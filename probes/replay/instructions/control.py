@@ -4,7 +4,7 @@ import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.instructions.memory import side_by_side
-from bitwatch.probes.replay.machine.controls import Barrier, Call, Exchange, Jump, Leave, Place
+from bitwatch.probes.replay.machine.controls import Barrier, Call, ClusterWait, Exchange, Jump, Leave, Place
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder
 from bitwatch.probes.replay.machine.faults import Fault
 from bitwatch.probes.replay.machine.inexact import EXACT
@@ -54,8 +54,25 @@ def _trap(decoder: Decoder) -> Step:
     return _aborting("aborts the launch")
 
 
-def _barrier(decoder: Decoder) -> Barrier | Exchange:
+def _cluster_barrier(decoder: Decoder) -> ClusterWait | Step:
+    decoder.modifiers.flag("aligned")
+    decoder.modifiers.optional("release", "relaxed", "acquire")
+    decoder.operands(0)
+    if decoder.modifiers.required("arrive", "wait") == "wait":
+        return ClusterWait()
+
+    def arrive(lanes: Lanes) -> None:
+        phases = lanes.batch.cluster_phases
+        phases[lanes.threads] += 1
+        lanes.memory.monitor.cluster_arrive(decoder.statement, lanes.threads, phases[lanes.threads])
+
+    return arrive
+
+
+def _barrier(decoder: Decoder) -> Barrier | Exchange | ClusterWait | Step:
     modifiers = decoder.modifiers
+    if modifiers.flag("cluster"):
+        return _cluster_barrier(decoder)
     if modifiers.flag("warp"):
         modifiers.required("sync")
         members = decoder.reader(decoder.operands(1)[0], B32)

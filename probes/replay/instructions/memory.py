@@ -26,9 +26,9 @@ _MOVABLE = "pred b8 b16 b32 b64 b128 u8 u16 u32 u64 s8 s16 s32 s64 f16 f16x2 f32
 
 _FENCE = (
     "cta|cluster|gpu|gl|sys|sc|acq_rel|acquire|release|proxy|alias|async|async::generic|global|mbarrier_init"
-    "|(sync_restrict::)?shared::(cta|cluster)"
+    "|(sync_restrict::)?shared::(cta|cluster)|tensormap::generic"
 )
-_PREFETCH = "global|local|L1|L2|L2::evict_(last|normal)"
+_PREFETCH = "global|local|param|const|tensormap|L1|L2|L2::evict_(last|normal)"
 
 
 def operands_less_hints(decoder: Decoder, *counts: int) -> tuple[Operand, ...]:
@@ -240,7 +240,7 @@ MEMORY: dict[str, Builder] = {
     # A fence in a loop makes its plain loads read memory afresh, so such a loop may be waiting.
     "applypriority": _without_effect(_PREFETCH, 2),
     "createpolicy": _create_policy,
-    "fence": _without_effect(_FENCE, 0, polls=Poll.GRID),
+    "fence": _without_effect(_FENCE, 0, 2, polls=Poll.GRID),
     "griddepcontrol": _without_effect("launch_dependents|wait", 0),
     "membar": _without_effect(_FENCE, 0, polls=Poll.GRID),
     "nanosleep": _without_effect("u32", 1, polls=Poll.BLOCK),

@@ -3,9 +3,11 @@
 from bitwatch.probes.replay.arithmetic.table import FORMULAS
 from bitwatch.probes.replay.instructions.async_copies import ASYNC_COPIES
 from bitwatch.probes.replay.instructions.atomics import ATOMICS
+from bitwatch.probes.replay.instructions.clusters import CLUSTERS
 from bitwatch.probes.replay.instructions.control import CONTROL
 from bitwatch.probes.replay.instructions.formulas import builder_for
 from bitwatch.probes.replay.instructions.images import IMAGES
+from bitwatch.probes.replay.instructions.mbarriers import MBARRIERS
 from bitwatch.probes.replay.instructions.memory import MEMORY
 from bitwatch.probes.replay.instructions.warp import WARP
 from bitwatch.probes.replay.machine.decoder import Builder
@@ -20,6 +22,8 @@ INSTRUCTIONS: dict[str, Builder] = {
     **CONTROL,
     **IMAGES,
     **MEMORY,
+    **MBARRIERS,
+    **CLUSTERS,
     **WARP,
     "mma": mma,
     "wmma": wmma,

@@ -1,6 +1,7 @@
 """Instructions that pass values between the threads of a warp."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -82,9 +83,9 @@ def _shuffle(decoder: Decoder) -> Exchange:
             spread[threads] = each
             return spread.take(wanted)
 
-        return inexact if len(inexact) == 1 else moved(inexact), moved(values), inside
+        return inexact if len(inexact) == 1 else moved(inexact), moved(values), inside, wanted
 
-    return _exchange(decoder, [decoder.modifiers.type("b32")] * 3, [B32, PRED], compute)
+    return replace(_exchange(decoder, [decoder.modifiers.type("b32")] * 3, [B32, PRED], compute), shuffles=True)
 
 
 def _vote(decoder: Decoder) -> Exchange:

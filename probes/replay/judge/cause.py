@@ -84,7 +84,9 @@ def _first_wrong_store(run: Run, parts: Sequence[Compared]) -> WrongStore | None
     """In the lowest block that has one: the earliest, and of those the lowest thread's."""
     search = _Search(outputs_of(run), parts)
     with contextlib.suppress(_Found):
-        simulate_launch(run.launch, run.program.layout.module, replace(run.settings, watch=()), search.observe)
+        simulate_launch(
+            run.launch, run.program.layout.module, replace(run.settings, watch=(), hazards=False), search.observe
+        )
     return search.first
 
 
@@ -125,7 +127,7 @@ def _passing(
         return status if status.agrees and status.severity < to_beat.severity else None
 
     for variant in variants:
-        settings = replace(run.settings, watch=(), **variant.model_dump())
+        settings = replace(run.settings, watch=(), hazards=False, **variant.model_dump())
         if (block is None or beats(replace(settings, blocks=(block,)))) and (status := beats(settings)):
             yield variant, status
 

@@ -13,6 +13,7 @@ from bitwatch.probes.numerics.verdict import Verdict, judge
 from bitwatch.probes.replay.executor.simulation import Run
 from bitwatch.probes.replay.judge.elements import Elements, Output, changed_without_a_store, stored_elements
 from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
+from bitwatch.probes.replay.machine.layout import GRID_WORKSPACE
 from bitwatch.probes.result import Comparison, Finding, Status
 
 _WHY = {
@@ -171,10 +172,7 @@ def simulation_findings(run: Run) -> Iterator[Finding]:
     if refused := [each.statement for each in run.program.instructions if each.refusal]:
         lines = listing((f"{each.instruction} at line {each.line}" for each in refused), 4)
         yield Finding(kind="unreached", message=f"No thread ran these, which the simulator does not support: {lines}.")
-    if names := run.program.layout.unrecorded:
-        message = f"The capture does not hold {listing(names)}, which the host may have set. They count as zero."
-        yield Finding(kind="variables", message=message)
-    regions = run.state.memory.regions
-    if names := [each.label for each in regions if each.is_output and not each.allocation and each.marks is not None]:
+    variables = [each for each in run.state.memory.regions if not each.allocation and each.label != GRID_WORKSPACE.name]
+    if names := [each.label for each in variables if each.marks is not None and each.marks.any()]:
         message = f"The kernel stores to {listing(names)}, which the capture does not hold. That is not compared."
         yield Finding(kind="variables", message=message)

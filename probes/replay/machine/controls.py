@@ -60,6 +60,11 @@ class Barrier:
 
 
 @dataclass(frozen=True)
+class ClusterWait:
+    """Until all threads of the cluster have arrived as often as this one."""
+
+
+@dataclass(frozen=True)
 class WholeWarp:
     """A step that needs all 32 threads of each warp at this very statement."""
 
@@ -78,6 +83,8 @@ class Exchange:
     inputs: tuple[Reader, ...]
     compute: Callable[..., Sequence[Array]]
     outputs: tuple[Writer, ...]
+    shuffles: bool = False
+    """Whether the results end with the thread that each one reads from."""
 
 
-Control = Jump | Call | Leave | Barrier | WholeWarp | Exchange
+Control = Jump | Call | Leave | Barrier | ClusterWait | WholeWarp | Exchange

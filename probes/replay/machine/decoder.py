@@ -9,9 +9,18 @@ import numpy as np
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.controls import Control, Poll
 from bitwatch.probes.replay.machine.inexact import EXACT, Inexact, either
-from bitwatch.probes.replay.machine.lanes import VECTORS, Lanes, Reader, Step, Writer, special_register
-from bitwatch.probes.replay.machine.layout import RESERVED_SHARED, Layout, immediate
-from bitwatch.probes.replay.machine.memory import WINDOWS
+from bitwatch.probes.replay.machine.lanes import (
+    CLOCKS,
+    VECTORS,
+    Lanes,
+    Reader,
+    Step,
+    Writer,
+    clock_register,
+    special_register,
+)
+from bitwatch.probes.replay.machine.layout import GRID_WORKSPACE, RESERVED_SHARED, Layout, immediate
+from bitwatch.probes.replay.machine.memory import RANK_SHIFT, WINDOWS
 from bitwatch.probes.replay.ptx.syntax import (
     SINK,
     Brackets,
@@ -167,6 +176,9 @@ class Decoder:
 
     def _symbol(self, name: Name, kind: PtxType) -> Reader:
         layout, offset = self.linker.layout, name.offset
+        if name.text == "%is_explicit_cluster" and kind is PRED:
+            is_explicit = bool(layout.launch.cluster) or "reqnctapercluster" in layout.entry.directives
+            return lambda _: np.full(1, is_explicit != name.negated)
         if kind.kind not in ("bits", "signed", "unsigned") or kind.bits > 64:
             if self.variable(name) is None and kind is PRED:
                 special_register(name.text)  # one that exists is refused as unsupported
@@ -181,17 +193,34 @@ class Decoder:
             offset += layout.address_of(variable) + name.element * variable.element_size
             if layout.space_of(variable) == "local":
                 return lambda lanes: as_kind(layout.frame_start(lanes.depth) + offset)
-            if variable.space == "shared" and variable.external:
-                return lambda _: as_kind(layout.dynamic_shared_start + offset)
+            if variable.space == "shared":
+                return self._in_own_block(lambda _: as_kind(layout.dynamic_shared_start * variable.external + offset))
         elif function := layout.module.functions.get(name.text):
             offset += layout.function_address(function)
         elif name.text == "%reserved_smem_offset_1":
             offset += layout.address_of(RESERVED_SHARED)
+            return self._in_own_block(lambda _: as_kind(offset))
+        elif name.text in ("%envreg1", "%envreg2"):
+            return _of_whole_grid(as_kind(divmod(layout.address_of(GRID_WORKSPACE), 1 << 32)[name.text == "%envreg2"]))
+        elif name.text in CLOCKS:
+            clock = clock_register(name.text, self.statement.line)
+            return lambda lanes: clock(lanes).astype(kind.dtype)
         else:
             special, added = special_register(name.text), as_kind(offset)
             return lambda lanes: special(lanes).astype(kind.dtype) + added
         value = as_kind(offset)
         return lambda _: value
+
+    def _in_own_block(self, address: Reader) -> Reader:
+        if self.linker.layout.cluster == (1, 1, 1):
+            return address
+
+        def read(lanes: Lanes) -> Array:
+            plain = address(lanes)
+            ranked: Array = plain + (lanes.batch.ranks(lanes.threads) << RANK_SHIFT).astype(plain.dtype)
+            return ranked
+
+        return read
 
     def _indexed(self, name: Name, kind: PtxType) -> Reader:
         variable, register = self.variable(name), self.register(Name(name.index or ""))
@@ -203,7 +232,6 @@ class Decoder:
 
     def space(self, *allowed: str) -> str:
         """Claim the state space. An instruction that names none takes generic addresses."""
-        # Only mapa, which is not supported, can give an address in another block of a cluster.
         spellings = {"shared::cta": "shared", "shared::cluster": "shared"}
         spellings |= {"param::entry": "param", "param::func": "param"}
         word = self.modifiers.optional(*allowed, *(each for each, space in spellings.items() if space in allowed))
@@ -261,6 +289,15 @@ class Decoder:
             return np.uint8(kind)
 
         return raise_flag
+
+
+def _of_whole_grid(value: Array) -> Reader:
+    def read(lanes: Lanes) -> Array:
+        if not lanes.batch.state.is_whole_grid:
+            raise Unsupported("it leads to a grid-wide sync, which needs every block")
+        return value
+
+    return read
 
 
 Builder = Callable[[Decoder], Step | Control]

@@ -1,8 +1,10 @@
 """The threads of the blocks that run together, with their registers and special registers."""
 
+import math
 import re
 from collections.abc import Callable, Sequence
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -11,7 +13,8 @@ from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.faults import Site
 from bitwatch.probes.replay.machine.inexact import EXACT
 from bitwatch.probes.replay.machine.layout import Layout
-from bitwatch.probes.replay.machine.memory import LaunchState, Memory, Stores, aligned
+from bitwatch.probes.replay.machine.memory import LaunchState, Stores, aligned
+from bitwatch.probes.replay.machine.spaces import Memory
 from bitwatch.probes.replay.ptx.syntax import Malformed, Statement
 from bitwatch.probes.replay.ptx.types import Unsupported
 
@@ -21,7 +24,9 @@ _OF_THE_HARDWARE = re.compile(
     r"%(n?smid|n?warpid|gridid|clock\w*|globaltimer\w*|pm\d\w*|envreg\d+|\w*cluster\w*|\w+_smem_\w+|current_graph_exec)"
     r"(\.[xyzw])?"
 )
-VECTORS = ("%tid", "%ctaid", "%ntid", "%nctaid")
+VECTORS = ("%tid", "%ctaid", "%ntid", "%nctaid", "%clusterid", "%nclusterid", "%cluster_ctaid", "%cluster_nctaid")
+CLOCKS = {"%clock": 0, "%clock_hi": 32, "%clock64": 0, "%globaltimer": 0, "%globaltimer_lo": 0, "%globaltimer_hi": 32}
+"""Each with the bit of the count that it starts at."""
 
 
 class Lanes(dict[int, Array]):
@@ -92,13 +97,18 @@ class Batch:
     ) -> None:
         self.layout, self.launch, self.slot_types, self.state = layout, layout.launch, slot_types, state
         self.blocks = blocks
-        """Their places in the grid, with x running fastest."""
+        """Their places in the grid, with x running fastest. A cluster's are together, in the order of their ranks."""
+        self.cluster_size = math.prod(layout.cluster)
         self.padded_threads: int = aligned(self.launch.block_threads, 32)
         self.threads: Array = np.arange(len(blocks) * self.padded_threads)
         self.alive = self.threads % self.padded_threads < self.launch.block_threads
         self.special: dict[str, Array] = {}
         watcher = (lambda stores: observer(self, stores)) if observer else None
-        self.memory = Memory(state, len(blocks), self.padded_threads, layout.shared_bytes, watcher)
+        self.memory = Memory(state, len(blocks), self.padded_threads, layout.shared_bytes, self.cluster_size, watcher)
+        self.cluster_phases = np.zeros(len(self.threads), np.int32)
+        """How often each thread has arrived at its cluster's barrier."""
+        self.extras: dict[str, Any] = {}
+        """State that only some instructions have, by a name of their choosing. Each has a `finish()`."""
         self.frames: list[Lanes] = []
         """The registers of all threads, for each depth of calls."""
 
@@ -115,15 +125,28 @@ class Batch:
         return _coordinates(self.blocks[threads // self.padded_threads], self.launch.grid)
 
     def site(self, statement: Statement, thread: int) -> Site:
-        module, one = self.layout.module, np.array([thread])
-        (x, y, z), (i, j, k) = np.ravel(self.block_coordinates(one)), np.ravel(self.thread_coordinates(one))
-        text, source = module.text_of(statement.line), module.source_in_words(statement.source)
-        return Site(statement.line, text, source, (int(x), int(y), int(z)), (int(i), int(j), int(k)))
+        block, within = divmod(int(thread), self.padded_threads)
+        return site_at(self.layout, statement, int(self.blocks[block]), within)
+
+    def ranks(self, threads: Array) -> Array:
+        """Of their blocks, in the cluster."""
+        ranks: Array = threads // self.padded_threads % self.cluster_size
+        return ranks
 
     def close(self) -> None:
         """Its parts point back at it, and the collector may be slow to come for their arrays."""
         self.frames.clear()
-        del self.memory
+        self.extras.clear()
+        del self.memory.monitor, self.memory
+
+
+def site_at(layout: Layout, statement: Statement, block: int, thread: int) -> Site:
+    """`block` is a place in the grid, and `thread` one in that block."""
+    module, launch = layout.module, layout.launch
+    x, y, z = map(int, _coordinates(np.array(block), launch.grid))
+    i, j, k = map(int, _coordinates(np.array(thread), launch.block))
+    text, source = module.text_of(statement.line), module.source_in_words(statement.source)
+    return Site(statement.line, text, source, (x, y, z), (i, j, k))
 
 
 def _coordinates(places: Array, sizes: tuple[int, int, int]) -> tuple[Array, ...]:
@@ -144,6 +167,12 @@ def _by_axis(axis: int) -> dict[str, Callable[[Batch], Array | int]]:
         f"%ctaid.{letter}": lambda batch: batch.block_coordinates(batch.threads)[axis],
         f"%ntid.{letter}": lambda batch: batch.launch.block[axis],
         f"%nctaid.{letter}": lambda batch: batch.launch.grid[axis],
+        f"%clusterid.{letter}": lambda batch: (
+            batch.block_coordinates(batch.threads)[axis] // batch.layout.cluster[axis]
+        ),
+        f"%nclusterid.{letter}": lambda batch: batch.launch.grid[axis] // batch.layout.cluster[axis],
+        f"%cluster_ctaid.{letter}": lambda batch: _coordinates(batch.ranks(batch.threads), batch.layout.cluster)[axis],
+        f"%cluster_nctaid.{letter}": lambda batch: batch.layout.cluster[axis],
     }
 
 
@@ -161,6 +190,8 @@ _SPECIAL: dict[str, Callable[[Batch], Array | int]] = {
     "%lanemask_gt": lambda batch: -2 * _lane_bit(batch),
     "%lanemask_ge": lambda batch: -_lane_bit(batch),
     "%dynamic_smem_size": lambda batch: batch.launch.shared_bytes,
+    "%cluster_ctarank": lambda batch: batch.ranks(batch.threads),
+    "%cluster_nctarank": lambda batch: batch.cluster_size,
 }
 
 
@@ -178,6 +209,18 @@ def special_register(name: str) -> Reader:
             known[name] = values[:1] if (values == values[0]).all() else values
         values = known[name]
         return values if len(values) in (1, lanes.count) else values.take(lanes.threads)
+
+    return read
+
+
+def clock_register(name: str, line: int) -> Reader:
+    """Gives uint64. Time runs ever faster, so that a loop which waits for a second to pass soon ends."""
+
+    def read(lanes: Lanes) -> Array:
+        state = lanes.batch.state
+        state.clock_reads += 1
+        state.unknowns.setdefault(name, line)
+        return np.full(1, 64 * state.clock_reads**2 >> CLOCKS[name], np.uint64)
 
     return read
 

@@ -7,7 +7,7 @@ import numpy as np
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.files import bytes_of
-from bitwatch.probes.replay.capture.launch import Launch
+from bitwatch.probes.replay.capture.launch import Launch, cluster_problem
 from bitwatch.probes.replay.machine.memory import Region, aligned
 from bitwatch.probes.replay.ptx.operands import float_of
 from bitwatch.probes.replay.ptx.parser import MAX_VARIABLE_BYTES
@@ -16,9 +16,12 @@ from bitwatch.probes.replay.ptx.types import TYPES, PtxType, Unsupported
 
 _FIRST_ADDRESS = 0x0100_0000  # low, since a constant's address may be kept in 32 bits
 _GUARD_BYTES = 1 << 12
+_ON_CLUSTERS = {"explicitcluster", "reqnctapercluster"}
 ALLOCA_BYTES = 16 << 10
 RESERVED_SHARED = Variable("reserved", "shared", TYPES["b8"], 0, 16, shape=(288,))
 """What the driver sets aside for cooperative groups."""
+GRID_WORKSPACE = Variable("the grid's barrier", "global", TYPES["u32"], 0, 16, shape=(4,), initial=((0, Integer(16)),))
+"""What it gives a cooperative launch for a grid-wide sync: its own size, and the count of blocks that have come."""
 
 
 def _start_of(variable: Variable, free: int) -> int:
@@ -32,7 +35,7 @@ class Layout:
         self.functions = [entry]
         """Those that the launch may reach. It grows while they are decoded."""
         self.function_addresses: dict[int, Function] = {}
-        self.unrecorded: list[str] = []
+        self.unrecorded: set[Variable] = set()
         """Module variables that the host may have set, and that neither the capture nor the PTX gives a value."""
         self.static_shared_bytes = self.kernel_frame = self.call_frame = 0
         self.alloca_starts: dict[Function, int] = {}
@@ -46,6 +49,19 @@ class Layout:
         self._variable_room = MAX_VARIABLE_BYTES
         self._arguments_at = self._reserve(len(launch.arguments), 256)
         self._place_kernel_parameters()
+        x, y, z = (*entry.directives.get("reqnctapercluster", launch.cluster or ()), 1, 1, 1)[:3]
+        self.cluster = x, y, z
+        self._check_cluster()
+
+    def _check_cluster(self) -> None:
+        launch, place = self.launch, f"{self.module.path}, line {self.entry.line}"
+        if launch.cluster is None and self.entry.directives.keys() & _ON_CLUSTERS == {"explicitcluster"}:
+            raise UserError(f'{place}: this kernel runs in clusters. Add a line "cluster X Y Z" to {launch.manifest}.')
+        if launch.cluster not in (None, self.cluster) or cluster_problem(launch.grid, self.cluster):
+            raise UserError(
+                f"{place}: clusters of {self.cluster} do not fit the launch in {launch.manifest}. Check that this is "
+                "the PTX that was launched."
+            )
 
     def _place_kernel_parameters(self) -> None:
         end = 0
@@ -113,7 +129,7 @@ class Layout:
         self._initial[variable] = np.zeros(variable.size, np.uint8)
         self._blank.append((variable, variable.type))
         if not variable.initial:
-            self.unrecorded.append(variable.name)
+            self.unrecorded.add(variable)
 
     def _initialise(self) -> None:
         """Those just placed, and those that they point to. If one cannot be, none keeps its place."""
@@ -182,6 +198,16 @@ class Layout:
         dynamic = self.launch.shared_bytes
         return self.dynamic_shared_start + dynamic if dynamic else self.static_shared_bytes
 
+    @property
+    def shared_arrays(self) -> dict[Variable, range]:
+        """The addresses of each. All that are dynamic have the same."""
+        dynamic = range(self.dynamic_shared_start, self.shared_bytes)
+        return {
+            each: dynamic if each.external else range(start, start + each.size)
+            for each, start in self._addresses.items()
+            if isinstance(each, Variable) and each.space == "shared"
+        }
+
     def regions(self) -> list[Region]:
         """Global memory as the launch finds it. A page of an allocation is read when touched, and copied if written."""
         arguments = np.frombuffer(self.launch.arguments, np.uint8)
@@ -189,6 +215,7 @@ class Layout:
         for variable, data in self._initial.items():
             writable = variable.space == "global"
             regions.append(Region(variable.name, self._addresses[variable], data, writable, is_output=writable))
+            regions[-1].starts_undefined = variable in self.unrecorded
         for each in self.launch.allocations:
             data = bytes_of(each.before) if each.size else np.zeros(0, np.uint8)
             regions.append(Region(each.label, each.base, data, is_output=True, allocation=each))

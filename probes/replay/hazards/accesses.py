@@ -1,0 +1,176 @@
+"""How each statement touches memory, in the terms of PTX's memory model."""
+
+import enum
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from bitwatch.probes.replay.executor.program import Program
+from bitwatch.probes.replay.hazards.arrays import arrays_meant
+from bitwatch.probes.replay.machine.flow import Instruction
+from bitwatch.probes.replay.ptx.syntax import Brackets, Operand, Statement, Variable
+
+
+class Scope(enum.IntEnum):
+    """Among whom an access is atomic. Two that are each within the other's scope do not race."""
+
+    WEAK = 0
+    BLOCK = 1
+    GRID = 2
+
+    @classmethod
+    def named_by(cls, statement: Statement) -> "Scope":
+        return cls.BLOCK if "cta" in statement.modifiers else cls.GRID
+
+
+class Queue(enum.Enum):
+    """What an asynchronous operation belongs to, by the words for its wait."""
+
+    COPY = "cp.async.wait_group or its mbarrier"
+    BULK = "cp.async.bulk.wait_group"
+    WGMMA = "wgmma.wait_group"
+    SIGNALLED = "its mbarrier"
+    TENSOR_CORE = "the mbarrier of a tcgen05.commit"
+
+
+@dataclass(frozen=True, eq=False)
+class Access:
+    statement: Statement
+    scope: Scope = Scope.WEAK
+    observes: bool = False
+    """Whether it is a strong read whose value is used, so that it may learn what another thread released."""
+    acquires: bool = False
+    """Whether it then needs no fence."""
+    releases: bool = False
+    span: int = 1
+    """How many threads do it as one."""
+    queue: Queue | None = None
+    arrays: tuple[Variable, ...] = ()
+    """The shared arrays that its address is computed from, if that is known."""
+
+
+_AS_A_WARP = ("ldmatrix", "stmatrix", "wmma", "wgmma", "tensormap")
+_STORING = ("st", "atom", "red", "stmatrix", "sust")
+_STRONG = {"relaxed", "acquire", "release", "acq_rel"}
+
+
+def queue_of(statement: Statement) -> Queue | None:
+    words = set(statement.modifiers)
+    if statement.opcode == "wgmma":
+        return Queue.WGMMA
+    if statement.opcode == "tcgen05":
+        return Queue.TENSOR_CORE if words & {"mma", "cp", "commit"} else None
+    if "async" not in words:
+        return None
+    if "mbarrier::complete_tx::bytes" in words:
+        return Queue.SIGNALLED
+    return Queue.BULK if "bulk" in words else Queue.COPY
+
+
+class Accesses(dict[Statement, Access]):
+    def __init__(self, program: Program) -> None:
+        self._instructions = {each.statement: each for each in program.instructions if each.counted}
+        self._arrays, self._idioms = arrays_meant(program), _Idioms(program)
+        self.any_observes = any(self[each].observes for each in self._instructions if each.opcode in ("ld", "atom"))
+        self.awaited = {queue_of(each) for each in self._instructions if {"wait_group", "wait_all"} & {*each.modifiers}}
+        """The queues that the kernel waits for by their groups."""
+
+    def __missing__(self, statement: Statement) -> Access:
+        words, opcode, idioms = set(statement.modifiers), statement.opcode, self._idioms
+        instruction = self._instructions.get(statement)
+        is_strong = opcode in ("atom", "red") or "reduce" in words or (opcode in ("ld", "st") and bool(words & _STRONG))
+        if opcode == "st" and "volatile" in words:
+            is_strong = idioms.has_flags
+        is_strong |= instruction in idioms.flag_loads
+        is_used = instruction is not None and any(each not in (None, *instruction.dead) for each in instruction.writes)
+        self[statement] = access = Access(
+            statement,
+            Scope.named_by(statement) if is_strong or instruction in idioms.peeks else Scope.WEAK,
+            observes=is_strong and is_used,
+            # Code from before the memory model, NVIDIA's own too, fences only on the side that writes.
+            acquires=not words & {"relaxed", "release"},
+            releases=bool(words & {"release", "acq_rel"}),
+            span=32 if opcode in _AS_A_WARP or (opcode == "tcgen05" and "aligned" in words) else 1,
+            queue=queue_of(statement),
+            arrays=self._arrays.get(statement, ()),
+        )
+        return access
+
+
+class _Idioms:
+    """Loads that synchronise although PTX does not say so.
+
+    A volatile load of a flag is one. A volatile load of data is not: that is how a warp's reduction was written when
+    warps ran in lock step, and it needs a sync now.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self._users: dict[int | None, list[Instruction]] = defaultdict(list)
+        for each in program.instructions:
+            for slot in each.reads + each.guard_slots:
+                self._users[slot].append(each)
+        loads = [each for each in program.instructions if _is_shared_or_global(each, "ld")]
+        atomics = [each for each in program.instructions if each.statement.opcode in ("atom", "red")]
+        polled = {
+            _address(each) for segment in program.segments if segment.polls for each in self._polled(segment.loop)
+        }
+        self.flag_loads = {
+            each
+            for each in loads
+            if _address(each) in polled or ("volatile" in each.statement.modifiers and self._only_steers(each))
+        }
+        self.peeks = {each for each in loads if atomics and self._is_peek(each, atomics)}
+        """A look at a word before an atomic on it, which does no harm if it is out of date."""
+        self.has_flags = bool(self.flag_loads or atomics) or any(
+            _STRONG & {*each.statement.modifiers} for each in loads
+        )
+
+    def _polled(self, loop: list[Instruction]) -> Iterable[Instruction]:
+        """Loads that decide whether a loop which stores nothing goes on."""
+        inside = set(loop)
+        if any(_is_shared_or_global(each, "st") for each in loop):
+            return []
+        return [
+            each
+            for each in loop
+            if _is_shared_or_global(each, "ld") and each.polls
+            if any(user.statement.opcode == "bra" for user in self._reached(each) & inside)
+        ]
+
+    def _reached(self, load: Instruction) -> set[Instruction]:
+        """All that use its value, however indirectly."""
+        reached, waiting = set[Instruction](), [load]
+        while waiting:
+            source = waiting.pop()
+            new = {user for slot in source.writes if slot is not None for user in self._users[slot]} - reached
+            reached |= new
+            waiting += [each for each in new if source is load or source.statement.opcode != "setp" or _is_logic(each)]
+        return reached
+
+    def _only_steers(self, load: Instruction) -> bool:
+        reached = self._reached(load)
+        values = {slot for each in (load, *reached) for slot in each.writes}
+        return not any(each.statement.opcode in _STORING and values.intersection(each.reads) for each in reached)
+
+    def _is_peek(self, load: Instruction, atomics: list[Instruction]) -> bool:
+        swaps = [each for each in atomics if "cas" in each.statement.modifiers]
+        if swaps and not self._reached(load).isdisjoint(swaps):
+            return True
+        later = [each for each in atomics if each.statement.line >= load.statement.line]
+        return _address(load) in map(_address, later) and self._only_steers(load)
+
+
+def _is_logic(instruction: Instruction) -> bool:
+    """Whether a condition goes into its result, and does not just decide whether it runs."""
+    return not instruction.guard
+
+
+def _is_shared_or_global(instruction: Instruction, opcode: str) -> bool:
+    statement = instruction.statement
+    return statement.opcode == opcode and not any(
+        word.startswith(("param", "local", "const")) for word in statement.modifiers
+    )
+
+
+def _address(instruction: Instruction) -> Operand | None:
+    return next((each for each in instruction.statement.operands if isinstance(each, Brackets)), None)

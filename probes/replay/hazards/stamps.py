@@ -1,0 +1,190 @@
+"""Who last touched each byte. A stamp is one integer: the time of the access, whether it is under way, the thread."""
+
+from array import array
+from collections import deque
+from collections.abc import Iterator
+
+import numpy as np
+
+from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.replay.hazards.accesses import Access
+from bitwatch.probes.replay.machine.memory import WIDEST_ACCESS, Region
+
+THREAD = (1 << 14) - 1
+PENDING = 1 << 14
+"""Marks an asynchronous operation that its thread has not waited for."""
+TIME_SHIFT = 15
+_NARROW_TIMES = 1 << (32 - TIME_SHIFT)
+_REPEATS_KEPT = 64
+
+
+class Timeline:
+    """A launch's accesses in the order in which they were simulated. A time is an index, and 0 is never."""
+
+    def __init__(self) -> None:
+        self.accesses: list[Access | None] = [None]
+        self.turns = array("i", [0])
+        """For a load, how many its statement had made in its batch before."""
+        self._batches, self._spans = array("i", [-1]), array("i", [1])
+        self.blocks: list[Array] = []
+        """Of each batch."""
+
+    @property
+    def now(self) -> int:
+        """Later than every access so far."""
+        return len(self.accesses)
+
+    @property
+    def last_batch(self) -> int:
+        return self._batches[-1]
+
+    def add(self, access: Access | None, batch: int, span: int = 1, turn: int = 0) -> int:
+        self.accesses.append(access)
+        self.turns.append(turn)
+        self._batches.append(batch)
+        self._spans.append(span)
+        return self.now - 1
+
+    def access(self, time: int) -> Access:
+        found = self.accesses[time]
+        assert found is not None
+        return found
+
+    def batch(self, time: int) -> int:
+        return self._batches[time]
+
+    def batches(self, times: Array) -> Array:
+        return np.frombuffer(self._batches, np.intc).take(times)
+
+    def spans(self, times: Array) -> Array:
+        return np.frombuffer(self._spans, np.intc).take(times)
+
+
+def stamps_of(time: int, threads: Array, is_pending: bool = False) -> Array:
+    """Most launches need only 32 bits, which halves the memory."""
+    stamps: Array = threads.astype(np.uint32 if time < _NARROW_TIMES else np.int64)
+    stamps |= time << TIME_SHIFT | PENDING * is_pending
+    return stamps
+
+
+class Table:
+    """Stamps for each granule of a region, which is as wide as the narrowest access that was entered.
+
+    Pages that no access touches take no memory.
+    """
+
+    def __init__(self, region: Region, slots: int = 1, dtype: type = np.uint32) -> None:
+        self._skew, self._size = region.base % WIDEST_ACCESS, len(region.data)
+        self._slots, self._dtype = slots, dtype
+        self._shift = WIDEST_ACCESS.bit_length()
+        self.data: Array | None = None
+        self.has_pending = False
+
+    def fit(self, width: int, stamps: Array) -> Array:
+        """The data, ready for accesses of this width."""
+        shift, old = min(self._shift, width.bit_length() - 1), self.data
+        if old is not None and shift == self._shift and stamps.itemsize <= old.itemsize:
+            return old
+        granules = (self._size + 2 * WIDEST_ACCESS) // WIDEST_ACCESS * WIDEST_ACCESS >> shift
+        self.data = data = np.zeros((self._slots, granules), np.result_type(self._dtype, stamps.dtype))
+        self._dtype = data.dtype.type
+        if old is not None:
+            used = np.flatnonzero(old)
+            data.reshape(old.size, -1)[used] = old.ravel()[used, None]
+        self._shift = shift
+        return data
+
+    def rows(self, offsets: Array, width: int) -> Array:
+        """Where these accesses are, in a slot that has been cut to rows by `cut`."""
+        rows: Array = (offsets + self._skew if self._skew else offsets) >> max(self._shift, width.bit_length() - 1)
+        return rows
+
+    def cut(self, slot: Array, width: int) -> Array:
+        return slot.reshape(-1, max(1, width >> self._shift))
+
+    def granules(self, offsets: Array, width: int) -> Array:
+        rows, count = self.rows(offsets, width), width >> self._shift
+        return rows if count == 1 else (rows[:, None] * count + np.arange(count)).ravel()
+
+    def at(self, offsets: Array, width: int, slot: int = 0) -> Array | None:
+        """A row for each access, with a stamp for each granule in it. None if the table is empty."""
+        if self.data is None:
+            return None
+        return self.cut(self.data[slot], width).take(self.rows(offsets, width), axis=0)
+
+    def put(self, offsets: Array, width: int, stamps: Array) -> None:
+        cut = self.cut(self.fit(width, stamps)[0], width)
+        if cut.shape[1] == 1:
+            cut[:, 0][self.rows(offsets, width)] = stamps
+        else:
+            cut[self.rows(offsets, width)] = stamps[:, None]
+
+
+class History(Table):
+    """For accesses that do not race with each other, of which a later write must follow every one.
+
+    It keeps the latest, and the latest by another thread of that warp, by another warp and by another block. Barriers
+    order whole warps and blocks, so what follows these four by barriers follows all the rest.
+    """
+
+    def __init__(self, region: Region, padded_threads: int) -> None:
+        super().__init__(region, slots=4)
+        self._padded = padded_threads
+        self._used = {0}
+
+    def slots(self, offsets: Array, width: int) -> Iterator[Array]:
+        for slot in self._used:
+            if (stamps := self.at(offsets, width, slot)) is not None:
+                yield stamps
+
+    def add(self, offsets: Array, width: int, stamps: Array, stale: int, foreign: int) -> None:
+        """Stamps below `stale` no longer matter, and those below `foreign` are of other batches."""
+        latest = self.fit(width, stamps)[0]
+        granules = self.granules(offsets, width)
+        if len(granules) > len(stamps):
+            stamps = stamps.repeat(len(granules) // len(stamps))
+        old = latest.take(granules)
+        latest[granules] = stamps
+        if (granules[1:] > granules[:-1]).all() or ((last := latest.take(granules)) == stamps).all():
+            self._displace(granules, old, stamps, stale, foreign)
+            return
+        # Of several threads at one place, the lowest and the highest are the furthest apart.
+        once = np.flatnonzero(last == stamps)
+        latest[granules[::-1].copy()] = stamps[::-1].copy()
+        granules, last = granules.take(once), last.take(once)
+        first = latest.take(granules)
+        latest[granules] = last
+        self._displace(granules, old.take(once), first, stale, foreign)
+        self._displace(granules, first, last, 0, 0)
+
+    def _displace(self, granules: Array, old: Array, new: Array, stale: int, foreign: int) -> None:
+        matters = old >= stale
+        if self.has_pending:
+            matters |= old & PENDING != 0
+        if not matters.any():
+            return
+        apart, is_foreign = (old ^ new) & (THREAD | PENDING), old < foreign
+        if not len(rows := np.flatnonzero(matters & (is_foreign | (apart != 0)))):
+            return
+        if len(rows) < len(old):
+            granules, old, new, apart, is_foreign = (
+                each.take(rows) for each in (granules, old, new, apart, is_foreign)
+            )
+        is_foreign |= (old & THREAD) // self._padded != (new & THREAD) // self._padded
+        slots = np.maximum((apart >= 32) + np.uint8(1), is_foreign * np.uint8(3))
+        assert self.data is not None
+        self.data.ravel()[slots * np.int64(self.data.shape[1]) + granules] = old
+        self._used.update(range(slots.min(), slots.max() + 1))
+
+
+class Shadow:
+    """All that is known of one region's past."""
+
+    def __init__(self, region: Region, padded_threads: int) -> None:
+        self.writes = Table(region)
+        self.reads, self.strong_reads, self.strong_writes = (History(region, padded_threads) for _ in range(3))
+        self.repeats: deque[tuple[Array, int, Array]] = deque(maxlen=_REPEATS_KEPT)
+        """Stores of a value that another thread had just stored: their offsets, width and stamps."""
+        self.has_narrow_scope = False
+        self.sums = Table(region, dtype=np.uint8)
+        """What is known of each word that floats are added to."""

@@ -1,0 +1,175 @@
+"""What flags, locks, mbarriers, a cluster's barrier and the waits for asynchronous work do to the order."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from bitwatch.probes.numerics.formats import Array
+from bitwatch.probes.replay.hazards.accesses import Queue, Scope, queue_of
+from bitwatch.probes.replay.hazards.flags import Flag
+from bitwatch.probes.replay.hazards.order import Order, groups_of
+from bitwatch.probes.replay.hazards.races import Event, Races
+from bitwatch.probes.replay.hazards.stamps import Timeline
+from bitwatch.probes.replay.machine.lanes import Batch
+from bitwatch.probes.replay.machine.memory import Region
+from bitwatch.probes.replay.ptx.syntax import Integer, Statement
+
+MOST_RELEASES = 200_000
+_WARPGROUP = 128
+
+
+@dataclass
+class Words:
+    """The flags in memory: by region, then by offset and, for a release that is only for its own block, that block."""
+
+    flags: dict[Region, dict[tuple[int, int | None], Flag]] = field(default_factory=lambda: defaultdict(dict))
+    releases: int = 0
+
+
+class Flags:
+    """Strong accesses, which release and acquire."""
+
+    def __init__(self, batch: Batch, order: Order, words: Words) -> None:
+        self._batch, self._order, self._global, self._shared = batch, order, words, Words()
+
+    def exchange(self, event: Event, writes: Array | None, replaces: bool = False) -> None:
+        """`writes` flags the rows that write. A store `replaces` what was released there, and an atomic adds to it."""
+        access, order, is_shared = event.access, self._order, event.region is self._batch.memory.shared
+        words = self._shared if is_shared else self._global
+        flags = words.flags[event.region]
+        may_release = writes is not None and (access.releases or order.has_fenced(Scope.BLOCK))
+        may_release &= words.releases <= MOST_RELEASES or is_shared
+        if not may_release and not (flags and (access.observes or replaces)):
+            return
+        blocks, cleared = event.threads // self._batch.padded_threads, set[int]()
+        for rows in groups_of(event.offsets, blocks):
+            offset, block = int(event.offsets[rows[0]]), int(self._batch.blocks[blocks[rows[0]]])
+            wide, narrow = (offset, None), (offset, None if is_shared else block)
+            if replaces and offset not in cleared:
+                cleared.add(offset)
+                flags.pop(wide, None), flags.pop(narrow, None)
+            if may_release and writes is not None and len(writers := event.threads[rows[writes[rows]]]):
+                words.releases += 1
+                for key, scope in {narrow: Scope.BLOCK, wide: Scope.BLOCK if is_shared else Scope.GRID}.items():
+                    if scope <= access.scope and (access.releases or order.has_fenced(scope)):
+                        order.release(flags.setdefault(key, Flag()), writers, None if access.releases else scope)
+            for key in {wide, narrow} & flags.keys() if access.observes else ():
+                order.acquire(flags[key], flags[key].count, event.threads[rows], not access.acquires)
+
+
+class Phases:
+    """mbarriers and the cluster's barrier. A wait acquires what was released in the phases that are over."""
+
+    def __init__(self, batch: Batch, timeline: Timeline, order: Order) -> None:
+        self._batch, self._timeline, self._order, self._padded = batch, timeline, order, batch.padded_threads
+        self._mbarriers: dict[int, Flag] = defaultdict(Flag)
+        self._clusters: dict[int, tuple[Flag, dict[int, int]]] = defaultdict(lambda: (Flag(), {}))
+        """Each with its count at the start of each phase."""
+        self._copy_started, self._is_signalled = 0, True
+
+    def start_copy(self, time: int) -> None:
+        """A copy that signals an mbarrier does so at once, and speaks for itself alone."""
+        if self._is_signalled:
+            self._copy_started, self._is_signalled = time, False
+
+    def update(self, statement: Statement, offsets: Array, threads: Array, completed: Array) -> None:
+        queue, blocks = queue_of(statement), threads // self._padded
+        self._is_signalled = True
+        for rows in groups_of(offsets, blocks):
+            flag, some = self._mbarriers[int(offsets[rows[0]])], threads[rows]
+            if queue:
+                members = np.zeros(self._padded, bool)
+                members[some % self._padded] = True
+                signals = self._order.signals[queue, int(self._batch.blocks[blocks[rows[0]]])]
+                signals.add(flag, self._copy_started if queue is Queue.SIGNALLED else 0, self._timeline.now, members)
+            # An asynchronous operation starts after what its thread knows, so its end comes after that too.
+            if queue or {"arrive", "arrive_drop"} & set(statement.modifiers):
+                self._release(statement, flag, some)
+        for offset in completed.tolist():
+            self._mbarriers[offset].completed = self._mbarriers[offset].count
+
+    def wait(self, offsets: Array, threads: Array) -> None:
+        for rows in groups_of(offsets):
+            flag = self._mbarriers[int(offsets[rows[0]])]
+            self._order.acquire(flag, flag.completed, threads[rows])
+
+    def _release(self, statement: Statement, flag: Flag, threads: Array) -> None:
+        if "relaxed" not in statement.modifiers:
+            self._order.release(flag, threads)
+        elif self._order.has_fenced(Scope.BLOCK):
+            self._order.release(flag, threads, Scope.BLOCK)
+
+    def arrive_in_cluster(self, statement: Statement, threads: Array, phases: Array) -> None:
+        blocks = threads // self._padded
+        for rows in groups_of(blocks, phases):
+            flag, starts = self._clusters[int(blocks[rows[0]]) // self._batch.cluster_size]
+            starts.setdefault(int(phases[rows[0]]), flag.count)
+            self._release(statement, flag, threads[rows])
+
+    def wait_in_cluster(self, threads: Array, phases: Array) -> None:
+        clusters = threads // (self._padded * self._batch.cluster_size)
+        for rows in groups_of(clusters, phases):
+            flag, starts = self._clusters[int(clusters[rows[0]])]
+            self._order.acquire(flag, starts.get(int(phases[rows[0]]) + 1, flag.count), threads[rows])
+
+
+@dataclass
+class _UnderWay:
+    event: Event
+    writes: bool
+    groups: Array
+    """For each row, how many groups its thread had committed."""
+
+
+class Groups:
+    """Asynchronous operations that their own thread commits and waits for. One takes its place in time at that wait."""
+
+    def __init__(self, batch: Batch, timeline: Timeline, order: Order, races: Races) -> None:
+        self._timeline, self._order, self._races, self._size = timeline, order, races, len(batch.threads)
+        self._committed: dict[Queue | None, Array] = defaultdict(lambda: np.zeros(self._size, np.int32))
+        self._under_way: dict[Queue | None, list[_UnderWay]] = defaultdict(list)
+
+    def start(self, event: Event, writes: bool) -> None:
+        queue = event.access.queue
+        self._under_way[queue].append(_UnderWay(event, writes, self._committed[queue].take(event.threads)))
+
+    def commit_or_wait(self, statement: Statement, threads: Array) -> None:
+        queue = queue_of(statement)
+        if "wait_group" not in statement.modifiers:
+            self._committed[queue][threads] += 1
+        if "commit_group" in statement.modifiers:
+            return
+        allowed = next((each.value for each in statement.operands if isinstance(each, Integer)), 0)
+        done_below, left = np.zeros(self._size, np.int32), []
+        done_below[threads] = self._committed[queue][threads] - allowed
+        for each in self._under_way[queue]:
+            is_done = each.groups < done_below.take(each.event.threads)
+            if is_done.all():
+                self._end(each.event, each.writes)
+            elif is_done.any():
+                self._end(each.event.only(is_done), each.writes)
+                left.append(_UnderWay(each.event.only(~is_done), each.writes, each.groups[~is_done]))
+            else:
+                left.append(each)
+        self._under_way[queue] = left
+
+    def _end(self, event: Event, writes: bool) -> None:
+        span = _WARPGROUP if event.access.queue is Queue.WGMMA else 1
+        time = self._order.tick(event.access, span, self._timeline.turns[event.time])
+        ended = replace(event, time=time, is_pending=False)
+        if not writes:
+            self._races.check_overtaken(event)
+            self._races.enter_read(ended)
+            return
+        table = event.shadow.writes
+        stamps = table.at(event.offsets, event.width)
+        assert stamps is not None
+        if not (is_latest := stamps[:, 0] == event.stamps).all():
+            ended = ended.only(is_latest)
+        table.put(ended.offsets, ended.width, ended.stamps)
+        self._races.end_repeats(event, time)
+
+    def finish(self) -> None:
+        for each in (one for queue in self._under_way.values() for one in queue if not one.writes):
+            self._races.check_overtaken(each.event)
