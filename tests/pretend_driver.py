@@ -295,11 +295,41 @@ class Driver:
         need(shared <= function.most_shared and not extra)
         for number, (offset, size) in enumerate(function.places):
             packed = packed.ljust(offset, b"\0") + ctypes.string_at(peek(each + 8 * number, "Q")[0], size)
-        shape = {"grid": (gx, gy, gz), "block": (bx, by, bz), "shared": shared}
+        shape = {"grid": (gx, gy, gz), "block": (bx, by, bz), "shared": shared, "cluster": None, "cooperative": False}
         self.pending.append(self.keep(0, function=function, arguments=packed, stream=stream, **shape))
 
     def cuLaunchKernelEx(self, configuration, function, each, extra):
         self.cuLaunchKernel(function, *peek(configuration, "7I4xQ"), each, extra)
+        attributes, count = peek(configuration + 40, "QI")
+        for number in range(count):
+            key, *values = peek(attributes + 72 * number, "I4x3I")
+            vars(self.pending[-1]).update(
+                {2: {"cooperative": bool(values[0])}, 4: {"cluster": tuple(values)}}.get(key, {})
+            )
+
+    def cuTensorMapEncodeTiled(
+        self,
+        out,
+        kind: I32,
+        rank: I32,
+        address,
+        sizes,
+        strides,
+        box,
+        steps,
+        interleave: I32,
+        swizzle: I32,
+        l2: I32,
+        fill: I32,
+    ):
+        """The bytes say nothing but which map of this process it is."""
+        need(strides and not interleave and swizzle < 4 and self.span(address, 1, INVALID_VALUE))
+        shape = peek(sizes, f"{rank}Q"), peek(strides, f"{rank - 1}Q"), peek(box, f"{rank}I")
+        name = "u8 u16 u32 s32 u64 s64 f16 f32 f64 bf16 f32.ftz tf32".split()[kind]
+        meaning = name, *shape, swizzle and 16 << swizzle, "nan" if fill else "zero", peek(steps, f"{rank}I")
+        made = self.keep(0, meaning=meaning, address=address)
+        made.bytes = struct.pack("Q120x", made.handle)
+        poke(out, "128s", made.bytes)
 
     def cuEventCreate(self, out, flags: I32):
         self.keep(out, time=None)

@@ -44,8 +44,8 @@ static int forward(const char *name, word *arguments) {
     }
     return answer(name, arguments);
 }
-#define CALL(name) int name(word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k) \
-    { word all[] = {a, b, c, d, e, f, g, h, i, j, k}; return forward(#name, all); }
+#define CALL(name) int name(word a, word b, word c, word d, word e, word f, word g, word h, word i, word j, word k, \
+    word l) { word all[] = {a, b, c, d, e, f, g, h, i, j, k, l}; return forward(#name, all); }
 int cuGetProcAddress_v2(const char *name, void **found, int version, word flags, int *status) {
     *found = dlsym(dlopen("libcuda.so.1", RTLD_NOW), name);
     if (status) *status = !*found;

@@ -114,6 +114,7 @@ def simulated(memory, launch):
     import numpy as np
 
     from bitwatch.probes.replay.capture.launch import Allocation, Image, Launch
+    from bitwatch.probes.replay.capture.tensor_maps import DescribedMap, TensorMap
     from bitwatch.probes.replay.executor.simulation import Settings, load_module, simulate_launch
 
     driver, module = memory.driver, launch.function.module
@@ -135,7 +136,10 @@ def simulated(memory, launch):
             for each, shape in zip(objects, shapes, strict=True)
         )
         given = (launch.function.name, launch.grid, launch.block, launch.shared, launch.arguments, allocations)
-        captured = Launch(Path(scratch), 0, *given, images=images)
+        made = [each for each in driver.things.values() if hasattr(each, "meaning")]
+        maps = tuple(DescribedMap(None, 0, x.bytes, 0, TensorMap(*x.meaning, address=x.address)) for x in made)
+        shape = {"cluster": launch.cluster, "cooperative": launch.cooperative}
+        captured = Launch(Path(scratch), 0, *given, images=images, tensor_maps=maps, **shape)
         settings = Settings(mma=driver.settings.mma, fmad=driver.settings.fmad)
         outcome = simulate_launch(captured, load_module(saved("module.ptx", module.ptx.encode())), settings)
         if outcome.stop:

@@ -224,14 +224,102 @@ def on_rows(x, out, N: Known, WHAT: Known):
     tl.store(out + at, result)
 
 
+@triton.jit
+def described(x, rows, columns, R: Known, C: Known):
+    """A descriptor from the host as it is, or one made here from a pointer."""
+    if isinstance(x, tl.tensor_descriptor):
+        return x
+    else:
+        return tl.make_tensor_descriptor(x, [rows, columns], [columns, 1], [R, C])
+
+
+@triton.jit
+def tma_matmul(a, b, c, m, n, k, BM: Known, BN: Known, BK: Known, TA: Known, TB: Known, ACC: Known, WHAT: Known):
+    """Each block takes several tiles. With "split", blocks share the work along k and add to C."""
+    a = described(a, k, m, BK, BM) if TA else described(a, m, k, BM, BK)
+    b = described(b, n, k, BN, BK) if TB else described(b, k, n, BK, BN)
+    c = described(c, m, n, BM, BN)
+    across = tl.cdiv(n, BN)
+    for tile in tl.range(
+        tl.program_id(0), tl.cdiv(m, BM) * across, tl.num_programs(0), warp_specialize=WHAT == "specialized"
+    ):
+        row, column = tile // across * BM, tile % across * BN
+        total = tl.zeros((BM, BN), ACC)
+        for start in range(tl.program_id(1) * BK, k, tl.num_programs(1) * BK):
+            left = a.load([start, row]).T if TA else a.load([row, start])
+            right = b.load([column, start]).T if TB else b.load([start, column])
+            total = tl.dot(left, right, total, out_dtype=ACC)
+        if WHAT == "split":
+            c.atomic_add([row, column], total)
+        else:
+            c.store([row, column], total)
+
+
+@triton.jit
+def tma_softmax(x, out, rows, columns, R: Known, C: Known):
+    x, out = described(x, rows, columns, R, C), described(out, rows, columns, R, C)
+    tile = tl.where(tl.arange(0, C)[None, :] < columns, x.load([tl.program_id(0) * R, 0]), -float("inf"))
+    powers = tl.exp(tile - tl.max(tile, 1)[:, None])
+    out.store([tl.program_id(0) * R, 0], powers / tl.sum(powers, 1)[:, None])
+
+
+@triton.jit
+def tma_attention(q, k, v, out, length, BM: Known, BN: Known, D: Known, SPECIALIZED: Known):
+    q, out = described(q, length, D, BM, D), described(out, length, D, BM, D)
+    k, v = described(k, length, D, BN, D), described(v, length, D, BN, D)
+    first = tl.program_id(0) * BM
+    queries, total = q.load([first, 0]), tl.zeros((BM, D), tl.float32)
+    peak, weight = tl.full((BM,), -float("inf"), tl.float32), tl.zeros((BM,), tl.float32)
+    for start in tl.range(0, first + BM, BN, warp_specialize=SPECIALIZED):
+        scores = tl.dot(queries, k.load([start, 0]).T) * (1.44269504 / D**0.5)
+        scores = tl.where(first + tl.arange(0, BM)[:, None] >= start + tl.arange(0, BN)[None, :], scores, -1e6)
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        shares, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
+        total = tl.dot(shares.to(v.dtype), v.load([start, 0]), total * fading[:, None])
+        peak, weight = higher, weight * fading + tl.sum(shares, 1)
+    out.store([first, 0], (total / weight[:, None]).to(out.dtype))
+
+
+@triton.jit
+def tma_rows(x, picks, out, rows, columns, R: Known, C: Known):
+    """The rows that are picked, put where the picks in reverse say."""
+    x, out = described(x, rows, columns, 1, C), described(out, rows, columns, 1, C)
+    out.scatter(x.gather(tl.load(picks + tl.arange(0, R)), 0), tl.load(picks + R - 1 - tl.arange(0, R)), 0)
+
+
+@triton.jit
+def scaled_matmul(a, b, a_scales, b_scales, c, k, BN: Known, A: Known, B: Known, SPAN: Known, TMA: Known):
+    """128 rows of A by BN of B. Through TMA, scales come in the order in which tcgen05.cp takes them."""
+    rows, columns, BK, count = tl.arange(0, 128), tl.arange(0, BN), 256, k // SPAN
+    A_BYTES: Known = 128 if A == "e2m1" else 256
+    B_BYTES: Known = 128 if B == "e2m1" else 256
+    S: Known = 256 // SPAN
+    total = tl.zeros((128, BN), tl.float32)
+    for step in range(k // BK):
+        if TMA:
+            left, right = a.load([0, step * A_BYTES]), b.load([0, step * B_BYTES])
+            of_a = a_scales.load([0, 0, step * S // 4, 0, 0]).reshape(1, S // 4, 32, 4, 4)
+            of_b = b_scales.load([0, 0, step * S // 4, 0, 0]).reshape(BN // 128, S // 4, 32, 4, 4)
+            of_a, of_b = of_a.trans(0, 3, 2, 1, 4).reshape(128, S), of_b.trans(0, 3, 2, 1, 4).reshape(BN, S)
+        else:
+            left = tl.load(a + (rows[:, None] * (k // BK) + step) * A_BYTES + tl.arange(0, A_BYTES)[None, :])
+            right = tl.load(b + (columns[:, None] * (k // BK) + step) * B_BYTES + tl.arange(0, B_BYTES)[None, :])
+            of_a = tl.load(a_scales + rows[:, None] * count + step * S + tl.arange(0, S)[None, :])
+            of_b = tl.load(b_scales + columns[:, None] * count + step * S + tl.arange(0, S)[None, :])
+        total = tl.dot_scaled(left, of_a, A, right.T, of_b, B, total)
+    tl.store(c + rows[:, None] * BN + columns[None, :], total)
+
+
 def compiled(name, types, constants, architecture, options, aligned):
     kernel = globals()[name]
     signature = dict(zip(kernel.arg_names, types + ["constexpr"] * len(constants), strict=True))
     constants = {key: tl.dtype(value) if key == "ACC" else value for key, value in constants.items()}
-    hints = {(index,): [["tt.divisibility", 16]] for index in range(len(types)) if aligned}
+    hints = {(index,): [["tt.divisibility", 16]] for index in range(len(types)) if aligned and "<" not in types[index]}
     target = GPUTarget("cuda", architecture, 32)
     result = triton.compile(ASTSource(kernel, signature, constants, hints), target=target, options=options)
-    return {"ptx": result.asm["ptx"], "shared": result.metadata.shared, "warps": result.metadata.num_warps}
+    metadata = result.metadata
+    answer = {"ptx": result.asm["ptx"], "shared": metadata.shared, "warps": metadata.num_warps}
+    return answer | {"scratch": metadata.global_scratch_size, "maps": getattr(metadata, "tensordesc_meta", None)}
 
 
 if __name__ == "__main__":

@@ -4,14 +4,15 @@ import contextlib
 import json
 import os
 import subprocess
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from packaging.version import Version
+from tma_support import Mapped, run_with_maps
 
+from bitwatch.probes.replay.capture.tensor_maps import triton_tensor_map
 from bitwatch.probes.runtimes.environments import Environment
-
-from replay_support import run_kernel
 
 _TYPE_NAMES = {
     "float16": "fp16",
@@ -31,12 +32,40 @@ SCRATCH = (np.uint64(0), np.uint64(0))
 """Triton appends two pointers to every kernel's parameters."""
 
 
+@dataclass
+class Descriptor:
+    """Stands where a TensorDescriptor made on the host would."""
+
+    array: np.ndarray
+    block: tuple
+
+
+def _type_of(argument):
+    if isinstance(argument, Descriptor):
+        return f"tensordesc<{_TYPE_NAMES[argument.array.dtype.name]}{list(argument.block)}>"
+    return "*" * isinstance(argument, np.ndarray) + _TYPE_NAMES[argument.dtype.name]
+
+
+def launch_arguments(kernel, arguments, blocks):
+    """As Triton's launcher passes them."""
+    maps, passed = iter(kernel["maps"] or ()), []
+    for each in arguments:
+        if isinstance(each, Descriptor):
+            shape, strides = each.array.shape, np.int64(each.array.strides) // each.array.itemsize
+            passed += [Mapped(each.array, triton_tensor_map(next(maps), shape, strides)), *np.int32(shape), *strides]
+        else:
+            passed.append(each)
+    scratch = np.zeros(kernel["scratch"] * blocks, np.uint8)
+    return [*passed, scratch if scratch.size else SCRATCH[0], SCRATCH[1]]
+
+
 class Triton:
     def __init__(self, process):
         self._process = process
+        self.last_ptx = None
 
     def compile(self, name, arguments, architecture, constants, aligned=True, **options):
-        types = ["*" * isinstance(each, np.ndarray) + _TYPE_NAMES[each.dtype.name] for each in arguments]
+        types = [_type_of(each) for each in arguments]
         request = {"name": name, "types": types, "constants": constants, "architecture": architecture}
         print(json.dumps(request | {"options": options, "aligned": aligned}), file=self._process.stdin, flush=True)
         answer = json.loads(self._process.stdout.readline())
@@ -46,7 +75,10 @@ class Triton:
     def run(self, name, arguments, architecture, constants, grid=1, mma="exact", **options):
         kernel = self.compile(name, arguments, architecture, constants, **options)
         launch = {"grid": grid, "block": 32 * kernel["warps"], "shared": kernel["shared"]}
-        return run_kernel(kernel["ptx"], *arguments, *SCRATCH, **launch, mma=mma).arrays
+        self.last_ptx, passed = kernel["ptx"], launch_arguments(kernel, arguments, int(np.prod(grid)))
+        ran = run_with_maps(kernel["ptx"], *passed, **launch, mma=mma)
+        assert not [each.statement.instruction for each in ran.run.program.instructions if each.refusal]
+        return ran.arrays
 
 
 @contextlib.contextmanager

@@ -13,11 +13,13 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from packaging.version import Version
+from tma_support import tma_load
 
 import bitwatch
 from bitwatch import Unavailable, UserError, record
 from bitwatch.probes.replay.capture.corpus import find_ptx, read_ptx
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
+from bitwatch.probes.replay.capture.tensor_maps import TensorMap
 from bitwatch.probes.replay.cuda.child.gpu import Gpu
 from bitwatch.probes.replay.cuda.rerun import rerun
 from bitwatch.probes.runtimes.environments import Environment
@@ -193,6 +195,26 @@ def test_it_imports_nothing_heavy():
     assert "numpy" in loaded and not loaded & {"mlflow", "prefect", "onnx", "pydantic", "cuda", "triton"}
 
 
+def tensor_map_in_a_cluster():
+    x, out = X.reshape(8, 8), np.zeros((2, 4), "f4")
+    ptx = tma_load((4, 3), out.nbytes).replace("sm_100a", "sm_90")
+    ptx = ptx.replace("@first cp.async.bulk.global", "setp.eq.u32 %p1, i, 0; @%p1 cp.async.bulk.global")
+    with record("capture") as recorder:
+        recorder.launch(ptx, "k", 2, 32, [(x, TensorMap("f32", (8, 8), (32,), (4, 2))), out], cluster=2)
+        with pytest.raises(UserError, match=r"argument 1 of k .* multiples of 16"):
+            recorder.launch(ptx, "k", 2, 32, [(x, TensorMap("f32", (8, 8), (8,), (4, 2))), out])
+    assert out.tolist() == x[3:5, 4:].tolist()
+
+
+def test_a_tensor_map_and_a_cluster_are_recorded_and_made_again_at_other_addresses(monkeypatch):
+    pretend_gpu.install(monkeypatch, grants_addresses=False)
+    pretend_gpu.in_own_process(tensor_map_in_a_cluster)
+    [launch] = launches()
+    assert (launch.cluster, launch.tensor_maps[0].meaning.box, statuses()) == ((2, 1, 1), (4, 2), ["identical"])
+    again = rerun(launch, find_ptx(launch, None), Path.cwd(), timing=False)
+    assert contents(again.allocations[launch.pointers[0].allocation], "f4") == X.reshape(8, 8)[3:5, 4:].ravel().tolist()
+
+
 def triton_kernels():
     import triton
     import triton.language as tl
@@ -233,8 +255,6 @@ def triton_arguments():
     out, x, y = pool.tensor(np.zeros(64, "i4")), pool.tensor(np.ones(4, "f2")), pool.tensor(np.ones(4, "f4"))
     with record("capture"):
         echo_arguments[(3, 2)](out, True, -3, None, (x, 1, -7), 0.1, 1.01, 0.1, 1 << 40, num_warps=8)
-        with pytest.raises(UserError, match="num_ctas is 2"):
-            add_into[(1,)](x, y, 4, 1, BLOCK=256, num_ctas=2)
         compiled = add_into.run(x, y, 4, 1, BLOCK=32, grid=(1,), warmup=True)
         with pytest.raises(UserError, match="CUDA graph"):
             compiled[(1, 1, 1)](x, y, 4, 1, 32, stream=CAPTURING_STREAM)
@@ -277,3 +297,38 @@ def test_the_recorded_arguments_are_those_that_triton_gave_the_driver(monkeypatc
     assert echoed.allocations[0].after.read_bytes()[: len(recorded)] == recorded
     assert (echoed.grid, len(echoed.pointers)) == ((3, 2, 1), 2)
     assert [contents(each.allocations[1].after, "f4") for each in on_streams] == [[2] * 4, [3] * 4]
+
+
+def triton_descriptors():
+    (triton, *_), pool = triton_kernels(), Pool()
+    from triton.tools.tensor_descriptor import TensorDescriptor
+
+    @triton.jit
+    def doubled(source, y, rows):
+        target = tl.make_tensor_descriptor(y, [rows, 32], [32, 1], [16, 32])  # noqa: F821
+        target.store([tl.program_id(0) * 16, 0], 2 * source.load([tl.program_id(0) * 16, 0]))  # noqa: F821
+
+    @triton.jit
+    def numbered(out):
+        at = tl.program_id(0) * 256 + tl.arange(0, 256)  # noqa: F821
+        tl.store(out + at, at)  # noqa: F821
+
+    x, y = pool.tensor(np.arange(640, dtype="f4")), pool.tensor(np.zeros(640, "f4"))
+    source = TensorDescriptor.__new__(TensorDescriptor)  # its checks need a torch dtype
+    vars(source).update(base=x, shape=[20, 32], strides=[32, 1], block_shape=[16, 32])
+    with record("capture"):
+        doubled[(2,)](source, y, 20)
+        numbered[(2,)](pool.tensor(np.zeros(512, "i4")), num_ctas=2)
+        numbered[(2,)](pool.tensor(np.zeros(512, "i4")), launch_cooperative_grid=True)
+    assert np.frombuffer(pool.gpu.read(y.data_ptr(), 2560), "f4").tolist() == list(range(0, 1280, 2))
+
+
+@pytest.mark.full
+def test_triton_s_descriptors_scratch_clusters_and_cooperative_grids_are_recorded(monkeypatch, with_triton):
+    pretend_gpu.install(monkeypatch, driver=13020)  # Triton patches a bit in the maps of earlier drivers
+    pretend_gpu.in_own_process(triton_descriptors, extra_path=with_triton)
+    described, clustered, cooperative = launches()
+    assert described.tensor_maps[0].meaning.settings() == "type=f32 sizes=32,20 strides=128 box=32,16 swizzle=128"
+    assert (clustered.grid, clustered.cluster, cooperative.cooperative) == ((4, 1, 1), (2, 1, 1), True)
+    assert contents(clustered.allocations[0].after, "i4") == list(range(512))
+    assert statuses() == ["identical"] * 3

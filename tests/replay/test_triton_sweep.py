@@ -1,5 +1,6 @@
 """Triton is the independent witness here: its layouts, descriptors and swizzles are known to work on real GPUs."""
 
+import itertools
 import math
 
 import ml_dtypes
@@ -10,7 +11,7 @@ from matrix_reference import DTYPES, bits_of, small
 from triton_support import started_triton
 
 pytestmark = pytest.mark.full
-ARCHITECTURES = (80, 89, 90, 120)
+ARCHITECTURES = (80, 89, 90, 120, 100)
 
 
 @pytest.fixture(scope="module")
@@ -26,13 +27,13 @@ def matmul_cases():
     for kind in (*kinds, "e4m3 e4m3 f32", "e5m2 e4m3 f32", "e5m2 e5m2 f16"):
         for architecture in ARCHITECTURES[kind not in kinds :]:
             for transposes in ("nn", "nt", "tn", "tt"):
-                rows = (64, 128) if architecture == 90 else (16, 32, 64, 128)
+                rows = (64, 128) if architecture in (90, 100) else (16, 32, 64, 128)
                 depths = (32, 64, 128) if kind[0] in "se" else (16, 32, 64)
                 choices = (
                     rows,
                     (16, 32, 64, 128, 256),
                     depths,
-                    (4, 8) if architecture == 90 else (1, 2, 4, 8),
+                    (4, 8) if architecture in (90, 100) else (1, 2, 4, 8),
                     (1, 2, 3),
                 )
                 bm, bn, bk, warps, stages = (int(random.choice(each)) for each in choices)
@@ -58,7 +59,7 @@ def test_matmul(triton, case):
     check_matmul(triton, *settings, bm, bn, bk, size, num_warps=warps, num_stages=stages)
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [80, 90, 100])
 @pytest.mark.parametrize(
     ("kind", "precision"), [("f16 f16 f32", "tf32"), ("f32 f32 f32", "ieee"), ("f32 f32 f32", "tf32x3")]
 )
@@ -66,7 +67,9 @@ def test_matmul_of_odd_sizes(triton, architecture, kind, precision):
     check_matmul(triton, kind, architecture, "nn", 64, 32, 32, (67, 45, 83), precision, aligned=False)
 
 
-@pytest.mark.parametrize(("architecture", "model"), [(80, "ampere"), (89, "ada"), (90, "hopper"), (120, "exact")])
+@pytest.mark.parametrize(
+    ("architecture", "model"), [(80, "ampere"), (89, "ada"), (90, "hopper"), (100, "blackwell"), (120, "exact")]
+)
 @pytest.mark.parametrize(("name", "depth", "warps"), [("f16", 64, 4), ("bf16", 32, 8), ("f16", 128, 8)])
 def test_causal_attention(triton, architecture, model, name, depth, warps):
     q, k, v = np.random.default_rng(3).normal(size=(3, 256, depth)).astype(DTYPES[name])
@@ -85,7 +88,7 @@ EPILOGUES = {
 }
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 120])
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
 @pytest.mark.parametrize(
     ("what", "inputs", "stored"),
     [("gelu", "f16", "f16"), ("silu", "bf16", "s8"), ("int4", "f16", "s32"), ("split", "bf16", "e5m2")],
@@ -106,7 +109,7 @@ def test_fused_linear_layers(triton, architecture, what, inputs, stored):
 @pytest.mark.parametrize("what", ["left", "transposed", "right", "batched"])
 @pytest.mark.parametrize(
     ("architecture", "name"),
-    [(80, "bf16"), (89, "e4m3"), (90, "f16"), (90, "e4m3"), (90, "tf32"), (90, "s8"), (120, "s8")],
+    [(80, "bf16"), (89, "e4m3"), (120, "s8"), *itertools.product((90, 100), ("f16", "e4m3", "tf32", "s8"))],
 )
 def test_products_of_products(triton, architecture, name, what):
     given = np.random.default_rng(11).integers(-2, 3, (3, 64, 64))
@@ -128,7 +131,9 @@ ON_ROWS = {
 }
 
 
-@pytest.mark.parametrize(("architecture", "name"), [(80, "bf16"), (89, "f16"), (90, "bf16"), (120, "f16")])
+@pytest.mark.parametrize(
+    ("architecture", "name"), [(80, "bf16"), (89, "f16"), (90, "bf16"), (100, "bf16"), (120, "f16")]
+)
 @pytest.mark.parametrize("what", ON_ROWS)
 def test_operations_on_rows(triton, architecture, name, what):
     x = (np.random.default_rng(12).integers(-15, 16, (3, 512)) / 4).astype(DTYPES[name])
@@ -140,7 +145,7 @@ def test_operations_on_rows(triton, architecture, name, what):
     np.testing.assert_allclose(out, expected, rtol=2**-7 if (what, name) == ("narrow", "bf16") else 1e-6, atol=1e-6)
 
 
-@pytest.mark.parametrize("architecture", [80, 120])
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
 def test_layer_norm(triton, architecture):
     gain, *rows = np.random.default_rng(4).normal(size=(6, 1000)).astype(np.float16)
     x = np.array(rows)
@@ -167,7 +172,7 @@ ON_TILES = {
 }
 
 
-@pytest.mark.parametrize("architecture", [80, 90, 120])
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
 @pytest.mark.parametrize(("what", "dtype"), [(what, each) for what in ON_TILES for each in ON_TILES[what][1].split()])
 def test_operations_on_a_tile(triton, architecture, what, dtype):
     x = np.random.default_rng(5).integers(-60, 60, (32, 64)).astype(dtype)
@@ -176,14 +181,14 @@ def test_operations_on_a_tile(triton, architecture, what, dtype):
     np.testing.assert_array_equal(out, expected)
 
 
-@pytest.mark.parametrize("architecture", [80, 120])
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
 def test_softmax(triton, architecture):
     x = np.random.default_rng(6).normal(size=(8, 256)).astype(np.float32)
     out = triton.run("on_tile", (x, np.zeros_like(x)), architecture, {"R": 8, "C": 256, "WHAT": "softmax"})[1]
     np.testing.assert_allclose(out, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
 
 
-@pytest.mark.parametrize("architecture", [89, 90, 120])
+@pytest.mark.parametrize("architecture", [89, 90, 100, 120])
 @pytest.mark.parametrize("wide", ["f32", "f16", "bf16"])
 @pytest.mark.parametrize("narrow", ["e4m3", "e5m2"])
 def test_fp8_casts(triton, architecture, wide, narrow):
@@ -196,22 +201,24 @@ def test_fp8_casts(triton, architecture, wide, narrow):
         np.testing.assert_array_equal(bits_of(out), bits_of(wanted))
 
 
-def test_blocks_take_turns_under_a_spin_lock(triton):
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_blocks_take_turns_under_a_spin_lock(triton, architecture):
     x = np.random.default_rng(8).integers(0, 1000, (6, 128), np.int32)
     arguments = x, np.zeros(1, np.int32), np.zeros(128, np.int32)
-    np.testing.assert_array_equal(triton.run("locked_sum", arguments, 80, {"N": 128}, grid=6)[2], x.sum(0))
+    np.testing.assert_array_equal(triton.run("locked_sum", arguments, architecture, {"N": 128}, grid=6)[2], x.sum(0))
 
 
-def test_random_numbers(triton):
+@pytest.mark.parametrize("architecture", [80, 90, 100])
+def test_random_numbers(triton, architecture):
     arguments = np.zeros(2048, np.uint32), np.zeros(2048, np.float32), np.zeros(2048, np.float32), np.int32(0)
-    whole, uniform, normal = triton.run("random", arguments, 80, {"N": 2048})
+    whole, uniform, normal = triton.run("random", arguments, architecture, {"N": 2048})
     assert whole[0] == 0x6627E8D5  # Philox4x32-10's published answer for a key and a counter of zero
     folded = np.where(whole >> 31, ~whole, whole)
     np.testing.assert_allclose(uniform, folded / 2**31, rtol=1e-6)
     assert abs(normal.mean()) < 0.1 and abs(normal.std() - 1) < 0.1
 
 
-@pytest.mark.parametrize("architecture", [80, 120])
+@pytest.mark.parametrize("architecture", [80, 90, 100, 120])
 @pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 2e-6), (np.float64, 1e-14)])
 def test_libdevice(triton, architecture, dtype, tolerance):
     x = np.random.default_rng(9).uniform(-5, 5, 128).astype(dtype)

@@ -67,6 +67,8 @@ class TensorMap:
         for name, choices in _CHOICES.items():
             if getattr(self, name) not in choices:
                 return f"its {name} is {one_line(repr(getattr(self, name)), 40)}, not one of {listing(choices, 16)}"
+        if self.swizzle == 96 or (self.atom != "16" and self.swizzle != 128):
+            return f"the driver has no swizzle of {self.swizzle} bytes with the atom {self.atom}"
         rank = len(self.sizes)
         if not 1 <= rank <= MAX_RANK:
             return f"it has {rank} dimensions, not 1 to {MAX_RANK}"
@@ -112,6 +114,16 @@ class TensorMap:
         kind, swizzle, fill, interleave, atom = (int(record[field]) for field in _CHOICE_FIELDS.values())
         choices = SWIZZLES[swizzle], FILLS[fill], steps, INTERLEAVES[interleave], ATOMS[atom]
         return cls(list(ELEMENT_BITS)[kind], sizes, strides[: rank - 1], box, *choices, int(record["global_address"]))
+
+    def for_driver(self) -> list[Any]:
+        """The arguments of cuTensorMapEncodeTiled in their order, with the driver's numbers for the choices."""
+        number = list(ELEMENT_BITS).index(self.type)
+        kind = {"f64": 8, "bf16": 9, "f32.ftz": 10}.get(self.type, number)
+        swizzle = SWIZZLES.index(self.swizzle) + ATOMS.index(self.atom)
+        # A tensor of one dimension has no stride, but the driver refuses a null pointer.
+        shape = self.sizes, self.strides or (0,), self.box, self.element_steps
+        choices = INTERLEAVES.index(self.interleave), swizzle, 0, FILLS.index(self.fill)
+        return [kind, len(self.sizes), self.address, *([int(each) for each in part] for part in shape), *choices]
 
     def settings(self) -> str:
         """As a manifest's line has them. Those with their usual value are left out."""

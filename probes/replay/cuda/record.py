@@ -6,17 +6,27 @@ import re
 import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.corpus import entries_in, read_ptx
-from bitwatch.probes.replay.capture.launch import shape_problem
+from bitwatch.probes.replay.capture.launch import cluster_problem, shape_problem
+from bitwatch.probes.replay.capture.tensor_maps import TensorMap
 from bitwatch.probes.replay.capture.writer import raw_bytes, three_sizes
 from bitwatch.probes.replay.cuda.child.gpu import DriverError, Gpu
 from bitwatch.probes.replay.cuda.module_text import for_driver
-from bitwatch.probes.replay.cuda.snapshot import Call, capture_call, device_array, on_device, pack, scalar_bytes
+from bitwatch.probes.replay.cuda.snapshot import (
+    Call,
+    DeviceArray,
+    capture_call,
+    device_array,
+    on_device,
+    pack,
+    scalar_bytes,
+)
 from bitwatch.probes.replay.cuda.triton_launches import capture_triton, watching_triton
 from bitwatch.probes.runtimes.child_loop import Unsupported
 
@@ -64,17 +74,23 @@ class Recorder:
         shared_bytes: int = 0,
         fmad: bool = True,
         variables: Mapping[str, Array] | None = None,
+        cluster: int | Sequence[int] | None = None,
+        cooperative: bool = False,
     ) -> Path:
         """Run and record one kernel of `ptx`, which is text or a file. Returns the launch's folder.
 
         An argument is a numpy array (copied to the GPU and back), an array on the GPU, a numpy scalar, a ctypes value,
-        a struct's bytes, or None for a null pointer. `variables` sets the module's .global and .const variables.
+        a struct's bytes, None for a null pointer, or a pair of an array and its TensorMap. `variables` sets the
+        module's .global and .const variables.
         """
         text, gpu, blocks, threads = _text_of(ptx), self._gpu, three_sizes(grid), three_sizes(block)
         if kernel not in (entries := entries_in(text)):
             raise UserError(f'the PTX has no entry "{one_line(kernel, 120)}". Its entries are: {listing(entries)}.')
-        if problem := shape_problem(blocks, threads, shared_bytes):
+        clustered = None if cluster is None else three_sizes(cluster)
+        if problem := shape_problem(blocks, threads, shared_bytes) or cluster_problem(blocks, clustered or (1, 1, 1)):
             raise UserError(f"{kernel} cannot be launched: {problem}.")
+        maps = {number: each[1] for number, each in enumerate(arguments) if _is_mapped(each)}
+        arguments = [each[0] if number in maps else each for number, each in enumerate(arguments)]
         labels = [f"argument {number} of {kernel}" for number in range(1, len(arguments) + 1)]
         with self._one_at_a_time, _explained():
             with gpu.context():
@@ -86,13 +102,18 @@ class Recorder:
                     array.address.to_bytes(8, "little") if array else scalar_bytes(value, label)
                     for array, value, label in zip(arrays, arguments, labels, strict=True)
                 ]
+                for number in maps:
+                    maps[number] = _addressed(maps[number], arrays[number], labels[number])
+                    values[number] = gpu.tensor_map(maps[number].for_driver())
                 module = self._module(context, for_driver(text, fmad))
                 function = gpu.function(module, kernel)
-                packed = pack(kernel, values, gpu.parameters(function))
+                packed = pack(kernel, values, places := gpu.parameters(function))
                 self._set(module, variables or {})
                 regions = [array.region for array in arrays if array and array.region]
                 call = Call(kernel, text, module, blocks, threads, shared_bytes, fmad, packed, regions)
-                start = gpu.launcher(function, [*blocks, *threads], shared_bytes, packed)
+                by_offset = {places[number][0]: each for number, each in maps.items()}
+                call = replace(call, tensor_maps=by_offset, cluster=clustered, cooperative=cooperative)
+                start = gpu.launcher(function, [*blocks, *threads], shared_bytes, packed, clustered, cooperative)
                 self.launches.append(capture_call(gpu, self._capture, call, start))
             return self.launches[-1]
 
@@ -126,6 +147,18 @@ class Recorder:
             api.cuCtxPushCurrent(context)
             api.cuModuleUnload(module)
             api.cuCtxPopCurrent()
+
+
+def _is_mapped(argument: object) -> bool:
+    return isinstance(argument, tuple) and len(argument) == 2 and isinstance(argument[1], TensorMap)
+
+
+def _addressed(tensor_map: TensorMap, array: DeviceArray | None, what: str) -> TensorMap:
+    if not (array and array.region):
+        raise UserError(f"{what} pairs a tensor map with something that is no array, or is empty.")
+    if problem := (addressed := replace(tensor_map, address=array.address)).problem:
+        raise UserError(f"{what} is a tensor map that no driver makes: {problem}.")
+    return addressed
 
 
 def _text_of(ptx: str | bytes | os.PathLike[str]) -> str:

@@ -4,7 +4,7 @@ import contextlib
 import importlib.metadata
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,7 @@ from bitwatch.probes.errors import Failure, Unavailable
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.corpus import read_ptx
 from bitwatch.probes.replay.capture.launch import Allocation, Image, Launch
+from bitwatch.probes.replay.capture.tensor_maps import MAP_BYTES
 from bitwatch.probes.replay.cuda.module_text import for_driver
 from bitwatch.probes.result import Finding
 from bitwatch.probes.runtimes.environments import Environment, Runtime
@@ -87,13 +88,20 @@ def rerun(
 ) -> Rerun:
     """Raises Unavailable where this machine cannot run it, and Failure for a fault or a hang."""
     module = for_driver(read_ptx(ptx), fmad=launch.fmad is not False)
+    if any(each.holder is not None for each in launch.tensor_maps):
+        raise Unavailable("only a tensor map among the arguments can be made again for this GPU. Replay it on the CPU.")
     with _gpu_session(python, timeout, scratch) as session:
         hello = session.hello("starting CUDA")
         session.check_release(hello["version"])
-        arguments, moved = _load(session, launch, module)
-        shape = [*launch.grid, *launch.block]
+        arguments, moved, addresses = _load(session, launch, module)
         left = session.run(
-            "running the kernel", shape=shape, shared_bytes=launch.shared_bytes, arguments=arguments.hex()
+            "running the kernel",
+            shape=[*launch.grid, *launch.block],
+            shared_bytes=launch.shared_bytes,
+            arguments=arguments.hex(),
+            tensor_maps=list(_tensor_maps(launch, addresses)),
+            cluster=launch.cluster,
+            cooperative=launch.cooperative,
         )
         findings = list(_assumptions(launch, moved))
         kernel_ms = time_alone(session) if timing else []
@@ -105,8 +113,8 @@ def rerun(
     return Rerun(allocations, surfaces, hello["facts"], kernel_ms, findings)
 
 
-def _load(session: GpuSession, launch: Launch, module: bytes) -> tuple[bytes, list[Allocation]]:
-    """The arguments with this process's addresses and handles, and the allocations that are not where they were."""
+def _load(session: GpuSession, launch: Launch, module: bytes) -> tuple[bytes, list[Allocation], dict[int, int]]:
+    """The arguments with this process's addresses and handles, the allocations that moved, and where each one is."""
     (ptx := session.new_folder() / "module.ptx").write_bytes(module)
     allocations = [
         {"name": each.label, "base": each.base, "size": each.size, "symbol": each.symbol, "file": str(each.before)}
@@ -121,7 +129,14 @@ def _load(session: GpuSession, launch: Launch, module: bytes) -> tuple[bytes, li
     _check_movable(launch, moved)
     words = {pointer.offset: addresses[pointer.allocation] + pointer.delta for pointer in launch.pointers}
     words |= {each.offset: placed["handles"][_image_name(each)] for each in launch.images}
-    return _with_words(launch.arguments, words), moved
+    return _with_words(launch.arguments, words), moved, addresses
+
+
+def _tensor_maps(launch: Launch, addresses: Mapping[int, int]) -> Iterator[tuple[int, list[object]]]:
+    """Each one's offset in the arguments, and what this driver is to make it from."""
+    shifts = {each.index: addresses[each.index] - each.base for each in launch.allocations}
+    for each in launch.tensor_maps:
+        yield each.offset, replace(each.meaning, address=each.meaning.address + shifts[each.allocation]).for_driver()
 
 
 def _image_name(image: Image) -> str:
@@ -164,6 +179,7 @@ def _check_movable(launch: Launch, moved: Sequence[Allocation]) -> None:
 
 def _unlisted_words(launch: Launch) -> Iterator[tuple[Path, int, Array]]:
     listed = [pointer.offset for pointer in launch.pointers] + [image.offset for image in launch.images]
+    listed += [each.offset + start for each in launch.tensor_maps for start in range(0, MAP_BYTES, 8)]
     rest = _with_words(launch.arguments, dict.fromkeys(listed, 0))
     yield launch.manifest.with_name("args.bin"), 0, np.frombuffer(rest, "<u8", len(rest) // 8)
     for allocation in launch.allocations:

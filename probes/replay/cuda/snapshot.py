@@ -3,7 +3,7 @@
 import contextlib
 import ctypes
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +12,7 @@ import numpy as np
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.capture.launch import Dimensions, type_named
+from bitwatch.probes.replay.capture.tensor_maps import MAP_BYTES, TensorMap
 from bitwatch.probes.replay.capture.writer import Argument, Buffer, write_launch
 from bitwatch.probes.replay.cuda.child.gpu import DriverError, Gpu
 from bitwatch.probes.replay.cuda.module_text import variable_names
@@ -166,6 +167,10 @@ class Call:
     fmad: bool
     arguments: bytes
     regions: Sequence[Region]
+    tensor_maps: Mapping[int, TensorMap] = field(default_factory=dict)
+    """By their offsets in the arguments."""
+    cluster: Dimensions | None = None
+    cooperative: bool = False
 
 
 def pack(kernel: str, values: Sequence[bytes], places: Sequence[tuple[int, int]]) -> bytes:
@@ -187,11 +192,10 @@ def capture_call(gpu: Gpu, capture: Path, call: Call, start: Callable[[], object
     buffers = _reachable(gpu, call)
 
     def write() -> Path:
-        arguments = _with_pointers(call.arguments, buffers)
+        arguments = _with_pointers(call, buffers)
         others = list(buffers.values())
-        return write_launch(
-            capture, call.kernel, call.ptx, call.grid, call.block, arguments, call.shared_bytes, others, facts
-        )
+        given = call.grid, call.block, arguments, call.shared_bytes, others, facts
+        return write_launch(capture, call.kernel, call.ptx, *given, cluster=call.cluster, cooperative=call.cooperative)
 
     try:
         start()
@@ -230,13 +234,19 @@ def _words(data: bytes | bytearray | memoryview) -> Array:
     return np.frombuffer(data, "<u8", len(data) // 8)
 
 
-def _with_pointers(packed: bytes, buffers: dict[Region, Buffer]) -> list[Argument]:
+def _with_pointers(call: Call, buffers: dict[Region, Buffer]) -> list[Argument]:
     arguments: list[Argument] = []
     # From the top, so that an address at which one region ends and the next starts goes to the next.
     regions = sorted(buffers, key=lambda region: -region.start)
-    for offset in range(0, len(packed), 8):
-        word = packed[offset : offset + 8]
-        address = int.from_bytes(word, "little") if len(word) == 8 else 0
+    offset = 0
+    while word := call.arguments[offset : offset + 8]:
+        mapped = call.tensor_maps.get(offset)
+        address = mapped.address if mapped else int.from_bytes(word, "little") if len(word) == 8 else 0
         inside = next((region for region in regions if region.start <= address <= region.end), None)
-        arguments.append(buffers[inside].at(address - inside.start) if inside else word)
+        if mapped and inside:
+            arguments.append(buffers[inside].mapped(mapped, address - inside.start))
+            offset += MAP_BYTES
+        else:
+            arguments.append(buffers[inside].at(address - inside.start) if inside else word)
+            offset += 8
     return arguments

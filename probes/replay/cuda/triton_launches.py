@@ -1,11 +1,15 @@
 """Seeing each launch that Triton makes. Its own hooks are not given the arguments, so the launcher is wrapped."""
 
 import contextlib
+import contextvars
+import dataclasses
 import functools
+import math
 import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -13,8 +17,10 @@ from packaging.version import Version
 
 from bitwatch.probes.errors import UserError
 from bitwatch.probes.replay.capture.launch import type_named
+from bitwatch.probes.replay.capture.tensor_maps import MAP_BYTES, TensorMap, triton_tensor_map
+from bitwatch.probes.replay.capture.writer import three_sizes
 from bitwatch.probes.replay.cuda.child.gpu import Gpu
-from bitwatch.probes.replay.cuda.snapshot import Call, DeviceArray, capture_call, device_array, pack
+from bitwatch.probes.replay.cuda.snapshot import Call, DeviceArray, Region, capture_call, device_array, pack
 
 OLDEST_RELEASE = (3, 3)
 _LAUNCHER_ARGUMENTS = 9
@@ -71,40 +77,77 @@ def watching_triton(watcher: Watcher) -> Iterator[None]:
 
 
 def capture_triton(gpu: Gpu, capture: Path, kernel: Any, given: Sequence[Any], start: Callable[[], object]) -> Path:
-    metadata, (x, y, z, stream) = kernel.metadata, given[:4]
+    metadata, stream = kernel.metadata, given[3]
     if obstacle := _obstacle(kernel):
         raise _refusal(kernel, obstacle)
-    arrays: list[DeviceArray] = []
-    values = []
     with gpu.context():
         if gpu.call("cuStreamIsCapturing", stream):
             raise _refusal(kernel, "its stream is being captured into a CUDA graph, so it does not run now")
-        for name, kind, value in _flattened(list(kernel.src.signature.items()), given[_LAUNCHER_ARGUMENTS:]):
-            if kind.startswith("*"):
-                element = kind.lstrip("*k")
-                dtype = "bool" if element in ("i1", "u1") else type_named(element)
-                array = device_array(gpu, value, f'the argument "{name}" of {kernel.name}', dtype)
-                arrays.append(array or DeviceArray(value or 0, None))
-                values.append(arrays[-1].address.to_bytes(8, "little"))
-            elif (scalar := _scalar(kind, value)) is not None:
-                values.append(scalar)
-            else:
-                raise _refusal(kernel, f'its argument "{name}" is a {kind}, which a capture cannot hold')
-    with gpu.context(next((array.device for array in arrays if array.device is not None), None)):
+        arrays, values, maps = _arguments(gpu, kernel, given[_LAUNCHER_ARGUMENTS:])
+    # Later releases lay a cluster out along x alone.
+    cluster = three_sizes(getattr(metadata, "cluster_dims", metadata.num_ctas))
+    grid = three_sizes([int(size) * part for size, part in zip(given[:3], cluster, strict=True)])
+    device = next((array.device for array in arrays if array.device is not None), None)
+    with gpu.context(device), contextlib.ExitStack() as held:
         places = gpu.parameters(kernel.function)
-        values += [bytes(8)] * min(len(places) - len(values), _MOST_SCRATCH_POINTERS)
+        hidden = [bytes(8)] * min(len(places) - len(values), _MOST_SCRATCH_POINTERS)
+        if size := getattr(metadata, "global_scratch_size", 0) * math.prod(grid):
+            scratch = int(gpu.call("cuMemAlloc", size))
+            held.callback(gpu.api.cuMemFree, scratch)
+            gpu.write(scratch, bytes(size))
+            arrays.append(DeviceArray(scratch, Region(scratch, scratch + size)))
+            hidden[0], start = scratch.to_bytes(8, "little"), functools.partial(_start_with_scratch, start, scratch)
         call = Call(
             kernel=kernel.name,
             ptx=kernel.asm["ptx"],
             module=kernel.module,
-            grid=(int(x), int(y), int(z)),
+            grid=grid,
             block=(32 * metadata.num_warps, 1, 1),
             shared_bytes=metadata.shared,
             fmad=bool(metadata.enable_fp_fusion),
-            arguments=pack(kernel.name, values, places),
+            arguments=pack(kernel.name, [*values, *hidden], places),
             regions=[array.region for array in arrays if array.region],
+            tensor_maps={places[number][0]: each for number, each in maps.items()},
+            cluster=cluster if metadata.num_ctas > 1 else None,
+            cooperative=bool(getattr(metadata, "launch_cooperative_grid", False)),
         )
         return capture_call(gpu, capture, call, start)
+
+
+def _arguments(
+    gpu: Gpu, kernel: Any, given: Sequence[Any]
+) -> tuple[list[DeviceArray], list[bytes], dict[int, TensorMap]]:
+    """The arrays that they name, the bytes of each parameter, and the tensor maps by their parameters' numbers."""
+    arrays, values, maps = list[DeviceArray](), list[bytes](), dict[int, TensorMap]()
+    descriptors = iter(getattr(kernel.metadata, "tensordesc_meta", None) or ())
+    for name, kind, value in _flattened(list(kernel.src.signature.items()), given):
+        what = f'the argument "{name}" of {kernel.name}'
+        if kind.startswith("*"):
+            element = kind.lstrip("*k")
+            array = device_array(gpu, value, what, "bool" if element in ("i1", "u1") else type_named(element))
+            arrays.append(array or DeviceArray(value or 0, None))
+            values.append(arrays[-1].address.to_bytes(8, "little"))
+        elif kind.startswith("tensordesc<") and (meta := next(descriptors, None)):
+            arrays.append(device_array(gpu, value.base, what) or DeviceArray(0, None))
+            options = getattr(value, "padding", "zero"), getattr(value, "round_f32_to_tf32", False)
+            described = triton_tensor_map(meta, value.shape, value.strides, *options)
+            maps[len(values)] = dataclasses.replace(described, address=arrays[-1].address)
+            numbers = *np.array(value.shape, "<i4"), *np.array(value.strides, "<i8")
+            values += [bytes(MAP_BYTES), *(each.tobytes() for each in numbers)]
+        elif (scalar := triton_scalar(kind, value)) is not None:
+            values.append(scalar)
+        else:
+            raise _refusal(kernel, f'its argument "{name}" is a {kind}, which a capture cannot hold')
+    return arrays, values, maps
+
+
+def _start_with_scratch(start: Callable[[], object], address: int) -> None:
+    """The scratch memory must be saved before the launch, so it cannot come from the user's allocator, during it."""
+    import triton
+
+    context = contextvars.copy_context()
+    context.run(triton.set_allocator, lambda *_: SimpleNamespace(data_ptr=lambda: address))
+    context.run(start)
 
 
 def _obstacle(kernel: Any) -> str | None:
@@ -117,12 +160,10 @@ def _obstacle(kernel: Any) -> str | None:
         return "Triton before 3.5 may pass its 16-bit float argument as a 32-bit one"
     if "ptx" not in kernel.asm:
         return "Triton kept no PTX for it"
-    if metadata.num_ctas != 1:
-        return f"num_ctas is {metadata.num_ctas}, and a capture cannot hold clusters"
-    if getattr(metadata, "launch_cooperative_grid", False):
-        return "it is a cooperative launch, which a capture cannot hold"
-    if getattr(metadata, "global_scratch_size", 0) or getattr(metadata, "profile_scratch_size", 0):
-        return "it uses Triton's scratch memory, for tensor descriptors or profiling"
+    if release < (3, 5) and getattr(metadata, "global_scratch_size", 0):
+        return "it uses scratch memory, which can be recorded from Triton 3.5 on"
+    if getattr(metadata, "profile_scratch_size", 0):
+        return "it uses Triton's scratch memory for profiling"
     if "gsan" in str(getattr(metadata, "instrumentation_mode", "")):
         return "it is instrumented by a sanitizer"
     return None
@@ -141,7 +182,7 @@ def _flattened(signature: Sequence[tuple[str, Any]], values: Sequence[Any]) -> I
             yield name, kind, value
 
 
-def _scalar(kind: str, value: Any) -> bytes | None:
+def triton_scalar(kind: str, value: Any) -> bytes | None:
     """The bytes that Triton's launcher makes of it."""
     if kind[0] in "iu" and kind[1:].isdigit():
         size = max(int(kind[1:]) // 8, 1)
@@ -152,3 +193,6 @@ def _scalar(kind: str, value: Any) -> bytes | None:
         if kind in ("fp16", "fp32", "f32", "fp64"):
             return np.array(float(value), f"<f{int(kind[-2:]) // 8}").tobytes()
     return None
+
+
+_scalar = triton_scalar

@@ -3,8 +3,10 @@
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.instructions.mbarriers import arrival_of_copies, completion
+from bitwatch.probes.replay.instructions.bulk_copies import Reduction, bulk_copy
+from bitwatch.probes.replay.instructions.mbarriers import arrival_of_copies
 from bitwatch.probes.replay.instructions.memory import operands_less_hints
+from bitwatch.probes.replay.instructions.tensor_copies import tensor_load, tensor_prefetch, tensor_store
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder
 from bitwatch.probes.replay.machine.faults import Fault
 from bitwatch.probes.replay.machine.inexact import EXACT, either
@@ -13,7 +15,6 @@ from bitwatch.probes.replay.ptx.syntax import Malformed
 from bitwatch.probes.replay.ptx.types import PRED, U32, Unsupported
 
 _BYTE, _WORD = np.dtype(np.uint8), np.dtype(np.uint32)
-_CHUNK, _CHUNKS_AT_ONCE = 16, 1 << 18
 
 
 def _copy(decoder: Decoder) -> Step:
@@ -29,7 +30,7 @@ def _copy(decoder: Decoder) -> Step:
             decoder.whole_number(each)
         return lambda _: None
     if is_bulk:
-        return _bulk_copy(decoder)
+        return _bulk_copy(decoder, Reduction(decoder) if modifiers.flag("reduce") else None)
     if not {"ca", "cg"} & set(modifiers.left) or decoder.space("shared") != "shared" or not modifiers.flag("global"):
         raise Unsupported("only the .ca and .cg copies from global to shared memory are supported")
     to, origin, size_operand, *rest = operands_less_hints(decoder, 3, 4)
@@ -73,33 +74,27 @@ def _padded_with_zeros(lanes: Lanes, addresses: Array, wanted: Array, size: int)
     return data.view(_WORD), flags if flags.any() else EXACT
 
 
-def _bulk_copy(decoder: Decoder) -> Step:
-    modifiers, statement = decoder.modifiers, decoder.statement
-    is_inward = modifiers.required("mbarrier::complete_tx::bytes", "bulk_group") != "bulk_group"
-    to_space, from_space = ("shared", "global") if is_inward else ("global", "shared")
+def _bulk_copy(decoder: Decoder, reduction: Reduction | None) -> Step:
+    modifiers = decoder.modifiers
+    has_map = modifiers.flag("tensor")
+    if modifiers.flag("prefetch"):
+        modifiers.required("L2")
+        modifiers.required("global")
+        return tensor_prefetch(decoder) if has_map else _prefetch(decoder)
     spaces = decoder.space("shared", "global"), decoder.space("shared", "global")
-    if spaces != (to_space, from_space) or {*modifiers.left} - {"L2::cache_hint"}:
-        raise Unsupported("of bulk copies, only plain ones between global and shared memory are supported")
-    to, origin, size_operand, *barrier = operands_less_hints(decoder, 3 + is_inward)
-    target, source = decoder.address(to, to_space), decoder.address(origin, from_space)
-    size, complete = decoder.reader(size_operand, U32), [completion(decoder, each) for each in barrier]
+    modifiers.required("mbarrier::complete_tx::bytes" if spaces[0] == "shared" else "bulk_group")
+    if has_map and spaces == ("shared", "global") and not reduction:
+        return tensor_load(decoder)
+    if has_map and spaces == ("global", "shared"):
+        return tensor_store(decoder, reduction)
+    if has_map or "generic" in spaces:
+        raise Unsupported("a bulk copy between these spaces is not supported")
+    return bulk_copy(decoder, spaces, reduction)
 
-    def run(lanes: Lanes) -> None:
-        memory, sizes = lanes.memory, lanes.each(size(lanes)).astype(int)
-        if (wrong := (sizes % _CHUNK != 0) | (sizes > memory.shared_bytes)).any():
-            problem = f"copies {sizes[wrong.argmax()]:,} bytes, which is no multiple of 16 that fits in shared memory"
-            raise Fault(lanes.threads[wrong.argmax()], "out_of_bounds", problem)
-        targets, sources, ends = lanes.each(target(lanes)), lanes.each(source(lanes)), sizes.cumsum()
-        for first in range(0, ends[-1], _CHUNK * _CHUNKS_AT_ONCE):
-            places = np.arange(first, min(ends[-1], first + _CHUNK * _CHUNKS_AT_ONCE), _CHUNK)
-            rows = np.searchsorted(ends, places, "right")
-            threads, offsets = lanes.threads[rows], (places - (ends - sizes)[rows]).astype(np.uint64)
-            words, flags = memory.load(from_space, threads, sources[rows] + offsets, _WORD, _CHUNK // 4)
-            memory.store(to_space, threads, targets[rows] + offsets, words, flags, "uint32", statement)
-        for each in complete:
-            each(lanes, sizes)
 
-    return run
+def _prefetch(decoder: Decoder) -> Step:
+    operands_less_hints(decoder, 2)
+    return lambda _: None
 
 
 ASYNC_COPIES: dict[str, Builder] = {"cp": _copy}

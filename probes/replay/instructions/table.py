@@ -9,6 +9,8 @@ from bitwatch.probes.replay.instructions.formulas import builder_for
 from bitwatch.probes.replay.instructions.images import IMAGES
 from bitwatch.probes.replay.instructions.mbarriers import MBARRIERS
 from bitwatch.probes.replay.instructions.memory import MEMORY
+from bitwatch.probes.replay.instructions.tcgen05 import tcgen05
+from bitwatch.probes.replay.instructions.tensor_maps import tensormap
 from bitwatch.probes.replay.instructions.warp import WARP
 from bitwatch.probes.replay.machine.decoder import Builder
 from bitwatch.probes.replay.matrix.mma import mma, wmma
@@ -28,6 +30,8 @@ INSTRUCTIONS: dict[str, Builder] = {
     "mma": mma,
     "wmma": wmma,
     "wgmma": wgmma,
+    "tcgen05": tcgen05,
+    "tensormap": tensormap,
     "ldmatrix": ldmatrix,
     "stmatrix": stmatrix,
     "movmatrix": movmatrix,

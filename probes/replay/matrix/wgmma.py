@@ -7,24 +7,14 @@ from bitwatch.probes.replay.machine.controls import WholeWarp
 from bitwatch.probes.replay.machine.decoder import Decoder
 from bitwatch.probes.replay.machine.inexact import EXACT, either
 from bitwatch.probes.replay.machine.lanes import Lanes, Step
+from bitwatch.probes.replay.matrix.descriptors import chunk_addresses, read_matrices
 from bitwatch.probes.replay.matrix.forms import BITS, Form, accumulator, claim_convergence, claim_form, multiplicand
-from bitwatch.probes.replay.matrix.product import (
-    FragmentReader,
-    FragmentWriter,
-    Matrices,
-    Product,
-    condensed,
-    elements_of,
-)
+from bitwatch.probes.replay.matrix.product import FragmentReader, FragmentWriter, Matrices, Product, condensed
 from bitwatch.probes.replay.ptx.syntax import Malformed, Operand
 from bitwatch.probes.replay.ptx.types import PRED, U64
 
 _ROWS_PER_WARP, _WARPS = 16, 4
 _BITS_ALONG_K = 256
-
-_CHUNK = 16
-"""Bytes that always stay together. Along k, every instruction reads two of them."""
-_CHUNKS_PER_SWIZZLE = np.array([1, 8, 4, 2])
 
 
 def wgmma(decoder: Decoder) -> WholeWarp | Step:
@@ -50,17 +40,8 @@ class _Described:
         if flags is not EXACT:
             flags = np.bitwise_or.reduce(lanes.each(flags).reshape(-1, 32 * warps), axis=1)
         descriptors = lanes.each(self.descriptor(lanes))[firsts]
-        addresses = _chunk_addresses(descriptors, rows, self._k_major)
-        askers = lanes.threads[firsts].repeat(addresses[0].size)
-        word = np.dtype(f"u{max(1, self._bits // 8)}")
-        words, found = lanes.memory.load("shared", askers, addresses.ravel(), word, _CHUNK // word.itemsize)
-
-        def arranged(values: Array) -> Array:
-            lines = values.reshape(*addresses.shape[:2], -1)
-            return lines if self._k_major else lines.swapaxes(1, 2)
-
-        elements = arranged(elements_of(words, self._bits))
-        found = found if found is EXACT else arranged(found.repeat(max(1, 8 // self._bits), axis=1))
+        addresses = chunk_addresses(descriptors, rows, self._k_major)
+        elements, found = read_matrices(lanes, lanes.threads[firsts], addresses, self._bits, self._k_major)
         flags = condensed(either(found, flags if flags is EXACT else flags[:, None, None]))
         return Matrices(elements, flags if flags.ndim == 1 else np.broadcast_to(flags, elements.shape))
 
@@ -117,21 +98,3 @@ def _one_of(decoder: Decoder, operand: Operand, *choices: int) -> int:
     if (value := decoder.whole_number(operand)) not in choices:
         raise Malformed(f"wgmma takes {' or '.join(map(str, choices))} for a scale or a transposition, not {value}")
     return value
-
-
-def _chunk_addresses(descriptors: Array, rows: Array, k_major: bool) -> Array:
-    """By matrix, row and half of k; or, where rows are adjacent in memory, by matrix, k and group of 8 rows."""
-    fields = descriptors.view(np.int64)[:, None, None]
-    start, leading, stride = (fields >> shift & 0x3FFF for shift in (0, 16, 32))
-    phase, width = fields >> 49 & 7, _CHUNKS_PER_SWIZZLE[fields >> 62 & 3]
-    swizzled = width > 1
-    if k_major:
-        row = rows[:, :, None]
-        chunks = start + row // 8 * stride + row % 8 * width + np.arange(2) * np.where(swizzled, 1, leading)
-    else:
-        k, group = np.arange(16)[:, None], rows[:, None, ::8] // 8
-        across, down = np.where(swizzled, leading, stride), np.where(swizzled, stride, leading)
-        chunks = start + group // width * across + group % width + k // 8 * down + k % 8 * width
-    chunks ^= (chunks >> 3) - phase & width - 1
-    addresses: Array = (chunks * _CHUNK).view(np.uint64)
-    return addresses

@@ -51,7 +51,10 @@ class _Parser:
         tokens = self.tokens
         if self._annotation() or tokens.accept(";"):
             return
-        if tokens.accept(".version") or tokens.accept(".address_size"):
+        if tokens.accept(".version"):
+            self.module.version = tuple(int(part) for part in tokens.next.split(".") if part.isdecimal())
+            literal(tokens)
+        elif tokens.accept(".address_size"):
             literal(tokens)
         elif tokens.accept(".target"):
             self.module.is_debug = "debug" in self._names()

@@ -162,6 +162,7 @@ class Module:
     scope: Scope = field(default_factory=Scope)
     functions: dict[str, Function] = field(default_factory=dict)
     files: dict[int, str] = field(default_factory=dict)
+    version: tuple[int, ...] = ()
     is_debug: bool = False
     """Whether its target says `debug`, as after nvcc -G."""
 

@@ -14,7 +14,15 @@ OLDEST_DRIVER = 12040
 """The first with cuFuncGetParamInfo."""
 _LOG_BYTES = 4096
 # A launch that fails with one of these never started.
-_REFUSALS = ("INVALID_VALUE", "LAUNCH_OUT_OF_RESOURCES", "OUT_OF_MEMORY", "INVALID_CLUSTER_SIZE", "NOT_SUPPORTED")
+_PORTABLE_CLUSTER = 8
+_REFUSALS = (
+    "INVALID_VALUE",
+    "LAUNCH_OUT_OF_RESOURCES",
+    "OUT_OF_MEMORY",
+    "INVALID_CLUSTER_SIZE",
+    "NOT_SUPPORTED",
+    "COOPERATIVE_LAUNCH_TOO_LARGE",
+)
 
 
 class DriverError(Exception):
@@ -144,7 +152,33 @@ class Gpu:
         """For all streams of the context."""
         self.call("cuCtxSynchronize")
 
-    def launcher(self, function: int, shape: Sequence[int], shared_bytes: int, arguments: bytes) -> Launcher:
+    def tensor_map(self, arguments: Sequence[Any]) -> bytes:
+        """The 128 bytes that the driver makes of `TensorMap.for_driver`."""
+        api, (kind, rank, address, sizes, strides, box, steps, *choices) = self.api, arguments
+        wide = ([api.cuuint64_t(each) for each in part] for part in (sizes, strides))
+        narrow = ([api.cuuint32_t(each) for each in part] for part in (box, steps))
+        enums = api.CUtensorMapInterleave, api.CUtensorMapSwizzle, api.CUtensorMapL2promotion
+        chosen = (enum(choices[at]) for at, enum in enumerate((*enums, api.CUtensorMapFloatOOBfill)))
+        try:
+            made = self.call(
+                "cuTensorMapEncodeTiled", api.CUtensorMapDataType(kind), rank, address, *wide, *narrow, *chosen
+            )
+        except (DriverError, ValueError) as error:  # older bindings lack some of the choices
+            raise Unsupported(f"this GPU's driver cannot make the tensor map: {error}") from None
+        return ctypes.string_at(made.getPtr(), 128)
+
+    def launcher(
+        self,
+        function: int,
+        shape: Sequence[int],
+        shared_bytes: int,
+        arguments: bytes,
+        cluster: Sequence[int] | None = None,
+        cooperative: bool = False,
+    ) -> Launcher:
+        if cluster and cluster[0] * cluster[1] * cluster[2] > _PORTABLE_CLUSTER:
+            allowed = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+            self.try_call("INVALID_VALUE", "cuFuncSetAttribute", function, allowed, 1)  # the launch is refused, if not
         if shared_bytes:
             # Static shared memory counts against the default limit too, so a smaller size may need this as well.
             key = self.api.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -153,13 +187,24 @@ class Gpu:
                 raise Unsupported(
                     f"the launch needs {shared_bytes} bytes of dynamic shared memory; this GPU has {most}"
                 )
-        return Launcher(self, function, [*shape, shared_bytes], arguments)
+        return Launcher(self, function, [*shape, shared_bytes], arguments, self._attributes(cluster, cooperative))
+
+    def _attributes(self, cluster: Sequence[int] | None, cooperative: bool) -> list[Any]:
+        attributes, names = [], self.api.CUlaunchAttributeID
+        if cluster:
+            attributes.append(attribute := self.api.CUlaunchAttribute())
+            attribute.id, shape = names.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, attribute.value.clusterDim
+            shape.x, shape.y, shape.z = cluster
+        if cooperative:
+            attributes.append(attribute := self.api.CUlaunchAttribute())
+            attribute.id, attribute.value.cooperative = names.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
+        return attributes
 
 
 class Launcher:
     """Starts one launch on the default stream, as often as it is called."""
 
-    def __init__(self, gpu: Gpu, function: int, sizes: Sequence[int], arguments: bytes) -> None:
+    def __init__(self, gpu: Gpu, function: int, sizes: Sequence[int], arguments: bytes, attributes: list[Any]) -> None:
         places = gpu.parameters(function)
         needed = max((offset + size for offset, size in places), default=0)
         if needed > len(arguments):
@@ -167,11 +212,20 @@ class Launcher:
         self._gpu, self._function, self._sizes = gpu, function, sizes
         self._packed = ctypes.create_string_buffer(arguments)
         self._each = (ctypes.c_void_p * len(places))(*(ctypes.addressof(self._packed) + at for at, _ in places))
+        self._configuration = None
+        if attributes:
+            self._configuration = wanted = gpu.api.CUlaunchConfig()
+            wanted.gridDimX, wanted.gridDimY, wanted.gridDimZ = sizes[:3]
+            wanted.blockDimX, wanted.blockDimY, wanted.blockDimZ, wanted.sharedMemBytes = sizes[3:]
+            wanted.attrs, wanted.numAttrs = attributes, len(attributes)
 
     def __call__(self) -> None:
         parameters = ctypes.addressof(self._each) if len(self._each) else 0
         try:
-            self._gpu.call("cuLaunchKernel", self._function, *self._sizes, 0, parameters, 0)
+            if self._configuration:
+                self._gpu.call("cuLaunchKernelEx", self._configuration, self._function, parameters, 0)
+            else:
+                self._gpu.call("cuLaunchKernel", self._function, *self._sizes, 0, parameters, 0)
         except DriverError as error:
             if error.code in _REFUSALS:
                 raise Unsupported(f"this GPU refuses a launch of this shape: {error}") from None

@@ -50,8 +50,11 @@ class Server(BaseServer):
         }
 
     def run(self, folder: str, **launch: Any) -> dict[str, Any]:
-        arguments = bytes.fromhex(launch["arguments"])
-        self.call = self.gpu.launcher(self.function, launch["shape"], launch["shared_bytes"], arguments)
+        arguments = bytearray.fromhex(launch["arguments"])
+        for offset, described in launch["tensor_maps"]:
+            arguments[offset : offset + 128] = self.gpu.tensor_map(described)
+        shape = launch["shape"], launch["shared_bytes"]
+        self.call = self.gpu.launcher(self.function, *shape, bytes(arguments), launch["cluster"], launch["cooperative"])
         self.call()
         self.gpu.wait()
         outputs, self.first = [], hashlib.sha256()
