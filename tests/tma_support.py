@@ -21,8 +21,8 @@ class Mapped:
     tensor_map: TensorMap
 
 
-def run_with_maps(ptx, *arguments, grid=1, block=32, shared=0, cluster=None, facts=None, hazards=True, **settings):
-    """As `run_kernel`. The array of a `Mapped` comes back too, and the kernel must have no hazard."""
+def run_with_maps(ptx, *arguments, grid=1, block=32, shared=0, cluster=None, facts=None, hazards=(), **settings):
+    """As `run_kernel`. The array of a `Mapped` comes back too, and the kernel must have just these kinds of hazard."""
     arrays, given = [], []
     for each in arguments:
         if isinstance(each, Mapped | np.ndarray):
@@ -35,10 +35,10 @@ def run_with_maps(ptx, *arguments, grid=1, block=32, shared=0, cluster=None, fac
         name = entries_in(ptx)[0]
         write_launch(Path(folder), name, ptx, grid, block, given, shared, facts=facts, cluster=cluster)
         launch = read_launch(list_launches(Path(folder))[0])
-        run = simulate_launch(launch, load_module(find_ptx(launch, None)), Settings(hazards=hazards, **settings))
+        run = simulate_launch(launch, load_module(find_ptx(launch, None)), Settings(hazards=True, **settings))
     if run.stop:
         raise run.stop
-    assert not run.hazards, [each.message for each in run.hazards]
+    assert {each.kind for each in run.hazards} == set(hazards), [each.message for each in run.hazards]
     return Ran([run.memory_after(index).view(each.dtype).reshape(each.shape) for index, each in enumerate(arrays)], run)
 
 

@@ -228,6 +228,12 @@ def test_a_sum_onto_memory_that_nothing_wrote_is_not_taken_for_one_onto_zero():
 MMA = "tcgen05.mma.cta_group::1.kind::f16"
 
 
+def test_a_sum_that_is_loaded_before_its_commit_is_awaited_is_a_hazard():
+    ptx = program(issued(f"{MMA} [%r1], %rd3, %rd4, {word(128, 8)}, %p4").replace(wait_for(phase=1), ""))
+    [hazard] = run(ptx, NUMBERED, hazards=["race"]).run.hazards
+    assert "tcgen05.mma" in hazard.message and "tcgen05.ld" in hazard.message
+
+
 @pytest.mark.parametrize(
     ("body", "kind", "words"),
     [

@@ -274,3 +274,23 @@ def test_im2col_and_a_store_before_the_tensor_s_start_are_refused():
         stored(mapped(array, 8), array, "cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [map, {-4}], [tile]")
     with pytest.raises(Stop, match="im2col modes are not supported"):
         run_with_maps(tma_load((0, 0, 0), 32).replace(".3d", ".3d.im2col"), mapped(array, 8), array)
+
+
+def test_a_box_that_is_used_before_its_mbarrier_says_so_is_a_hazard():
+    array = numbered("float32", 8)
+    ran = run_with_maps(
+        re.sub("WAIT0:.*WAIT0;", "", tma_load((0,), 32)), mapped(array, 8), 0 * array, hazards=["race"]
+    )
+    assert len(ran.run.hazards) == 1
+
+
+def test_a_request_for_another_cluster_s_work_fails_in_every_block():
+    body = f""".reg .b128 response; barrier.cluster.arrive; barrier.cluster.wait; setp.eq.u32 %p1, i, 32;
+    @%p1 clusterlaunchcontrol.try_cancel.async.shared::cta.mbarrier::complete_tx::bytes.multicast::cluster::all.b128
+        [tile], [bar];
+    {wait_for(16)}
+    ld.shared.b128 response, [tile]; clusterlaunchcontrol.query_cancel.is_canceled.pred.b128 %p2, response;
+    selp.u32 %r1, 1, 2, %p2; mad.wide.u32 %rd1, i, 4, out; st.global.u32 [%rd1], %r1;
+    barrier.cluster.arrive; barrier.cluster.wait;"""
+    ran = run_with_maps(tma_kernel(body), bytes(128), np.zeros(64, np.uint32), grid=2, cluster=2)
+    assert (ran.arrays[0] == 2).all() and "has not run" in ran.run.state.notes["launch_control"]

@@ -14,7 +14,7 @@ from bitwatch.probes.replay.instructions.memory import operands_less_hints
 from bitwatch.probes.replay.machine.decoder import Decoder
 from bitwatch.probes.replay.machine.faults import Fault
 from bitwatch.probes.replay.machine.inexact import EXACT, Inexact, either
-from bitwatch.probes.replay.machine.lanes import Lanes, Step
+from bitwatch.probes.replay.machine.lanes import Lanes, Reader, Step
 from bitwatch.probes.replay.machine.memory import RANK_SHIFT, WINDOWS, in_block
 from bitwatch.probes.replay.ptx.syntax import Operand, Statement
 from bitwatch.probes.replay.ptx.types import TYPES, U32, PtxType, Unsupported
@@ -35,23 +35,28 @@ class _ClusterMbarrier(Mbarrier):
         self._address = lambda lanes: self.shared_address(lanes) | np.uint64(WINDOWS["shared"])
 
 
+def _everyone(lanes: Lanes) -> Array:
+    return np.full(1, (1 << lanes.batch.cluster_size) - 1)
+
+
+def _receivers(lanes: Lanes, mask: Reader) -> Iterator[tuple[int, Array]]:
+    """Each rank, and whether each thread sends to it."""
+    masks, size = lanes.each(mask(lanes)), lanes.batch.cluster_size
+    if (wrong := masks.astype(int) >> size != 0).any():
+        problem = f"multicasts with the mask {masks[wrong.argmax()]:#x} in a cluster of {size} blocks"
+        raise Fault(lanes.threads[wrong.argmax()], "out_of_bounds", problem)
+    for rank in range(size):
+        if (sends := masks >> rank & 1 == 1).any():
+            yield rank, sends
+
+
 class Delivery:
     """Where an operation's bytes and its signal go: as the addresses say, or to each block of a multicast's mask."""
 
-    def __init__(self, decoder: Decoder, barrier: Operand, mask: Sequence[Operand]) -> None:
+    def __init__(self, decoder: Decoder, barrier: Operand, mask: Sequence[Operand], to_all: bool = False) -> None:
         self._barrier = _ClusterMbarrier(decoder, barrier)
-        self._mask = decoder.reader(mask[0], TYPES["b16"]) if mask else None
+        self._mask: Reader | None = decoder.reader(mask[0], TYPES["b16"]) if mask else _everyone if to_all else None
         self._signals_pairs = decoder.modifiers.optional("cta_group::1", "cta_group::2") == "cta_group::2"
-
-    def _receivers(self, lanes: Lanes) -> Iterator[tuple[int, Array]]:
-        """Each rank, and whether each thread sends to it."""
-        masks, size = lanes.each(self._mask(lanes)) if self._mask else EXACT, lanes.batch.cluster_size
-        if (wrong := masks.astype(int) >> size != 0).any():
-            problem = f"multicasts with the mask {masks[wrong.argmax()]:#x} in a cluster of {size} blocks"
-            raise Fault(lanes.threads[wrong.argmax()], "out_of_bounds", problem)
-        for rank in range(size):
-            if (sends := masks >> rank & 1 == 1).any():
-                yield rank, sends
 
     def store(self, lanes: Lanes, rows: Array, addresses: Array, words: Array, flags: Array, by: Statement) -> None:
         """`rows` says which of the threads sends each row of words."""
@@ -59,16 +64,17 @@ class Delivery:
         if not self._mask:
             lanes.memory.store("shared", lanes.threads[rows], addresses, words, flags, type_name, by)
             return
-        for rank, sends in self._receivers(lanes):
+        for rank, sends in _receivers(lanes, self._mask):
             if (sent := sends[rows]).any():
-                there, some = in_block(addresses[sent], rank), flags if flags is EXACT else flags[sent]
-                lanes.memory.store("shared", lanes.threads[rows[sent]], there, words[sent], some, type_name, by)
+                there = in_block(addresses[sent], rank) | np.uint64(WINDOWS["shared"])
+                some = flags if flags is EXACT else flags[sent]
+                lanes.memory.store("generic", lanes.threads[rows[sent]], there, words[sent], some, type_name, by)
 
     def signal(self, lanes: Lanes, arrivals: int, more_bytes: Array) -> None:
         if not self._mask:
             self._barrier.update(lanes, np.full(1, arrivals), more_bytes)
             return
-        for rank, sends in self._receivers(lanes):
+        for rank, sends in _receivers(lanes, self._mask):
             senders = lanes.part(np.flatnonzero(sends))
             ranks = np.full(senders.count, rank)
             if self._signals_pairs:  # the receiver's pair is told, in the block whose parity the address has

@@ -7,6 +7,7 @@ from bitwatch.probes.replay.instructions.clusters import CLUSTERS
 from bitwatch.probes.replay.instructions.control import CONTROL
 from bitwatch.probes.replay.instructions.formulas import builder_for
 from bitwatch.probes.replay.instructions.images import IMAGES
+from bitwatch.probes.replay.instructions.launch_control import clusterlaunchcontrol
 from bitwatch.probes.replay.instructions.mbarriers import MBARRIERS
 from bitwatch.probes.replay.instructions.memory import MEMORY
 from bitwatch.probes.replay.instructions.tcgen05 import tcgen05
@@ -30,6 +31,7 @@ INSTRUCTIONS: dict[str, Builder] = {
     "mma": mma,
     "wmma": wmma,
     "wgmma": wgmma,
+    "clusterlaunchcontrol": clusterlaunchcontrol,
     "tcgen05": tcgen05,
     "tensormap": tensormap,
     "ldmatrix": ldmatrix,

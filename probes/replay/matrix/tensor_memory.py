@@ -15,6 +15,7 @@ from bitwatch.probes.replay.machine.decoder import Decoder
 from bitwatch.probes.replay.machine.faults import Fault
 from bitwatch.probes.replay.machine.inexact import EXACT, either
 from bitwatch.probes.replay.machine.lanes import Batch, Lanes, Reader, Step
+from bitwatch.probes.replay.machine.monitor import TENSOR_CELL_LANES
 from bitwatch.probes.replay.matrix.descriptors import check_tcgen05, chunk_addresses, read_matrices
 from bitwatch.probes.replay.matrix.forms import claim_convergence
 from bitwatch.probes.replay.matrix.product import Destinations, Sources, condensed
@@ -22,7 +23,6 @@ from bitwatch.probes.replay.ptx.syntax import Brackets, Malformed, Operand, Stat
 from bitwatch.probes.replay.ptx.types import U32, U64, Unsupported
 
 LANES, COLUMNS = 128, 512
-TENSOR_CELL_LANES = 32
 _UNIT = 32
 """Of allocation, in columns."""
 UNWRITTEN = 0xFFFF_FFFF
