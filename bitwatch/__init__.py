@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from bitwatch.flows.deploy import deploy_suite
     from bitwatch.flows.doctor import diagnose
     from bitwatch.flows.one_off import (
+        compare_kernels,
         compare_ort,
         compare_pte,
         compare_stages,
@@ -34,7 +35,9 @@ if TYPE_CHECKING:
     from bitwatch.probes.numerics.compare import compare_tensors
     from bitwatch.probes.numerics.tolerance import Tolerance
     from bitwatch.probes.pte.contents import read_pte
+    from bitwatch.probes.replay.capture.tensor_maps import TensorMap
     from bitwatch.probes.replay.cuda.record import record
+    from bitwatch.probes.replay.host.capture import make_capture
     from bitwatch.probes.replay.inspection import Simulation, simulate
     from bitwatch.probes.result import Comparison, Result, Status
     from bitwatch.tracking.alerts.decisions import accept_alerts, list_alerts, mute_alerts, reopen_alerts
@@ -47,7 +50,9 @@ _NAMES_BY_MODULE = {
     "flows.demo": "run_demo",
     "flows.deploy": "deploy_suite",
     "flows.doctor": "diagnose",
-    "flows.one_off": "compare_ort compare_pte compare_stages compare_weights diff_files replay_capture sweep_grid",
+    "flows.one_off": (
+        "compare_kernels compare_ort compare_pte compare_stages compare_weights diff_files replay_capture sweep_grid"
+    ),
     "flows.outcome": "Outcome",
     "flows.prune": "prune",
     "flows.runner": "run_suite",
@@ -59,7 +64,9 @@ _NAMES_BY_MODULE = {
     "probes.numerics.compare": "compare_tensors",
     "probes.numerics.tolerance": "Tolerance",
     "probes.pte.contents": "read_pte",
+    "probes.replay.capture.tensor_maps": "TensorMap",
     "probes.replay.cuda.record": "record",
+    "probes.replay.host.capture": "make_capture",
     "probes.replay.inspection": "Simulation simulate",
     "probes.result": "Comparison Result Status",
     "tracking.alerts.decisions": "accept_alerts list_alerts mute_alerts reopen_alerts",
@@ -74,10 +81,12 @@ __all__ = [
     "Simulation",
     "Slowdown",
     "Status",
+    "TensorMap",
     "Tolerance",
     "Unavailable",
     "UserError",
     "accept_alerts",
+    "compare_kernels",
     "compare_ort",
     "compare_pte",
     "compare_runs",
@@ -90,6 +99,7 @@ __all__ = [
     "find_slowdown",
     "init_suite",
     "list_alerts",
+    "make_capture",
     "mute_alerts",
     "open_ui",
     "prune",

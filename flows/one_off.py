@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from bitwatch.flows.jobs import job_context
 from bitwatch.flows.outcome import Outcome
@@ -21,6 +21,9 @@ from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.result import Result
 from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.tracking.store.records import ONE_OFF_EXPERIMENT, Night
+
+if TYPE_CHECKING:
+    from bitwatch.probes.replay.inspection import Simulation
 
 
 def diff_files(
@@ -74,11 +77,39 @@ def compare_weights(baseline: str | Path, candidate: str | Path, *, track: bool 
 
 
 def replay_capture(
-    capture: str | Path, kernel: str | None = None, frame: int | None = None, *, track: bool = False, **settings: Any
+    capture: "str | Path | Simulation",
+    kernel: str | None = None,
+    frame: int | None = None,
+    *,
+    track: bool = False,
+    **settings: Any,
 ) -> Outcome:
-    """Run a capture's launches again, and compare what they store. `settings` are a `replay` probe's other keys."""
+    """Run a capture's launches again, and compare what they store. `settings` are a `replay` probe's other keys.
+
+    Given what `simulate` returned, it compares that very run.
+    """
     chosen = {key: value for key, value in (("kernels", kernel), ("frames", frame)) if value is not None}
-    return _run_probe("replay", Path(capture).absolute(), _joined({"captures": [capture], **chosen}, settings), track)
+    if isinstance(capture, str | Path):
+        keys = _joined({"captures": [capture], **chosen}, settings)
+        return _run_probe("replay", Path(capture).absolute(), keys, track)
+    from bitwatch.probes.replay.inspection import to_compare
+
+    keys, prepared = to_compare(capture, chosen | settings)
+    return _run_probe("replay", Path(keys["captures"]).absolute(), keys, track, prepared=prepared)
+
+
+def compare_kernels(
+    capture: str | Path,
+    baseline: str | Path,
+    candidate: str | Path,
+    kernel: str | None = None,
+    frame: int | None = None,
+    *,
+    track: bool = False,
+    **settings: Any,
+) -> Outcome:
+    """Run two kernels on a capture's inputs, and compare their bits. `settings` are a `replay` probe's other keys."""
+    return replay_capture(capture, kernel, frame, track=track, baseline=baseline, candidate=candidate, **settings)
 
 
 def sweep_grid(
@@ -95,7 +126,12 @@ def compare_stages(baseline: str | Path, candidate: str | Path, *, track: bool =
 
 
 def _run_probe(
-    family_name: str, subject: str | Path, keys: Mapping[str, Any], track: bool, inquiry: Inquiry | None = None
+    family_name: str,
+    subject: str | Path,
+    keys: Mapping[str, Any],
+    track: bool,
+    inquiry: Inquiry | None = None,
+    prepared: Mapping[Any, Any] | None = None,
 ) -> Outcome:
     family = family_named(family_name)
     table = {"name": one_line(Path(subject).name, MAX_NAME_LENGTH) or "model", "family": family_name, **keys}
@@ -106,6 +142,7 @@ def _run_probe(
         keep = stack.enter_context(_tracking(outcome, track))
         for job in (replace(each, sent=sent) for each in family.jobs(spec, Path.cwd())):
             with job_context(strict=True) as context:
+                context.prepared.update(prepared or {})
                 done = run_job(job, context, keep)
                 for result in done.results:
                     if inquiry and result.has_a_cause:

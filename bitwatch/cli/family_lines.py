@@ -3,15 +3,25 @@
 from bitwatch.probes.errors import listing, one_line
 from bitwatch.probes.result import Result
 
+MOST_BLOCKS_SHOWN = 32
+
 
 def replay_lines(result: Result) -> list[str]:
     if result.family != "replay":
         return []
     from bitwatch.probes.replay.records import ReplayDetails
 
-    lines = []
-    for record in ReplayDetails.read(result.details).watch:
+    lines, details = [], ReplayDetails.read(result.details)
+    for each in details.blocks[:MOST_BLOCKS_SHOWN]:
+        counts = f"{each.differing:,} of {each.elements:,} elements differ, by up to {each.max_ulp:,} ULP"
+        said = f"{each.status}, {counts if each.differing else f'{each.elements:,} elements'}"
+        lines.append("  block {},{},{}: {}".format(*each.block, said if each.status else "stores nothing"))
+    if len(details.blocks) > MOST_BLOCKS_SHOWN:
+        lines.append("  No other block is worse. --json lists more.")
+    for record in details.watch:
         lines.append("  line {}, block {},{},{}, thread {},{},{}".format(record.line, *record.block, *record.thread))
+        if record.hit > 1:
+            lines[-1] += f", hit {record.hit:,}"
         for name, readings in record.registers.items():
             values = "  ".join(f"{kind} {value}" for kind, value in readings.items() if kind != "bits")
             lines.append(f"    {name} = {readings['bits']}  {values}")

@@ -7,7 +7,8 @@ from bitwatch.cli import options
 from bitwatch.cli.options import Json, Many
 from bitwatch.cli.terminal import working
 
-_MODELS = "exact, split16, volta, ampere, ada, hopper or blackwell"
+_MODELS = "exact, split16, volta, ampere, ada, hopper, blackwell or FILE.py:FUNCTION"
+_SIDE = "A .ptx file, a .cu file or a capture, then any of ,kernel= ,grid= ,block= ,cluster= ,shared= ,fmad= ,flags=."
 
 
 def replay(
@@ -15,6 +16,11 @@ def replay(
     capture: Annotated[str, typer.Argument(help="A capture's folder.")],
     kernel: Annotated[str | None, typer.Argument(help="Part of a kernel's name. Default: all.")] = None,
     frame: Annotated[int | None, typer.Argument(help="Which of those launches, from 1. Default: all.")] = None,
+    baseline: Annotated[
+        str | None, typer.Option(metavar="SIDE", help=f"Compare two kernels on the capture's inputs. {_SIDE}")
+    ] = None,
+    candidate: Annotated[str | None, typer.Option(metavar="SIDE", help="The other kernel.")] = None,
+    by_block: Annotated[bool, typer.Option("--by-block", help="Also give each block's result.")] = False,
     blocks: Annotated[
         Many, typer.Option(metavar="X,Y,...", help="X,Y pairs, or X,Y,Z. Repeatable. Default: the whole grid.")
     ] = None,
@@ -22,6 +28,9 @@ def replay(
         Many, typer.Option(metavar="LINE:%reg,...", help="Show these after that line. Repeatable.")
     ] = None,
     watch_max: Annotated[int | None, typer.Option(metavar="N", help="The most records to show. Default: 64.")] = None,
+    watch_hits: Annotated[
+        int | None, typer.Option(metavar="N", help="Show only each thread's first N runs of a line.")
+    ] = None,
     watch_threads: Annotated[
         list[int] | None,
         typer.Option(
@@ -55,7 +64,7 @@ def replay(
     """Run a captured CUDA launch again, and trace each difference to its PTX line.
 
     Stores must have the same bits, but for those that depend on approximate instructions, float atomics or an
-    unknown matrix unit.
+    unknown matrix unit. With --baseline and --candidate, two kernels must give the same bits everywhere.
     """
     # The matrices here are tiny, and OpenBLAS's threads spin for a while after each.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PurePosixPath
 
 from bitwatch.dashboards.alerts import alerts_in_brief
-from bitwatch.dashboards.blocks import Block, Chart, Figure, Heading, Line, Note, Table
+from bitwatch.dashboards.blocks import Block, Chart, Figure, Heading, Line, Note, Table, Text
 from bitwatch.dashboards.figures import Point, axis, bars, figure, hover_of, labelled_axis
 from bitwatch.dashboards.history import Series, SuiteHistory
 from bitwatch.dashboards.night import tally
@@ -35,6 +35,8 @@ def blocks(suite: SuiteHistory) -> Iterator[Block]:
             ):
                 histograms[f"{name} ({captures[capture]})"] = drawn
         yield Heading(probe, 3)
+        if "baseline" in (facts := series[0].latest.facts):
+            yield Text(f"{facts.get('candidate')} against {facts['baseline']}", "quiet")
         yield tally([each.state for each in series])
         headings = ("Launch", *models, "Reason")
         yield Table(headings, rows[:MOST_ROWS])
@@ -89,7 +91,8 @@ def ulp_histogram(runs: Mapping[str, RunRecord]) -> Figure | None:
         ]
         if points:
             traces.append(bars(points, name, number, width=share, offset=number * share - 0.4))
-    x = labelled_axis("Distance from the capture (ULP)", list(_BINS.values()))
+    standard = "baseline" if any("baseline" in each.facts for each in runs.values()) else "capture"
+    x = labelled_axis(f"Distance from the {standard} (ULP)", list(_BINS.values()))
     highest = max((count for each in traces for count in each["y"]), default=1)
     # From below 1, or a single element would have a bar of no height.
     y = axis("Elements (count, log scale)", type="log", dtick=1, range=[-0.3, math.log10(2 * highest)])

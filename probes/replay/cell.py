@@ -19,6 +19,7 @@ from bitwatch.probes.replay.capture.files import bytes_of, same_bytes
 from bitwatch.probes.replay.capture.launch import Launch
 from bitwatch.probes.replay.capture.manifest import capability_written
 from bitwatch.probes.replay.executor.simulation import Run, Settings, load_module, simulate_launch
+from bitwatch.probes.replay.judge.blocks import block_results
 from bitwatch.probes.replay.judge.cause import cause_of_difference, cause_of_stop
 from bitwatch.probes.replay.judge.elements import BYTES, Output, changed_to_no_number, outputs_of
 from bitwatch.probes.replay.judge.hazards import apply_hazards, excuse_unknowns
@@ -38,32 +39,42 @@ ReplayJob = Job[ReplaySpec]
 
 
 def simulated_result(job: ReplayJob, cell: str, run: Run) -> Result:
-    spec, linker, mix = job.spec, run.program.linker, run.instruction_mix
-    details, cause = ReplayDetails(instruction_mix=mix), ReplayCause()
+    spec, details, cause = job.spec, ReplayDetails(), ReplayCause()
     if stop := run.stop:
         verdict = Verdict(Status.CRASH if stop.is_crash else Status.UNVERIFIED, stop.message)
         cause = cause_of_stop(run, stop)
         if stop.is_crash:
             details.failure = FailureDetails(side="simulator", how=stop.kind)
     else:
-        verdict, cause = _explained(run, judge_outputs(outputs_of(run), run.is_whole_grid, spec.tolerance), spec)
-    details.hazards = run.hazards
+        judgement = judge_outputs(outputs_of(run), run.is_whole_grid, spec.tolerance)
+        verdict, cause = _explained(run, judgement, spec)
+        if spec.by_block:
+            details.blocks = block_results(run, judgement)
     cause = apply_hazards(verdict, run, spec.hazards) or cause
     if excuse_unknowns(verdict, run):
         details.failure = None
+    return result_of_run(job, cell, run, verdict, details, cause)
+
+
+def result_of_run(
+    job: ReplayJob, cell: str, run: Run, verdict: Verdict, details: ReplayDetails, cause: ReplayCause
+) -> Result:
+    """With all that the run shows besides the verdict."""
+    spec, linker, mix = job.spec, run.program.linker, run.instruction_mix
+    details.instruction_mix, details.hazards = mix, run.hazards
     verdict.findings += simulation_findings(run)
     if spec.watch:
         details.watch = run.watcher.records
         verdict.findings += _watch_findings(run)
     result = _result(job, cell, run.launch, run.program.layout.module.path, verdict, details, cause)
     result.facts |= {
-        "mma": linker.mma,
+        "mma": f"{linker.mma}",
         "mma_known": str(linker.mma_is_known).lower(),
         "fmad": str(run.fmad).lower(),
         "blocks": "all" if run.is_whole_grid else " ".join(",".join(map(str, each)) for each in spec.blocks),
     }
     # A launch that stopped may have done so at an opcode of any spelling, and its counts compare with no other's.
-    if not stop:
+    if not run.stop:
         result.measures |= _work_measures(run, mix)
         result.timings = {"simulation_ms": 1000 * run.seconds} if spec.timing else {}
     return result
@@ -71,7 +82,7 @@ def simulated_result(job: ReplayJob, cell: str, run: Run) -> Result:
 
 def _explained(run: Run, judgement: Judgement, spec: ReplaySpec) -> tuple[Verdict, ReplayCause]:
     judgement.verdict.findings[:0] = tolerance_findings(run, judgement, spec.tolerance)
-    if not judgement.to_blame:
+    if not judgement.to_blame or (run.hazards and spec.hazards == "fail"):
         return judgement.verdict, ReplayCause()
     return judgement.verdict, cause_of_difference(run, judgement, spec.tolerance, on_gpu=spec.on == "cuda")
 

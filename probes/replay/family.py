@@ -9,7 +9,7 @@ from pathlib import Path
 
 from bitwatch.probes.errors import Unavailable, UserError, listing, one_line
 from bitwatch.probes.family import Check, Context, Family, Job
-from bitwatch.probes.files.location import Location, local_path
+from bitwatch.probes.files.location import Location, fetcher, local_path
 from bitwatch.probes.replay.capture.corpus import find_ptx, ptx_files
 from bitwatch.probes.replay.capture.reader import (
     LaunchFolder,
@@ -19,7 +19,10 @@ from bitwatch.probes.replay.capture.reader import (
     select_launches,
 )
 from bitwatch.probes.replay.cell import ReplayJob, gpu_result, simulated_result
-from bitwatch.probes.replay.executor.simulation import load_module, simulate_launch
+from bitwatch.probes.replay.compilers.nvcc import source_files
+from bitwatch.probes.replay.executor.simulation import Run, load_module, simulate_launch
+from bitwatch.probes.replay.matrix.own_unit import model_named
+from bitwatch.probes.replay.pair.cell import Pair
 from bitwatch.probes.replay.ptx.syntax import Module
 from bitwatch.probes.replay.records import ReplayCause, ReplayDetails
 from bitwatch.probes.replay.spec import ReplaySpec
@@ -27,6 +30,7 @@ from bitwatch.probes.result import Finding, Result, Status
 from bitwatch.probes.runtimes.environments import named_interpreter
 from bitwatch.probes.runtimes.machine import hardware_pools
 from bitwatch.probes.runtimes.progress import progress
+from bitwatch.probes.runtimes.sides import FUNCTION
 
 _MODULES_KEPT = 8
 _CELL = re.compile(r"(?:(?P<capture>.*)/)?(?P<kernel>[^/]*)#(?P<frame>\d+)(?: \[(?P<model>\w+)\])?")
@@ -43,21 +47,27 @@ class ReplayFamily(Family[ReplaySpec]):
     def run(self, job: ReplayJob, context: Context) -> Iterator[Result]:
         capture, corpus = _fetch(job, job.cells[0], context), _corpus(job, context)
         chosen, problems = _choose(job, capture, context)
+        pair = _pair(job, context, chosen)
+        numbers, load = launch_numbers(capture), functools.lru_cache(_MODULES_KEPT)(load_module)
+        models = [model_named(each, fetcher(job, context)) for each in job.spec.mma]
         if context.strict:  # bad input should not wait for the launches before it
             for problem in problems:
                 raise problem
             for folder in chosen:
                 job.spec.settings(launch := read_launch(folder), None)
-                find_ptx(launch, corpus)
+                if not pair:
+                    find_ptx(launch, corpus)
         context.findings.extend(_lost_launches(job.spec, chosen))
-        numbers, load = launch_numbers(capture), functools.lru_cache(_MODULES_KEPT)(load_module)
         written = None if context.strict else job.cells[0].rstrip("/")
         for folder in chosen:
-            for model in list[str | None](job.spec.mma) or [None]:
+            for model in list[str | None](models) or [None]:
                 cell, parts = _cell(written, folder.kernel, numbers[folder], model)
                 progress(f"replaying {one_line(cell, 120)}")
                 try:
-                    result = _replay(job, cell, folder, model, corpus, load, context)
+                    if pair:
+                        result = pair.result(cell, read_launch(folder), numbers[folder], model)
+                    else:
+                        result = _replay(job, cell, folder, model, corpus, load, context)
                 except (UserError, Unavailable, OSError) as error:
                     if context.strict and isinstance(error, UserError):
                         raise
@@ -77,6 +87,12 @@ class ReplayFamily(Family[ReplaySpec]):
         files = {written: _files_of(path) for written in spec.captures if (path := local_path(written, folder))}
         if spec.corpus and (corpus := local_path(spec.corpus, folder)):
             files.setdefault(spec.corpus, ptx_files(corpus))
+        for side in spec.sides.values():
+            if path := local_path(side.source, folder):
+                files.setdefault(side.source, _files_of(path) if path.is_dir() else source_files(path))
+        for function in filter(None, map(FUNCTION.fullmatch, spec.mma)):
+            if path := local_path(function["file"], folder):
+                files.setdefault(function["file"], [path])
         return files
 
     def examine(self, job: ReplayJob, context: Context) -> Iterator[Check]:
@@ -85,10 +101,15 @@ class ReplayFamily(Family[ReplaySpec]):
             (chosen, problems), corpus = _choose(job, _fetch(job, written, context), context), _corpus(job, context)
             for problem in problems:
                 raise problem
-            for ptx in {find_ptx(read_launch(folder), corpus) for folder in chosen}:
-                if job.spec.on == "cpu":
-                    load_module(ptx)
-        except UserError as error:
+            if pair := _pair(job, context, chosen):
+                numbers = launch_numbers(_fetch(job, written, context))
+                for folder in chosen:
+                    pair.versions(read_launch(folder), numbers[folder])
+            else:
+                for ptx in {find_ptx(read_launch(folder), corpus) for folder in chosen}:
+                    if job.spec.on == "cpu":
+                        load_module(ptx)
+        except (UserError, Unavailable) as error:
             yield Check(written, False, str(error))
         else:
             yield Check(written, True, f"Launches to replay: {len(chosen):,}.")
@@ -100,7 +121,7 @@ class ReplayFamily(Family[ReplaySpec]):
 def _cell(capture: str | None, kernel: str, frame: int, model: str | None) -> tuple[str, dict[str, str]]:
     """Its name, such as `nightly/saxpy#2 [hopper]`, and the parts of that."""
     name = f"{kernel}#{frame} [{model}]" if model else f"{kernel}#{frame}"
-    parts = {"capture": capture, "kernel": kernel, "frame": str(frame), "model": model}
+    parts = {"capture": capture, "kernel": kernel, "frame": str(frame), "model": model and f"{model}"}
     return name if capture is None else f"{capture}/{name}", {
         key: part for key, part in parts.items() if part is not None
     }
@@ -115,6 +136,8 @@ def _replay(
     load: Callable[[Path], Module],
     context: Context,
 ) -> Result:
+    if inspected := context.prepared.get(Run):
+        return simulated_result(job, cell, inspected)
     spec, launch = job.spec, read_launch(folder)
     ptx = find_ptx(launch, corpus)
     if spec.on == "cpu":
@@ -123,6 +146,10 @@ def _replay(
     python = spec.python and named_interpreter(spec.python, job.folder)
     with tempfile.TemporaryDirectory(dir=context.scratch) as scratch:
         return gpu_result(job, cell, launch, ptx, Path(scratch), python)
+
+
+def _pair(job: ReplayJob, context: Context, chosen: list[LaunchFolder]) -> Pair | None:
+    return Pair(job, context, len({each.kernel for each in chosen}) > 1) if job.spec.baseline else None
 
 
 def _fetch(job: ReplayJob, written: str, context: Context) -> Path:

@@ -17,6 +17,7 @@ from bitwatch.probes.replay.capture.reader import read_launch, select_launches
 from bitwatch.probes.replay.executor.simulation import Run, load_module, simulate_launch
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.memory import Stores
+from bitwatch.probes.replay.matrix.own_unit import Multiply, model_named
 from bitwatch.probes.replay.records import Hazard, WatchRecord
 from bitwatch.probes.replay.spec import ReplaySpec
 
@@ -31,6 +32,14 @@ class Store:
     threads: Array
     offsets: Array
     values: Array
+
+
+@dataclass(frozen=True)
+class Inspected:
+    """What `replay_capture` needs in order to judge a run that is already made."""
+
+    run: Run
+    keys: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -49,6 +58,7 @@ class Simulation:
     stopped: str | None
     """Why it did not finish, which only a `partial` one may."""
     hazards: list[Hazard] = field(default_factory=list)
+    _inspected: Inspected | None = field(default=None, repr=False, compare=False, kw_only=True)
 
 
 def simulate(
@@ -57,10 +67,11 @@ def simulate(
     frame: int | None = None,
     *,
     blocks: str | Sequence[Any] = (),
-    mma: str | None = None,
+    mma: str | Multiply | None = None,
     fmad: bool | None = None,
     watch: str | Sequence[str] = (),
     watch_max: int | None = None,
+    watch_hits: int | None = None,
     watch_threads: Sequence[int] = (),
     corpus: str | os.PathLike[str] | None = None,
     max_steps: int | None = None,
@@ -75,6 +86,7 @@ def simulate(
     keys = {"blocks": blocks, "mma": mma, "fmad": fmad, "max_steps": max_steps, "kernels": kernel, "frames": frame}
     keys |= {"watch": watch, "watch_max": watch_max, "watch_threads": watch_threads, "captures": os.fspath(capture)}
     keys |= {"hazards": hazards}
+    keys |= {"watch_hits": watch_hits, "corpus": None if corpus is None else os.fspath(corpus)}
     given = {key: value for key, value in keys.items() if value is not None}
     spec = parse(ReplaySpec, {"name": "simulate", "family": "replay", **given})
     found = select_launches(Path(capture).expanduser(), kernel, spec.frames)
@@ -83,7 +95,8 @@ def simulate(
         raise UserError(f"{capture}: simulate runs one launch with one model. Name a kernel or a frame of: {choices}.")
     launch, log = read_launch(found[0][1]), list[Store]()
     module = load_module(find_ptx(launch, None if corpus is None else Path(corpus).expanduser()))
-    settings = replace(spec.settings(launch, next(iter(spec.mma), None)), keep_registers=True)
+    model = model_named(spec.mma[0], lambda file: Path(file).expanduser()) if spec.mma else None
+    settings = replace(spec.settings(launch, model), keep_registers=True)
     run = simulate_launch(launch, module, settings, lambda batch, stores: log.append(_logged(batch, stores)))
     if run.stop and not partial:
         raise (UserError if run.stop.is_crash else Unavailable)(f"{module.path}: {run.stop}")
@@ -91,7 +104,23 @@ def simulate(
         raise UserError(f"{module.path}: {run.hazards[0].message}")
     mix, stopped = run.instruction_mix, str(run.stop) if run.stop else None
     state = _registers(run), log, _memory(run, launch), _surfaces(run, launch), run.watcher.records
-    return Simulation(*state, sum(mix.values()), mix, run.seconds, stopped, run.hazards)
+    run.settings = replace(run.settings, keep_registers=False)  # for the runs that look for a cause
+    return Simulation(
+        *state, sum(mix.values()), mix, run.seconds, stopped, run.hazards, _inspected=Inspected(run, given)
+    )
+
+
+def to_compare(simulation: Simulation, settings: dict[str, Any]) -> tuple[dict[str, Any], dict[Any, Any]]:
+    """The keys of the probe that judges it, and what that probe's job finds prepared."""
+    if not isinstance(simulation, Simulation) or not (inspected := simulation._inspected):
+        raise UserError(f"a {type(simulation).__name__} is no capture. Give its folder, or what simulate returned.")
+    if late := sorted(settings.keys() - {"tolerance", "by_block", "timing", "hazards"}):
+        raise UserError(f"{listing(late)} cannot change a run that is already made. Give that to simulate.")
+    if settings.get("hazards", "off") != "off" and not inspected.run.settings.hazards:
+        raise UserError('that run was made with hazards="off", so it has none to report.')
+    # There a hazard is only listed, so that the run can be looked into. In a verdict it counts.
+    hazards = "fail" if inspected.run.settings.hazards else "off"
+    return inspected.keys | {"hazards": hazards} | settings, {Run: inspected.run}
 
 
 def _logged(batch: Batch, stores: Stores) -> Store:

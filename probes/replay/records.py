@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from bitwatch.probes.result import Cause, Details, Record
+from bitwatch.probes.result import Cause, Details, Record, Status
 
 Coordinates = tuple[int, int, int]
 Number = bool | int | float | str
@@ -14,6 +14,8 @@ class WatchRecord(BaseModel):
     """One thread, just after it ran a line."""
 
     line: int
+    hit: int = 1
+    """How many times this thread has now run the line."""
     block: Coordinates
     thread: Coordinates
     registers: dict[str, dict[str, Number | list[Number]]]
@@ -42,6 +44,15 @@ class Hazard(BaseModel):
     offset: int | None = None
 
 
+class BlockResult(BaseModel):
+    block: Coordinates
+    status: Status | None
+    """None for one that leaves nothing in memory."""
+    elements: int
+    differing: int
+    max_ulp: int = 0
+
+
 class LaunchDetails(BaseModel):
     folder: str
     sequence: int
@@ -54,6 +65,7 @@ class ReplayDetails(Details):
     launch: LaunchDetails | None = None
     instruction_mix: dict[str, int] = {}
     watch: list[WatchRecord] = []
+    blocks: list[BlockResult] = []
     hazards: list[Hazard] = []
 
 
@@ -69,7 +81,7 @@ class Variant(Record):
 
 
 class ReplayCause(Cause):
-    """docs/replay.md describes the fields."""
+    """docs/replay.md and docs/kernels.md describe the fields."""
 
     kind: str | None = None
     ptx_file: str | None = None
@@ -89,3 +101,6 @@ class ReplayCause(Cause):
     simulated: str | None = None
     simulated_bits: str | None = None
     vanishes_with: list[Variant] = []
+    side: str | None = None
+    store_line: int | None = None
+    baseline_ptx_line: int | None = None

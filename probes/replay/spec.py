@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PlainValidator, model_validator
 
 from bitwatch.probes.errors import UserError, one_line, suggestion
 from bitwatch.probes.family import Name, ProbeSpec
@@ -14,14 +14,28 @@ from bitwatch.probes.replay.capture.launch import Dimensions, Launch
 from bitwatch.probes.replay.executor.program import MAX_STEPS
 from bitwatch.probes.replay.executor.simulation import MAX_WATCH_RECORDS, Settings
 from bitwatch.probes.replay.executor.watch import parse_watch
+from bitwatch.probes.replay.matrix.own_unit import OwnUnit
 from bitwatch.probes.replay.matrix.units import MMA_MODELS
+from bitwatch.probes.replay.pair.side import Side
 from bitwatch.probes.replay.records import HazardMode
+from bitwatch.probes.runtimes.sides import FUNCTION
 
 Coordinates = Sequence[int]
 
 MOST_WATCH_RECORDS = 1_000_000
 _ONLY_ON = {
-    "cpu": ("blocks", "mma", "fmad", "watch", "watch_max", "watch_threads", "hazards"),
+    "cpu": (
+        "blocks",
+        "mma",
+        "fmad",
+        "watch",
+        "watch_max",
+        "watch_hits",
+        "watch_threads",
+        "by_block",
+        "baseline",
+        "hazards",
+    ),
     "cuda": ("python", "timeout"),
 }
 
@@ -51,7 +65,9 @@ def _block_places(launch: Launch, blocks: Sequence[str | Coordinates]) -> tuple[
 
 def _listed(value: Any) -> Any:
     """Frames and threads are numbers, which Python callers also give as a tuple or a range."""
-    return list(value) if isinstance(value, tuple | range) else [value] if isinstance(value, int) else as_list(value)
+    if isinstance(value, int) or callable(value):
+        return [value]
+    return list(value) if isinstance(value, tuple | range) else as_list(value)
 
 
 def _distinct(items: list[Any]) -> list[Any]:
@@ -68,7 +84,13 @@ def _blocks(value: Any) -> Any:
     return [list(block) for group in groups for block in parse_blocks(group)]
 
 
-def _model(name: str) -> str:
+def _model(name: Any) -> str:
+    if callable(name):
+        return OwnUnit.of(name)
+    if not isinstance(name, str):
+        raise ValueError("write the name of a model, or FILE.py:FUNCTION.")
+    if FUNCTION.fullmatch(name):
+        return name
     if name.lower() not in MMA_MODELS:
         raise ValueError(f'there is no MMA model "{one_line(name, 80)}". {suggestion(name, MMA_MODELS)}')
     return name.lower()
@@ -83,15 +105,19 @@ class ReplaySpec(ProbeSpec):
     frames: Annotated[list[Annotated[int, Field(ge=1)]], Several] = []
     blocks: Annotated[list[list[int]], BeforeValidator(_blocks)] = []
     corpus: str | None = None
+    baseline: Annotated[str, readable_by(Side.of)] | None = None
+    candidate: Annotated[str, readable_by(Side.of)] | None = None
 
-    mma: Annotated[list[Annotated[str, AfterValidator(_model)]], Several, Distinct] = []
+    mma: Annotated[list[Annotated[str, PlainValidator(_model)]], Several, Distinct] = []
     fmad: bool | None = None
     tolerance: Tolerance | None = None
     hazards: HazardMode = "fail"
+    by_block: bool = False
     max_steps: int = Field(default=MAX_STEPS, ge=1)
 
     watch: Annotated[list[Annotated[str, readable_by(parse_watch)]], Several] = []
     watch_max: int = Field(default=MAX_WATCH_RECORDS, ge=0, le=MOST_WATCH_RECORDS)
+    watch_hits: int | None = Field(default=None, ge=1)
     watch_threads: Annotated[list[Annotated[int, Field(ge=0, lt=1024)]], Several] = []
 
     on: Literal["cpu", "cuda"] = "cpu"
@@ -106,16 +132,29 @@ class ReplaySpec(ProbeSpec):
             for key in keys:
                 if place != self.on and getattr(self, key) != type(self).model_fields[key].default:
                     raise ValueError(f'{key} applies only with on = "{place}". Remove it.')
+        if (self.baseline is None) != (self.candidate is None):
+            raise ValueError("baseline and candidate go together. Give both, or neither to compare with the capture.")
+        if self.baseline and (self.blocks or self.corpus):
+            why = "two kernels may share out their work differently" if self.blocks else "each side names its own PTX"
+            raise ValueError(f"{'blocks' if self.blocks else 'corpus'} does not go with a baseline, since {why}.")
         return self
 
+    @property
+    def sides(self) -> dict[str, Side]:
+        """By role. Empty where a launch is compared with its capture."""
+        written = {"baseline": self.baseline, "candidate": self.candidate}
+        return {role: Side.of(text) for role, text in written.items() if text}
+
     def settings(self, launch: Launch, mma: str | None) -> Settings:
+        only_hits_count = self.watch_hits and "watch_max" not in self.model_fields_set
         return Settings(
             _block_places(launch, self.blocks),
             mma,
             self.fmad,
             self.max_steps,
             tuple(self.watch),
-            self.watch_max,
+            MOST_WATCH_RECORDS if only_hits_count else self.watch_max,
             tuple(self.watch_threads),
+            watch_hits=self.watch_hits,
             hazards=self.hazards != "off",
         )

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -43,6 +43,10 @@ RESIDENT_THREADS = 1 << 19
 _SPARE_STEPS = 20_000
 
 
+Instrument = Callable[[Program], None]
+"""Wraps the steps of a decoded program, in order to see or to change what they compute."""
+
+
 @dataclass(frozen=True)
 class Settings:
     blocks: tuple[int, ...] | None = None
@@ -55,6 +59,8 @@ class Settings:
     watch_max: int = MAX_WATCH_RECORDS
     watch_threads: tuple[int, ...] = ()
     keep_registers: bool = False
+    watch_hits: int | None = None
+    instruments: tuple[Instrument, ...] = ()
     hazards: bool = False
 
 
@@ -115,9 +121,11 @@ def simulate_launch(launch: Launch, module: Module, settings: Settings, observer
     model = settings.mma or model_for(launch.capability)
     linker = Linker(Layout(module, launch, _entry(launch, module)), model or "exact", model is not None)
     fmad = bool(launch.fmad if settings.fmad is None else settings.fmad)
-    watcher = Watcher(settings.watch_max, settings.watch_threads)
+    watcher = Watcher(settings.watch_max, settings.watch_threads, settings.watch_hits)
     watchpoints = watcher.watchpoints(settings.watch)
     program = Program(linker, fmad, watchpoints, settings.keep_registers)
+    for instrument in settings.instruments:
+        instrument(program)
     if idle := sorted(watchpoints.keys() - program.watched_lines):
         raise UserError(f"{module.path}, line {idle[0]}: no instruction of {launch.kernel} starts there to be watched.")
     blocks = range(launch.block_count) if settings.blocks is None else _whole_clusters(program.layout, settings.blocks)

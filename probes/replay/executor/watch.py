@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from weakref import WeakKeyDictionary
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +12,7 @@ import numpy as np
 from bitwatch.probes.errors import UserError, one_line
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.decoder import Builder, Decoder, Register
-from bitwatch.probes.replay.machine.lanes import Lanes, Step
+from bitwatch.probes.replay.machine.lanes import Batch, Lanes, Step
 from bitwatch.probes.replay.ptx.syntax import Malformed, Name
 from bitwatch.probes.replay.ptx.types import PtxType
 from bitwatch.probes.replay.records import Number, WatchRecord
@@ -45,8 +46,11 @@ class Watcher:
     most: int
     threads: Collection[int] = ()
     """By their place in a block. Empty for all."""
+    most_hits: int | None = None
+    """Of each line by each thread."""
     records: list[WatchRecord] = field(default_factory=list)
     left_out: int = 0
+    _hits: WeakKeyDictionary[Batch, dict[int, Array]] = field(default_factory=WeakKeyDictionary)
 
     def watchpoints(self, watches: Sequence[str]) -> dict[int, Builder]:
         names: dict[int, list[str]] = {}
@@ -63,15 +67,23 @@ class Watcher:
         return build
 
     def _record(self, decoder: Decoder, registers: Sequence[Register], lanes: Lanes) -> None:
-        rows = np.arange(lanes.count)
+        by_line, line = self._hits.setdefault(lanes.batch, {}), decoder.statement.line
+        if line not in by_line:
+            by_line[line] = np.zeros(len(lanes.batch.threads), np.int64)
+        by_line[line][lanes.threads] += 1
+        rows, hits = np.arange(lanes.count), by_line[line][lanes.threads]
+        if self.most_hits is not None:
+            rows = rows[hits <= self.most_hits]
         if self.threads:
-            rows = rows[np.isin(lanes.threads % lanes.batch.padded_threads, list(self.threads))]
+            rows = rows[np.isin(lanes.threads[rows] % lanes.batch.padded_threads, list(self.threads))]
         room = self.most - len(self.records)
         self.left_out += max(0, len(rows) - room)
         for row in rows[:room]:
             site = lanes.batch.site(decoder.statement, lanes.threads[row])
             values = {each.name: _decoded(lanes.each(lanes[each.slot])[[row]], each.type) for each in registers}
-            self.records.append(WatchRecord(line=site.line, block=site.block, thread=site.thread, registers=values))
+            self.records.append(
+                WatchRecord(line=line, hit=int(hits[row]), block=site.block, thread=site.thread, registers=values)
+            )
 
 
 def _named(decoder: Decoder, name: str) -> list[Register]:

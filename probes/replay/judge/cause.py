@@ -15,7 +15,7 @@ from bitwatch.probes.errors import one_line
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.replay.executor.simulation import Run, Settings, simulate_launch
-from bitwatch.probes.replay.judge.elements import Output, outputs_of
+from bitwatch.probes.replay.judge.elements import Elements, Output, outputs_of
 from bitwatch.probes.replay.judge.verdict import Compared, Judgement, judge_outputs, sources_of
 from bitwatch.probes.replay.machine.faults import Site, Stop
 from bitwatch.probes.replay.machine.inexact import TOLERATED, Inexact
@@ -26,6 +26,10 @@ from bitwatch.probes.replay.records import ReplayCause, Variant
 from bitwatch.probes.result import Status
 from bitwatch.probes.runtimes.progress import progress
 from bitwatch.probes.runtimes.time_limit import OutOfTime
+
+ORDER_OF_ATOMICS = (
+    "It depends on which thread came first to an atomic, so a GPU may rightly give any of several results."
+)
 
 
 @dataclass(frozen=True)
@@ -133,7 +137,7 @@ def _passing(
 
 
 def cause_of_stop(run: Run, stop: Stop) -> ReplayCause:
-    return _cause_at(run, stop.site, stop.kind, [stop.message, f"The line is: {stop.site.ptx}"])
+    return cause_at(run, stop.site, stop.kind, [stop.message, f"The line is: {stop.site.ptx}"])
 
 
 def cause_of_difference(
@@ -157,7 +161,7 @@ def cause_of_difference(
     return cause
 
 
-def _cause_at(run: Run, site: Site, kind: str, summary: list[str]) -> ReplayCause:
+def cause_at(run: Run, site: Site, kind: str, summary: list[str]) -> ReplayCause:
     return ReplayCause(
         kind=kind,
         summary=summary,
@@ -171,32 +175,35 @@ def _cause_at(run: Run, site: Site, kind: str, summary: list[str]) -> ReplayCaus
     )
 
 
+def describe_element(cause: ReplayCause, elements: Elements, offset: int) -> None:
+    cause.output, cause.offset, cause.dtype = elements.output.label, offset, elements.type_name
+    cause.expected, cause.expected_bits = _value_and_bits(elements.output.expected, elements, offset)
+    cause.actual, cause.actual_bits = _value_and_bits(elements.output.actual, elements, offset)
+
+
+def _value_and_bits(data: Array, elements: Elements, offset: int) -> tuple[str, str]:
+    element = data[offset : offset + elements.dtype.itemsize]
+    return str(element.view(elements.dtype)[0]), f"0x{element.tobytes()[::-1].hex()}"
+
+
 def _store_cause(run: Run, wrong: WrongStore, parts: list[Compared], on_gpu: bool) -> ReplayCause:
     elements = next(each.elements for each in parts if each.elements.holds(wrong.label, wrong.offset))
     site, output, size = wrong.site, elements.output, elements.dtype.itemsize
     offset = wrong.offset - (wrong.offset + (0 if output.dtype else output.base)) % size
-
-    def value_and_bits(data: Array) -> tuple[str, str]:
-        element = data[offset : offset + size]
-        return str(element.view(elements.dtype)[0]), f"0x{element.tobytes()[::-1].hex()}"
-
     first = f"The first differing store is at {site.place}, by {site.who}: {one_line(site.ptx, 200)}"
-    cause = _cause_at(run, site, "store", [first])
-    cause.output, cause.offset, cause.dtype = output.label, offset, elements.type_name
-    cause.expected, cause.expected_bits = value_and_bits(output.expected)
-    cause.actual, cause.actual_bits = value_and_bits(output.actual)
+    cause = cause_at(run, site, "store", [first])
+    describe_element(cause, elements, offset)
     others = f"and the simulator {cause.actual} ({cause.actual_bits})"
     if on_gpu:  # a third opinion, on which of the two is the odd one
         simulated = next(each.actual for each in outputs_of(run) if each.label == output.label)
-        cause.simulated, cause.simulated_bits = value_and_bits(simulated)
+        cause.simulated, cause.simulated_bits = _value_and_bits(simulated, elements, offset)
         others = f"this GPU {cause.actual} ({cause.actual_bits}), "
         others += f"and the simulator {cause.simulated} ({cause.simulated_bits})"
     place = f"byte {offset:,} of {output.label}"
     cause.summary.append(f"At {place} the capture has {cause.expected} ({cause.expected_bits}), {others}.")
     marks = 0 if output.marks is None else int(np.bitwise_or.reduce(output.marks[offset : offset + size]))
     if marks & Inexact.ORDER:
-        why = "It depends on which thread came first to an atomic, so a GPU may rightly give any of several results."
-        cause.summary.append(why)
+        cause.summary.append(ORDER_OF_ATOMICS)
     elif not marks & INEXACT_BITS and (sources := sources_of(run, TOLERATED)):
         cause.summary.append(f"It is not computed from an inexact value, but one may have steered a branch: {sources}.")
     return cause

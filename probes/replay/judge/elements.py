@@ -18,6 +18,8 @@ from bitwatch.probes.replay.machine.memory import INEXACT_BITS, STORED_TYPES, TY
 CHUNK = 1 << 20
 BYTES = "uint8"
 _WIDEST = 8
+_OPAQUE = STORED_TYPES.index("tensor_map")
+"""A tensor map that a kernel builds has the simulator's own layout, which is no GPU's."""
 
 
 @dataclass(eq=False)
@@ -42,10 +44,20 @@ class Output:
             return cls(source.label, actual, marks, source.file, dtype=source.dtype.name)
         return cls(source.label, actual, marks, source.after, source.before, source.dtype, source.base, contended)
 
+    @property
+    def stored(self) -> Array:
+        """A flag for each byte that was stored and can be compared."""
+        return np.zeros(len(self.actual), bool) if self.marks is None else _comparable(self.marks >> TYPE_SHIFT)
+
     @cached_property
     def expected(self) -> Array:
         assert self.after
         return bytes_of(self.after)
+
+
+def _comparable(kinds: Array) -> Array:
+    flags: Array = (kinds != 0) & (kinds != _OPAQUE)
+    return flags
 
 
 def outputs_of(run: Run) -> list[Output]:
@@ -134,6 +146,14 @@ class Elements:
                 return piece.start + place * self.word.itemsize
         raise IndexError(index)
 
+    def offsets(self, flags: Array) -> Array:
+        """Of the flagged elements."""
+        found = []
+        for (start, _, chosen), first, count in self._numbered():
+            places = np.flatnonzero(flags[first : first + count])
+            found.append(start + self.word.itemsize * (places if chosen is None else np.flatnonzero(chosen)[places]))
+        return np.concatenate(found)
+
     def holds(self, label: str, offset: int) -> bool:
         return label == self.output.label and any(
             start <= offset < end and (chosen is None or chosen[(offset - start) // self.word.itemsize])
@@ -171,7 +191,7 @@ def stored_elements(output: Output) -> list[Elements]:
             continue
         marks = np.ascontiguousarray(output.marks[start:end])
         kinds = marks >> TYPE_SHIFT
-        left = kinds != 0
+        left = _comparable(kinds)
         for name, belongs in _by_type(output, kinds, left.copy()):
             group = groups.setdefault(name, Elements(output, name))
             size = group.word.itemsize
@@ -189,7 +209,7 @@ def _by_type(output: Output, kinds: Array, written: Array) -> Iterator[tuple[str
         if output.dtype != BYTES:
             yield output.dtype, written
         return
-    for kind in range(max(1, int(kinds.min())), int(kinds.max()) + 1):
+    for kind in range(max(1, int(kinds.min())), min(_OPAQUE, int(kinds.max()) + 1)):
         if (name := STORED_TYPES[kind]) and name != BYTES and (belongs := kinds == kind).any():
             yield name, belongs
 

@@ -92,11 +92,10 @@ def judge_outputs(outputs: Sequence[Output], is_whole_grid: bool, tolerance: Tol
     parts, obstacles, findings = list[Compared](), list[str](), list[Finding]()
     for output in outputs:
         if output.after is None:
-            if output.marks is not None:
+            if output.marks is not None and output.stored.any():
                 obstacles.append(f"The kernel writes {output.label}, but dump/ has no image of it after the launch.")
             continue
-        groups = stored_elements(output)
-        judged = [_judge_elements(each, _name(each, len(groups)), tolerance) for each in groups]
+        judged = compared_stores(output, tolerance)
         if is_whole_grid and (changed := changed_without_a_store(output)).count:
             judged += _unstored(changed, findings)
         if output.is_contended and not is_whole_grid and any(each.comparison.differing for each in judged):
@@ -110,6 +109,11 @@ def judge_outputs(outputs: Sequence[Output], is_whole_grid: bool, tolerance: Tol
     verdict = judge(comparisons, "output", obstacles=[Verdict(Status.UNVERIFIED, reason) for reason in obstacles])
     verdict.findings[:0] = [*findings, *_gaps(outputs, parts, is_whole_grid)]
     return Judgement(verdict, parts)
+
+
+def compared_stores(output: Output, tolerance: Tolerance | None) -> list[Compared]:
+    groups = stored_elements(output)
+    return [_judge_elements(each, _name(each, len(groups)), tolerance) for each in groups]
 
 
 def _name(elements: Elements, types: int) -> str:

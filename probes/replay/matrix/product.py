@@ -1,6 +1,7 @@
 """D = A x B + C on whole matrices of bits with their inexact flags, into and out of the registers of whole warps."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from bitwatch.probes.replay.machine.decoder import Decoder
 from bitwatch.probes.replay.machine.inexact import EXACT, Inexact, either
 from bitwatch.probes.replay.machine.lanes import Lanes
 from bitwatch.probes.replay.matrix.forms import BITS, Form, Fragment
+from bitwatch.probes.replay.matrix.own_unit import OwnUnit
 from bitwatch.probes.replay.matrix.units import accumulate, dot, summation, units_agree
 from bitwatch.probes.replay.ptx.syntax import Operand, Real
 from bitwatch.probes.replay.ptx.types import B32, F32, F64
@@ -47,11 +49,16 @@ class Product:
         self._form, self._negated = form, negated
         self._is_rounded = form.d in ("f16", "f32")
         self._raise_flag = None
+        self._accumulate: Callable[[Array, Array, Array], Array]
         if self._is_rounded:
-            self._summation = summation(decoder.linker.mma, form.opcode, form.a, form.shape.k)
             # Where the types of C and D differ, the sum is made in f32 and converted outside the unit.
             accumulator = form.d if form.c == form.d else "f32"
             self._formats: tuple[FloatFormat, ...] = tuple(FORMATS[name] for name in (form.a, form.b, accumulator))
+            if isinstance(model := decoder.linker.mma, OwnUnit):
+                self._accumulate = model.accumulate
+            else:
+                how = summation(model, form.opcode, form.a, form.shape.k)
+                self._accumulate = partial(accumulate, how, formats=self._formats)
             if not decoder.linker.mma_is_known:
                 self._raise_flag = decoder.inexact_source(Inexact.MATRIX_UNIT)
 
@@ -79,7 +86,7 @@ class Product:
     def _floats(self, a: Array, b: Array, c: Array, agree: Array | None) -> Array:
         form, formats = self._form, self._formats
         left, right, addend = widen(a, formats[0]), widen(b, formats[1]), widen(c, FORMATS[form.c])
-        total = accumulate(self._summation, -left if self._negated else left, right, addend, formats)
+        total = self._accumulate(-left if self._negated else left, right, addend)
         if agree is not None:
             agree[...] = units_agree(a, b, addend, total, formats)
         return narrow(total, FORMATS[form.d])

@@ -68,6 +68,11 @@ def model_for(capability: tuple[int, int] | None) -> str | None:
     return _BY_CAPABILITY.get(capability) if capability else None
 
 
+def nearest_model(capability: tuple[int, int]) -> str:
+    """That of the latest measured GPU which is no newer."""
+    return _BY_CAPABILITY[max((each for each in _BY_CAPABILITY if each <= capability), default=min(_BY_CAPABILITY))]
+
+
 def summation(model: str, opcode: str, inputs: str, k: int) -> Summation:
     """How a model sums the `k` products of one instruction, whose A has the float type `inputs`."""
     if model not in _UNITS:

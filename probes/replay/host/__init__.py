@@ -1,0 +1,1 @@
+"""Captures that are made from arrays in the host's memory, with no GPU."""

@@ -1,0 +1,1 @@
+"""Two versions of a kernel, run on the inputs of one captured launch."""

@@ -1,0 +1,114 @@
+"""Whether two kernels give the same bits. Agreement on the simulator stands only if it would on a GPU too."""
+
+from dataclasses import dataclass, replace
+
+from bitwatch.probes.errors import listing
+from bitwatch.probes.numerics.tolerance import Tolerance
+from bitwatch.probes.numerics.verdict import Verdict
+from bitwatch.probes.replay.executor.simulation import Run
+from bitwatch.probes.replay.judge.verdict import Judgement
+from bitwatch.probes.replay.machine.inexact import Inexact
+from bitwatch.probes.replay.pair.cause import cause_of_pair
+from bitwatch.probes.replay.pair.outputs import Round
+from bitwatch.probes.replay.pair.trials import give_approximations_errors, with_other_contents
+from bitwatch.probes.replay.records import ReplayCause, Variant
+from bitwatch.probes.result import Finding, Status
+from bitwatch.probes.runtimes.scratch import scratch_folder
+
+
+@dataclass
+class Answer:
+    verdict: Verdict
+    cause: ReplayCause
+    judgement: Judgement
+
+
+def answer_for(both: Round, tolerance: Tolerance | None) -> Answer:
+    """Both runs came to their end."""
+    judgement = both.judged(tolerance)
+    answer = Answer(judgement.verdict, ReplayCause(), judgement)
+    if answer.verdict.status.agrees or answer.verdict.is_vacuous:
+        _check_stores_of_one_side(both, answer, tolerance)
+    if answer.verdict.status.agrees:
+        _check_approximations(both, answer, tolerance)
+    if judgement.to_blame and not answer.cause.summary:
+        answer.cause = cause_of_pair(both, judgement)
+        _try_other_contraction(both, answer, tolerance)
+    return answer
+
+
+def _check_stores_of_one_side(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:
+    """Memory may hold by luck what one side fails to store. A kernel that works in place may rightly skip it."""
+    if not (places := both.stored_by_one()):
+        return
+    count = sum(int(each.sum()) for each in places.values())
+    what = f"Only one side stores {count:,} bytes of {listing(places)}, which happen to hold those values already"
+    with scratch_folder() as folder:
+        sides = (replace(each, launch=with_other_contents(each.launch, places, folder)) for each in both.versions)
+        trial = Round.of(*sides)
+        if stop := trial.left.stop or trial.right.stop:
+            answer.verdict.withhold_pass(f"{what}. With other contents there, a run stops: {stop}")
+        elif (judgement := trial.judged(tolerance)).verdict.status is Status.MISMATCH:
+            answer.verdict.overrule(Status.MISMATCH, f"{what}. With other contents there, the results differ.")
+            answer.cause = cause_of_pair(trial, judgement, values_are_real=False)
+        else:
+            answer.verdict.findings.append(
+                Finding(kind="skipped_store", message=f"{what}, as they do with other contents.")
+            )
+
+
+def _approximations(run: Run) -> dict[str, int]:
+    """Those that ran, each with its first line."""
+    return {name: line for (kind, name), line in run.state.inexact_sources.items() if kind is Inexact.APPROXIMATE}
+
+
+def _check_approximations(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:
+    theirs, ours = _approximations(both.left), _approximations(both.right)
+    if not (theirs or ours) or both.is_one_kernel_twice:
+        return
+    verdict, is_tolerant = answer.verdict, bool(tolerance and not tolerance.exact and tolerance.max_ulp != 0)
+    alone = [
+        f"only the {role} has {listing(f'{name} at line {own[name]}' for name in own if name not in other)}"
+        for role, own, other in (("candidate", ours, theirs), ("baseline", theirs, ours))
+        if own.keys() - other.keys()
+    ]
+    what = f"The sides approximate differently: {'; '.join(alone) or 'with the same instructions, but of other values'}"
+    if verdict.status is Status.CLOSE and is_tolerant:
+        differs = False
+    else:
+        trial = Round.of(*(each.with_instrument(give_approximations_errors) for each in both.versions))
+        if stop := trial.left.stop or trial.right.stop:
+            verdict.withhold_pass(f"Whether the sides approximate alike cannot be told. With errors in those: {stop}")
+            return
+        judgement = trial.judged(None)
+        if differs := judgement.verdict.status is Status.MISMATCH:
+            answer.cause = cause_of_pair(trial, judgement, values_are_real=False)
+            answer.cause.kind = "approximation"
+    if is_tolerant and (differs or alone):
+        message = (
+            "The simulator gives each approximation's true value, so the tolerance was not held against a GPU's errors."
+        )
+        verdict.findings.append(Finding(kind="approximation", message=f"{what}. {message}"))
+        if verdict.status is Status.IDENTICAL:
+            verdict.overrule(Status.CLOSE, "The simulator gives the same bits, but the sides approximate differently.")
+    elif differs:
+        verdict.overrule(
+            Status.MISMATCH, f"{what}. A GPU gives other bits, although the simulator's true values agree."
+        )
+    elif alone:
+        verdict.withhold_pass(
+            f"{what}. Their errors changed nothing in a trial, which does not prove that they cannot."
+        )
+
+
+def _try_other_contraction(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:
+    """It is named only if it takes the whole difference away."""
+    if both.left.fmad != both.right.fmad or not (both.left.program.fusable or both.right.program.fusable):
+        return
+    variant = Variant(fmad=not both.left.fmad)
+    trial = Round.of(*(each.changed(fmad=variant.fmad) for each in both.versions))
+    if not (trial.left.stop or trial.right.stop) and trial.judged(tolerance).verdict.status is Status.IDENTICAL:
+        answer.cause.vanishes_with = [variant]
+        answer.cause.summary.append(
+            f"The difference vanishes with {variant}: it lies in which multiplies fuse with adds."
+        )
