@@ -272,7 +272,8 @@ def tma_attention(q, k, v, out, length, BM: Known, BN: Known, D: Known, SPECIALI
     peak, weight = tl.full((BM,), -float("inf"), tl.float32), tl.zeros((BM,), tl.float32)
     for start in tl.range(0, first + BM, BN, warp_specialize=SPECIALIZED):
         scores = tl.dot(queries, k.load([start, 0]).T) * (1.44269504 / D**0.5)
-        scores = tl.where(first + tl.arange(0, BM)[:, None] >= start + tl.arange(0, BN)[None, :], scores, -1e6)
+        # With `first` on the left, Triton 3.9 adds the second warpgroup's 64 rows twice when it specialises for sm_90.
+        scores = tl.where(tl.arange(0, BM)[:, None] >= start - first + tl.arange(0, BN)[None, :], scores, -1e6)
         higher = tl.maximum(peak, tl.max(scores, 1))
         shares, fading = tl.exp2(scores - higher[:, None]), tl.exp2(peak - higher)
         total = tl.dot(shares.to(v.dtype), v.load([start, 0]), total * fading[:, None])

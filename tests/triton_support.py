@@ -72,11 +72,18 @@ class Triton:
         assert "error" not in answer, answer["error"]
         return answer
 
-    def run(self, name, arguments, architecture, constants, grid=1, mma="exact", **options):
+    def run(self, name, arguments, architecture, constants, grid=1, mma="exact", hazards=(), **options):
         kernel = self.compile(name, arguments, architecture, constants, **options)
-        launch = {"grid": grid, "block": 32 * kernel["warps"], "shared": kernel["shared"]}
+        grid, blocks = np.atleast_1d(grid).copy(), options.get("num_ctas", 1)
+        grid[0] *= blocks
+        launch = {
+            "grid": grid,
+            "cluster": blocks if blocks > 1 else None,
+            "block": 32 * kernel["warps"],
+            "shared": kernel["shared"],
+        }
         self.last_ptx, passed = kernel["ptx"], launch_arguments(kernel, arguments, int(np.prod(grid)))
-        ran = run_with_maps(kernel["ptx"], *passed, **launch, mma=mma)
+        ran = run_with_maps(kernel["ptx"], *passed, **launch, mma=mma, hazards=hazards)
         assert not [each.statement.instruction for each in ran.run.program.instructions if each.refusal]
         return ran.arrays
 

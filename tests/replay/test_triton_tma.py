@@ -44,7 +44,8 @@ def matmul_cases():
         for architecture in (90, 100):
             for transposes in ("nn", "nt", "tn", "tt"):
                 depths = (32, 64, 128) if kind[0] in "se" else (16, 32, 64)
-                choices = ((64, 128), (16, 32, 64, 128), depths, (4, 8), (1, 2, 3))
+                stages = (1,) if kind[0] == "t" and architecture == 100 and transposes != "nt" else (1, 2, 3)
+                choices = ((64, 128), (16, 32, 64, 128), depths, (4, 8), stages)
                 where = str(random.choice(["host", "device"]))
                 yield kind, architecture, where, transposes, *(int(random.choice(each)) for each in choices)
 
@@ -55,8 +56,13 @@ def test_matmul(triton, case):
     check_matmul(triton, *settings, num_warps=warps, num_stages=stages)
 
 
-@pytest.mark.parametrize("architecture", [90, 100])
-@pytest.mark.parametrize("where", ["host", "device"])
+def test_triton_refills_a_transposed_tile_of_tf32_while_a_product_may_still_read_it(triton):
+    """It has one buffer for the tile, and waits only for the product before the last."""
+    check_matmul(triton, "tf32 tf32 f32", 100, "host", "tn", 128, 64, 16, num_stages=2, hazards=["race"])
+
+
+# Triton 3.9 cannot compile specialised warps for sm_90 with descriptors from the host.
+@pytest.mark.parametrize(("architecture", "where"), [(90, "device"), (100, "host"), (100, "device")])
 @pytest.mark.parametrize(("what", "witness"), [("split", "cp.reduce.async.bulk.tensor"), ("specialized", "setmaxnreg")])
 def test_matmul_that_shares_its_work(triton, architecture, where, what, witness):
     check_matmul(triton, "f16 f16 f32", architecture, where, "nt", 128, 64, 64, what, num_stages=2)
@@ -79,8 +85,8 @@ def test_softmax(triton, architecture, where):
         ("host", "f16", 64, 4, False),
         ("device", "bf16", 32, 8, False),
         ("host", "e4m3", 128, 8, False),
-        ("host", "f16", 64, 4, True),
-        ("device", "f16", 128, 4, True),
+        ("device", "f16", 64, 4, True),
+        ("device", "bf16", 128, 4, True),
     ],
 )
 def test_causal_attention(triton, architecture, model, where, name, depth, warps, specialized):
@@ -91,6 +97,11 @@ def test_causal_attention(triton, architecture, model, where, name, depth, warps
     shares = np.tril(np.exp(q.astype(float) @ k.astype(float).T / depth**0.5))
     expected = shares / shares.sum(1, keepdims=True) @ v.astype(float)
     np.testing.assert_allclose(out.astype(float), expected, atol=2.5 * float(ml_dtypes.finfo(q.dtype).eps))
+
+
+@pytest.mark.parametrize("architecture", [90, 100])
+def test_matmul_on_two_blocks_of_a_cluster(triton, architecture):
+    check_matmul(triton, "f16 f16 f32", architecture, "host", "nt", 256, 64, 64, num_stages=2, num_ctas=2)
 
 
 @pytest.mark.parametrize("where", ["host", "device"])
