@@ -63,6 +63,38 @@ def test_a_search_that_outgrows_its_limit_names_the_store(monkeypatch):
     assert "more than 10 values" in result.cause_in_words[-1]
 
 
+@pytest.mark.parametrize(
+    ("capture", "old", "new"),
+    [
+        ("kernel-pairs/eps/capture", "mov.u32 \t%r11, 8;", "mov.u32 \t%r11, 1;"),
+        ("kernel-pairs/eps/capture", "%f14, %f1, %f13;", "%f14, %f3, %f13;"),
+        ("kernel-pairs/unrolled/capture", "%rd16, %rd16, 4;", "%rd16, %rd16, 0;"),
+        ("captures/triton_softmax_sm89", "max.f32 \t%r32,", "min.f32 \t%r32,"),
+        ("captures/triton_matmul_sm90", "%r77, %r159, 1;", "%r77, %r159, 2;"),
+    ],
+    ids=["lane", "operand", "stride", "maximum", "stage"],
+)
+def test_one_edit_is_found_even_if_its_values_are_all_among_the_baselines(capture, old, new):
+    folder = PAIRS.parent / capture
+    [baseline] = folder.glob("ptx/*.ptx")
+    line, edited = line_of(baseline.read_text(), old), baseline.read_text().replace(old, new)
+    Path("edited.ptx").write_text(edited)
+    assert compare_kernels(folder, baseline, "edited.ptx", hazards="off").results[0].cause["ptx_line"] == line
+
+
+def test_other_names_and_another_order_of_statements_change_neither_answer_nor_line():
+    for side, expected in (("a.ptx", None), ("b.ptx", "0f358637BD")):
+        lines = (PAIRS / "eps" / side).read_text().replace("%f", "%value").replace("%rd", "%wide").split("\n")
+        constants = [each for each in lines if re.match(r"\tmov.* (-?\d+|0f\w+);", each)]
+        rest = [each for each in lines if each not in constants]
+        Path("moved.ptx").write_text(text := "\n".join([*rest[:27], *reversed(constants), *rest[27:]]))
+        [result] = compare_kernels(PAIRS / "eps" / "capture", PAIRS / "eps" / "a.ptx", "moved.ptx").results
+        assert (result.status.agrees, result.cause.get("ptx_line")) == (
+            not expected,
+            expected and line_of(text, expected),
+        )
+
+
 def written(baseline, candidate, **keys):
     """Two bodies, which find their element of `x` in %f1, and store %f2."""
     around = "ld.global.f32 %f1, [x_i];\n{}\nst.global.f32 [out_i], %f2;"
@@ -86,6 +118,33 @@ def test_the_same_approximations_of_the_same_values_are_identical_and_of_others_
 def test_an_approximation_whose_errors_vanish_in_the_trial_is_still_not_identical():
     steer = "abs.f32 %f1, %f1; sqrt.{}.f32 %f3, %f1; setp.lt.f32 %p1, %f3, 99.0; selp.f32 %f2, 1.0, 2.0, %p1;"
     assert written(steer.format("rn"), steer.format("approx"))[0].status is Status.UNVERIFIED
+
+
+def test_a_wider_type_is_blamed_where_it_first_computes_and_not_where_it_converts():
+    narrow = "mul.rn.f32 %f3, %f1, %f1;\nadd.rn.f32 %f2, %f3, %f1;"
+    result, ptx = written(
+        narrow, "cvt.f64.f32 %fd1, %f1;\nfma.rn.f64 %fd2, %fd1, %fd1, %fd1;\ncvt.rn.f32.f64 %f2, %fd2;"
+    )
+    assert result.cause["ptx_line"] == line_of(ptx, "fma")
+
+
+def test_each_launch_of_a_capture_meets_its_own_kernel_and_none_goes_unmatched():
+    def module(**bodies):
+        parts = [kernel(body).replace(" k(", f" {name}(") for name, body in bodies.items()]
+        return parts[0] + "".join(each[each.index(".visible") :] for each in parts[1:])
+
+    count, twice = "st.global.u32 [out_i], i;", "add.u32 i, i, i; st.global.u32 [out_i], i;"
+    files = {"a": module(one=count, two=twice), "b": module(two=count, one=count), "c": module(one=count)}
+    for name, text in files.items():
+        Path(f"{name}.ptx").write_text(text)
+    for entry in ("one", "two"):
+        make_capture("capture", "a.ptx", 2, [np.ones(64, np.uint32)], block=32, entry=entry)
+    results = compare_kernels("capture", "a.ptx", "b.ptx", by_block=True).results
+    assert [(each.cell, each.status) for each in results] == [("one#1", "identical"), ("two#1", "mismatch")]
+    assert [each["differing"] for each in results[1].details["blocks"]] == [32, 31]
+    with pytest.raises(UserError, match='has no kernel "two"'):
+        compare_kernels("capture", "a.ptx", "c.ptx")
+    assert compare_kernels("capture", "a.ptx", "c.ptx", "one")
 
 
 def test_multiplies_fuse_as_they_do_on_a_gpu_unless_told_otherwise():

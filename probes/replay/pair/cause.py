@@ -180,7 +180,7 @@ def _at_origin(run: Run, origin: Origin, with_values: bool) -> ReplayCause:
     )
     users = [event.site(thread) for event, thread in origin.users]
     cause.ptx_lines = list(dict.fromkeys(each.line for each in (site, *users)))
-    said = f"In {site.who} it gives {_in_words(value)}" if with_values else ""
+    said = f"In {site.who} it gives {_in_words(value)}" if with_values and value.bits else ""
     if twin:
         other = twin.event.site(twin.thread)
         cause.baseline_ptx_line = other.line

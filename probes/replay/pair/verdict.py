@@ -15,6 +15,8 @@ from bitwatch.probes.replay.records import ReplayCause, Variant
 from bitwatch.probes.result import Finding, Status
 from bitwatch.probes.runtimes.scratch import scratch_folder
 
+_UNPUBLISHED = (Inexact.APPROXIMATE, Inexact.MATRIX_UNIT)
+
 
 @dataclass
 class Answer:
@@ -58,8 +60,8 @@ def _check_stores_of_one_side(both: Round, answer: Answer, tolerance: Tolerance 
 
 
 def _approximations(run: Run) -> dict[str, int]:
-    """Those that ran, each with its first line."""
-    return {name: line for (kind, name), line in run.state.inexact_sources.items() if kind is Inexact.APPROXIMATE}
+    """Those that ran, each with its first line. A matrix unit whose rounding nobody has measured counts too."""
+    return {name: line for (kind, name), line in run.state.inexact_sources.items() if kind in _UNPUBLISHED}
 
 
 def _check_approximations(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:
@@ -96,9 +98,7 @@ def _check_approximations(both: Round, answer: Answer, tolerance: Tolerance | No
             Status.MISMATCH, f"{what}. A GPU gives other bits, although the simulator's true values agree."
         )
     elif alone:
-        verdict.withhold_pass(
-            f"{what}. Their errors changed nothing in a trial, which does not prove that they cannot."
-        )
+        verdict.withhold_pass(f"{what}. The simulator finds no difference, but cannot rule one out on a GPU.")
 
 
 def _try_other_contraction(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:

@@ -53,6 +53,7 @@ class Dataflow:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self._sources: dict[Value, list[Value]] = {}
+        self._loads: dict[Value, Value] = {}
         self._stored: dict[tuple[Region, int, int, int], list[Stored]] = {}
 
     @property
@@ -129,6 +130,12 @@ class Dataflow:
         ]
 
     def _loaded(self, value: Value) -> Value:
+        """Remembered, since each element of a matrix is asked for by a whole row of results."""
+        if value not in self._loads:
+            self._loads[value] = self._with_its_kind(value)
+        return self._loads[value]
+
+    def _with_its_kind(self, value: Value) -> Value:
         if not (place := self._place(value)) or self._stores_behind(value) or place[0].label == "local memory":
             return value
         if "param" in value.event.statement.modifiers:

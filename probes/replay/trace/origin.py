@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.ptx.syntax import Integer, Real, Statement
+from bitwatch.probes.replay.ptx.types import TYPES
+from bitwatch.probes.replay.trace.alignment import Alignment, column, varies
 from bitwatch.probes.replay.trace.dataflow import Dataflow, Kind, Stored, Value
 from bitwatch.probes.replay.trace.recording import Event, TooLong
 from bitwatch.probes.runtimes.time_limit import check_time
@@ -41,6 +41,7 @@ class Search:
     def __init__(self, baseline: Dataflow, candidate: Dataflow, same_threads: bool) -> None:
         """With `same_threads`, the launches have one shape, so a thread probably has the same work on both sides."""
         self.baseline, self.candidate, self._same_threads = baseline, candidate, same_threads
+        self._alignment = Alignment(baseline.trace, candidate.trace)
         self._shared: dict[tuple[Event, int], bool] = {}
 
     def of_element(self, left: Sequence[Stored], right: Sequence[Stored]) -> Origin | None:
@@ -54,13 +55,30 @@ class Search:
         elif found.value.kind in (Kind.INPUT, Kind.MOVED):
             value = found.value
             found = self._steered(self.candidate.steering(value), value.event, value.thread) or found
-        if found and _spelling(found.value.event.statement) not in self._spellings:
+        if found and self._alignment.is_edited(found.value.event.statement):
             return found
-        # The baseline has this statement too, so perhaps it only ran when, or as often as, it should not have.
+        # The baseline has this statement too, so it may only have been given the wrong operand, or have run too often.
+        found = self._by_alignment(right) or found
         event, thread = (found.value.event, found.value.thread) if found else (last.event, last.thread)
         place = event.block_of(thread), thread % event.batch.padded_threads
         decision = self.of_decision(*place)
         return decision if decision and decision.value.event.number < event.number else found
+
+    def _by_alignment(self, stores: Sequence[Stored]) -> Origin | None:
+        events = list(dict.fromkeys(each.event for each in stores))
+        if not (self._same_threads and (first := self._alignment.first_difference(events))):
+            return None
+        event, slot, user = first
+        other, thread = self._alignment.counterpart(event), int(event.threads[0])
+        if slot is None:
+            return Origin(Value(event, thread, None, 0, b"", Kind.COMPUTED))
+        twin, position = None, event.operation.instruction.writes.index(slot)
+        if other and np.array_equal(other.threads, event.threads) and position < len(other.outputs):
+            theirs = list(other.outputs)[position]
+            pairs = ((at, _result(event, slot, at), _result(other, theirs, at)) for at in event.threads.tolist())
+            thread, twin = next(((at, b) for at, a, b in pairs if a.bits != b.bits), (thread, None))
+        users = [(user, int(user.threads[0]))] if event.statement.opcode in ("mov", "setp") else []
+        return Origin(_result(event, slot, thread), twin, users)
 
     def of_decision(self, block: int, thread: int) -> Origin | None:
         """Behind the first branch or guard at which one thread goes another way, if the kernels branch alike."""
@@ -97,13 +115,13 @@ class Search:
             twin = _unmoved(self.baseline, twin)
             if (differs := self._differs(value, twin, ancestry, is_sure)) is False:
                 continue
-            if differs:
+            if differs and not _only_widens(value):
                 differing.append((value, twin))
             if value.kind is Kind.MOVED:
                 twins = [twin] if twin else []
             else:
-                twins = self.baseline.sources(twin) if twin and _is_alike(value, twin) else []
-            pairs = _paired(self.candidate.sources(value), twins)
+                twins = _operands(self.baseline, twin) if twin and _is_alike(value, twin) else []
+            pairs = _paired(_operands(self.candidate, value), twins)
             waiting += [(*pair, bool(differs)) for pair in pairs if pair[0].kind is not Kind.CONSTANT]
         if not differing:
             return None
@@ -122,7 +140,7 @@ class Search:
         """A constant that an earlier statement set counts only once it has changed a result."""
         if twin and not _is_alike(value, twin):
             return None
-        for source, other in _paired(self.candidate.sources(value), self.baseline.sources(twin) if twin else []):
+        for source, other in _paired(_operands(self.candidate, value), _operands(self.baseline, twin) if twin else []):
             is_new = other is not None or (any(source.bits) and source.bits not in ancestry.bits)
             if source.kind is Kind.CONSTANT and source.event is not value.event and is_new:
                 return Origin(source, other, [(value.event, value.thread)])
@@ -145,7 +163,7 @@ class Search:
         waiting, differing = list(roots) if self._same_threads else [], set[Value]()
         while waiting:
             value = waiting.pop()
-            if value.slot is None or value in differing or _column(value.event, value.slot) in self._columns:
+            if value.slot is None or value in differing or column(value.event, value.slot) in self._alignment.columns:
                 continue
             differing.add(value)
             _check_size(self.candidate)
@@ -159,22 +177,19 @@ class Search:
             return False
         if (key := (value.event, value.slot)) not in self._shared:
             values = value.event.outputs[value.slot]
-            self._shared[key] = _varies(values) and _column(*key) in self._columns
+            self._shared[key] = varies(values) and column(*key) in self._alignment.columns
         return self._shared[key]
-
-    @cached_property
-    def _columns(self) -> set[int]:
-        return {_column(event, slot) for event in self.baseline.trace.events for slot in event.outputs}
 
     @cached_property
     def _branch_alike(self) -> bool:
         """An unrolled loop takes other branches, and is none the worse for it."""
-        left, right = (side.trace.guarded for side in (self.baseline, self.candidate))
+        traces = self.baseline.trace, self.candidate.trace
+        left, right = ([each.opcode for each in trace.statements if each.guard] for trace in traces)
         return left == right
 
-    @cached_property
-    def _spellings(self) -> set[object]:
-        return set(map(_spelling, {event.statement for event in self.baseline.trace.events}))
+
+def _result(event: Event, slot: int, thread: int) -> Value:
+    return Value(event, thread, slot, 0, event.bytes_in(event.outputs[slot], thread), Kind.COMPUTED)
 
 
 def _paired(values: Sequence[Value], twins: Sequence[Value]) -> list[tuple[Value, Value | None]]:
@@ -199,6 +214,24 @@ def _unmoved(side: Dataflow, value: Value | None) -> Value | None:
     return value
 
 
+def _operands(side: Dataflow, value: Value) -> list[Value]:
+    """A constant stays one, though it came through a call or through memory."""
+    pairs = ((each, _unmoved(side, each)) for each in side.sources(value))
+    return [first if first and first.kind is Kind.CONSTANT else each for each, first in pairs]
+
+
+def _only_widens(value: Value) -> bool:
+    """Its bits are new, but not its value."""
+    statement = value.event.statement
+    types = [TYPES[word] for word in statement.modifiers if word in TYPES]
+    return (
+        statement.opcode == "cvt"
+        and len(types) == 2
+        and types[0].kind == types[1].kind
+        and types[0].bits > types[1].bits
+    )
+
+
 def _is_alike(value: Value, twin: Value) -> bool:
     return value.event.statement.opcode == twin.event.statement.opcode
 
@@ -213,23 +246,6 @@ def _signature(side: Dataflow, value: Value) -> object:
         return value.place
     made_of = sorted(map(_number, side.sources(value)))
     return value.bits, value.kind is Kind.COMPUTED and value.event.statement.opcode, *made_of
-
-
-def _spelling(statement: Statement) -> object:
-    return statement.instruction, *(each for each in statement.operands if isinstance(each, Integer | Real))
-
-
-def _varies(values: Array) -> bool:
-    return bool((values != values[0]).any())
-
-
-def _column(event: Event, slot: int) -> int:
-    """A hash of a result, and of which thread has which. One that all threads share hashes alike whoever they are."""
-    values = event.outputs[slot]
-    if not _varies(values):
-        return hash(values[:1].tobytes().rstrip(b"\0"))
-    widened = values.astype(np.uint64) if values.itemsize < 8 else values
-    return hash((event.threads.tobytes(), widened.tobytes()))
 
 
 def _decisions(side: Dataflow, block: int, thread: int) -> Iterator[tuple[Event, int, bool]]:

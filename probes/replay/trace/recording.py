@@ -110,8 +110,8 @@ class Trace:
         self.events: list[Event] = []
         self.decisions: list[Event] = []
         """Each test of a guard, whose predicate is its one input."""
-        self.guarded: list[str] = []
-        """The opcodes of the program's statements that have a guard."""
+        self.statements: list[Statement] = []
+        """The program's, in the order of its text."""
         self.stores: dict[Region, list[Event]] = defaultdict(list)
         self._writers: dict[tuple[Batch, int, int], list[Event]] = defaultdict(list)
         self._current: Event | None = None
@@ -122,8 +122,20 @@ class Trace:
         candidates = self._writers.get((reader.batch, reader.depth, slot), [])
         return next((each for each in earlier(candidates, reader.number) if each.row_of(thread) is not None), None)
 
+    def writers_of(self, slot: int, reader: Event) -> Iterator[Event]:
+        """For all of the reader's threads."""
+        left = reader.threads
+        for event in earlier(self._writers.get((reader.batch, reader.depth, slot), []), reader.number):
+            rest = (
+                left[:0] if event.threads is reader.threads else np.setdiff1d(left, event.threads, assume_unique=True)
+            )
+            if len(rest) < len(left):
+                yield event
+            if not len(left := rest):
+                return
+
     def attach(self, program: Program) -> None:
-        self.guarded = [each.statement.opcode for each in program.instructions if each.guard]
+        self.statements = sorted((each.statement for each in program.instructions), key=lambda each: each.line)
         for segment in program.segments:
             operations = {
                 each: Operation(each, Decoder(program.linker, segment.function, each.statement))
