@@ -248,7 +248,7 @@ def test_a_sum_that_is_loaded_before_its_commit_is_awaited_is_a_hazard():
         (issued(f"{MMA} [%r1], %rd3, %rd4, {word(32, 8)}, %p3"), "unsupported", "shape 32 by 8"),
         (issued(f"{MMA} [%r1], %rd3, %rd4, {word(128, 8, more=4)}, %p3"), "unsupported", "sparse"),
         (issued(f"{MMA} [%r1], %rd3, %rd4, {word(128, 8, 'tf32')}, %p3"), "unsupported", "types"),
-        (issued(f"{MMA} [%r1], %rd3, 0, {word(128, 8)}, %p3"), "unsupported", "must be 001"),
+        (issued(f"{MMA} [%r1], %rd3, {1 << 52}, {word(128, 8)}, %p3"), "unsupported", "absolute"),
         (issued(f"{MMA}.ws [%r1], %rd3, %rd4, {word(128, 64)}, %p3"), "unsupported", "with .ws"),
         (issued("tcgen05.shift.cta_group::1.down [%r1]"), "unsupported", "supported only with"),
     ],

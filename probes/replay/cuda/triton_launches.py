@@ -91,7 +91,7 @@ def capture_triton(gpu: Gpu, capture: Path, kernel: Any, given: Sequence[Any], s
     with gpu.context(device), contextlib.ExitStack() as held:
         places = gpu.parameters(kernel.function)
         hidden = [bytes(8)] * min(len(places) - len(values), _MOST_SCRATCH_POINTERS)
-        if size := getattr(metadata, "global_scratch_size", 0) * math.prod(grid):
+        if size := metadata.global_scratch_size * math.prod(grid):
             scratch = int(gpu.call("cuMemAlloc", size))
             held.callback(gpu.api.cuMemFree, scratch)
             gpu.write(scratch, bytes(size))
@@ -160,7 +160,7 @@ def _obstacle(kernel: Any) -> str | None:
         return "Triton before 3.5 may pass its 16-bit float argument as a 32-bit one"
     if "ptx" not in kernel.asm:
         return "Triton kept no PTX for it"
-    if release < (3, 5) and getattr(metadata, "global_scratch_size", 0):
+    if release < (3, 5) and metadata.global_scratch_size:
         return "it uses scratch memory, which can be recorded from Triton 3.5 on"
     if getattr(metadata, "profile_scratch_size", 0):
         return "it uses Triton's scratch memory for profiling"
@@ -193,6 +193,3 @@ def triton_scalar(kind: str, value: Any) -> bytes | None:
         if kind in ("fp16", "fp32", "f32", "fp64"):
             return np.array(float(value), f"<f{int(kind[-2:]) // 8}").tobytes()
     return None
-
-
-_scalar = triton_scalar

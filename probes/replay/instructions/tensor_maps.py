@@ -116,7 +116,7 @@ def _replace(decoder: Decoder) -> Step:
         for row in np.flatnonzero((maps["signature"] != SIGNATURE) & words.any(axis=1)):
             words[row] = np.frombuffer(_in_own_layout(lanes, words[row].tobytes()), _WORD)
         maps["signature"] = SIGNATURE
-        maps[field][(slice(None), *index)] = values
+        (maps[field][:, index[0]] if index else maps[field])[:] = values
         _store(lanes, space, lanes.threads, addresses, words, either(flags, lanes.inexact), statement)
 
     return run

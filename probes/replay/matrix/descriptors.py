@@ -45,8 +45,9 @@ def chunk_addresses(descriptors: Array, rows: Array, k_major: bool, bits: int = 
 
 def check_tcgen05(descriptors: Array, has_wide_atoms: bool = False) -> None:
     """`has_wide_atoms` is whether the operand is one that needs that swizzle, which no other may have."""
-    if (descriptors >> 46 & 7 != 1).any() or (descriptors >> 52 & 0x1FF).any():
-        raise Unsupported("bits 46 to 48 of a matrix descriptor must be 001, and an absolute stride is not supported")
+    # The ISA wants bit 46 set, but Triton 3.3 leaves it clear, as it is for wgmma.
+    if (descriptors >> 47 & 3).any() or (descriptors >> 52 & 0x1FF).any():
+        raise Unsupported("its matrix descriptor has an absolute stride, or a reserved bit set")
     modes = descriptors >> 61
     if (modes != _WIDE_ATOMS if has_wide_atoms else modes & 1).any():
         raise Unsupported("the swizzle of 32-byte atoms goes with transposed tf32, and modes 3, 5 and 7 do not exist")
