@@ -1,12 +1,16 @@
 """Running PTX on the simulator, and building captures, for tests."""
 
+import contextlib
+import functools
 import re
 import shutil
+import subprocess
 import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 from bitwatch.probes.replay.capture.corpus import entries_in, find_ptx, read_ptx
 from bitwatch.probes.replay.capture.reader import list_launches, read_launch
@@ -15,6 +19,8 @@ from bitwatch.probes.replay.executor.simulation import Run, Settings, simulate_l
 from bitwatch.probes.replay.ptx.parser import parse_module
 
 CAPTURES = Path(__file__).parent / "data" / "captures"
+CUDA_SOURCES = CAPTURES.with_name("cuda")
+needs_nvcc = pytest.mark.skipif(not shutil.which("nvcc"), reason="needs nvcc")
 _MODULES = {}
 
 
@@ -24,11 +30,11 @@ class Ran:
     run: Run
 
 
-def run_kernel(ptx, *arguments, grid=1, block=32, kernel=None, shared=0, **settings):
+def run_kernel(ptx, *arguments, grid=1, block=32, kernel=None, shared=0, folder=None, **settings):
     """Arrays become allocations, and come back as they are afterwards. A launch that stops raises its Stop."""
     arrays = [each for each in arguments if isinstance(each, np.ndarray)]
     given = [Buffer(each.tobytes()) if isinstance(each, np.ndarray) else each for each in arguments]
-    with tempfile.TemporaryDirectory() as folder:
+    with contextlib.nullcontext(folder) if folder else tempfile.TemporaryDirectory() as folder:
         write_launch(Path(folder), kernel or entries_in(ptx)[0], ptx, grid, block, given, shared)
         launch = read_launch(list_launches(Path(folder))[0])
         if ptx not in _MODULES:
@@ -80,3 +86,10 @@ def flip(file, byte, bit=0):
     data = bytearray(file.read_bytes())
     data[byte] ^= 1 << bit
     file.write_bytes(data)
+
+
+@functools.cache
+def compiled_by_nvcc(source, options):
+    command = ["nvcc", "-std=c++20", "-ptx", "-w", *options.split(), CUDA_SOURCES / f"{source}.cu", "-o", "program.ptx"]
+    subprocess.run(command, check=True)
+    return Path("program.ptx").read_text()

@@ -1,8 +1,6 @@
 import numpy as np
 import pytest
 
-from bitwatch.probes.replay.machine.faults import Stop
-
 from replay_support import kernel, run_kernel
 
 
@@ -89,8 +87,10 @@ def test_an_arrival_tells_how_many_were_pending():
     assert words(body, 4).tolist() == [[100, 98, 96, 94]] * 2
 
 
-def test_the_timer_may_only_tell_a_loop_how_long_to_sleep():
+def test_the_timer_is_no_unknown_where_it_only_tells_a_loop_how_long_to_sleep():
+    def unknowns(body):
+        return list(run_kernel(kernel(f"{body} st.global.u32 [out_i], %r9;"), np.zeros(32, "u4")).run.state.unknowns)
+
     body = "mov.u64 %rd1, %globaltimer; cvt.u32.u64 %r1, %rd1; nanosleep.u32 %r1; mov.u32 %r9, 5;"
-    assert words(body, 1).tolist() == [[5], [5]]
-    with pytest.raises(Stop, match="%globaltimer had on the GPU is not known"):
-        words(f"{body} setp.eq.u32 %p1, %r1, 0; @%p1 mov.u32 %r9, 6;", 1)
+    assert unknowns(body) == []
+    assert unknowns(f"{body} setp.eq.u32 %p1, %r1, 0; @%p1 mov.u32 %r9, 6;") == ["%globaltimer"]

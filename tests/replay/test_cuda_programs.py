@@ -1,18 +1,12 @@
 """CUDA as people write it, compiled by nvcc, against what numpy says that the source means."""
 
-import functools
 import math
-import shutil
-import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 
-from replay_support import run_kernel
+from replay_support import compiled_by_nvcc, needs_nvcc, run_kernel
 
-NVCC = shutil.which("nvcc")
-SOURCES = Path(__file__).parents[1] / "data" / "cuda"
 X = np.random.default_rng(0).integers(0, 1 << 32, 512)
 AT, BLOCKS, WARPS = np.arange(512), X.reshape(4, 128), X.reshape(16, 32)
 LAUNCHES = {
@@ -22,7 +16,7 @@ LAUNCHES = {
     "cub_sort": {"grid": 1},
 }
 
-pytestmark = pytest.mark.skipif(not NVCC, reason="needs nvcc")
+pytestmark = needs_nvcc
 
 
 def copied(i):
@@ -77,27 +71,21 @@ EXPECTED = {"language": language(), "libraries": libraries()}
 OPTIONS = ["-arch=sm_75 -lineinfo", "-arch=sm_80 --use_fast_math", "-arch=sm_90 -G", "-arch=sm_90", "-arch=sm_120 -O3"]
 
 
-@functools.cache
-def compiled(source, options):
-    command = [NVCC, "-std=c++17", "-ptx", "-w", *options.split(), SOURCES / f"{source}.cu", "-o", "program.ptx"]
-    subprocess.run(command, check=True)
-    return Path("program.ptx").read_text()
-
-
 def cases():
     for source, kernels in EXPECTED.items():
         for options in OPTIONS:
             mark = pytest.mark.slow if (source, options) == ("language", "-arch=sm_90") else pytest.mark.full
-            # In a debug build the time that a cuda::barrier reads passes through calls, where it is not followed.
-            refused = ("barrier_copy", "block_pipeline") if "-G" in options else ()
-            yield from (pytest.param(source, options, name, marks=mark) for name in kernels if name not in refused)
+            yield from (pytest.param(source, options, name, marks=mark) for name in kernels)
 
 
 @pytest.mark.parametrize(("source", "options", "name"), list(cases()))
 def test_a_kernel_computes_what_its_source_says(source, options, name):
     launch, wanted = {"grid": 4, "block": 128} | LAUNCHES.get(name, {}), np.ravel(EXPECTED[source][name])
-    ptx = compiled(source, options)
-    out = run_kernel(ptx, X.astype(np.uint32), np.zeros(512, np.uint32), kernel=name, **launch).arrays[1]
+    ptx = compiled_by_nvcc(source, options)
+    ran = run_kernel(ptx, X.astype(np.uint32), np.zeros(512, np.uint32), kernel=name, hazards=True, **launch)
+    # That one counts on a warp's running in lock step.
+    assert {each.kind for each in ran.run.hazards} == ({"race"} if name == "volatile_sum" else set()), ran.run.hazards
+    out = ran.arrays[1]
     if wanted.dtype.kind == "f":
         np.testing.assert_allclose(out.view(np.float32), wanted, atol=1e-4 if "fast" in options else 4e-6)
     else:

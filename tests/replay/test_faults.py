@@ -86,18 +86,10 @@ def test_a_deadlock_names_who_waits_where(first, others, boundary):
     "statement",
     [
         "frobnicate.b32 %r1, t",
-        "tcgen05.fence::before_thread_sync",
-        "barrier.cluster.arrive",
-        "mapa.shared::cluster.u32 %r1, t, 1",
-        "cp.async.bulk.tensor.1d.shared::cluster.global.mbarrier::complete_tx::bytes [s], [out, {t}], [s]",
-        "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster [s], [out], 16, [s], %h1",
-        "st.async.shared::cluster.mbarrier::complete_tx::bytes.u32 [s], t, [s]",
+        "red.async.relaxed.cluster.shared::cluster.mbarrier::complete_tx::bytes.add.u32 [s], t, [s]",
         "tex.3d.v4.f32.s32 {%f1, %f2, %f3, %f4}, [out, {t, t, t, t}]",
         "tex.2d.v4.f32.s32 {%f1, %f2, %f3, %f4}, [out, {t, t}]",
         "mov.u32 %r1, %smid",
-        "mov.u64 %rd1, %clock64",
-        "mov.u64 %rd1, %globaltimer",
-        "mov.pred %p2, %is_explicit_cluster",
     ],
 )
 def test_what_is_not_supported_stops_the_launch_once_a_thread_gets_there(statement):

@@ -92,7 +92,7 @@ def test_module_variables_start_with_their_initialisers():
     st.global.v4.u32 [out], {%r1, %r2, %r3, %r4};"""
     ran = run_kernel(kernel(body, top=top), np.zeros(4, np.uint32))
     assert ran.arrays[0].tolist() == [0x2FFFF, 0, 2, 0x3F000000]
-    assert ran.run.program.layout.unrecorded == ["unset"]
+    assert list(ran.run.state.unknowns) == ["unset"]
 
 
 def test_a_long_chain_of_variables_is_followed():
@@ -130,22 +130,6 @@ def test_bulk_copies_complete_their_barrier():
     x = np.arange(64, dtype=np.uint32)
     ran = run_kernel(kernel(body, "x out"), x, np.zeros(24, np.uint32), block=2)
     assert ran.arrays[1].tolist() == [*range(8), *range(32, 48)]
-
-
-def notes(body, **launch):
-    return run_kernel(kernel(body), np.zeros(64, np.uint32), **launch).run.state.notes
-
-
-def test_reading_unwritten_shared_memory_is_noted():
-    written = ".shared .u32 s[33]; st.shared.u32 s[t], 0; bar.sync 0;"
-    assert not notes(f"{written} ld.shared.u32 %r1, s[t];")
-    assert "has not written" in notes(f"{written} ld.shared.u32 %r1, s[t+1];")["unwritten"]
-    assert "unwritten" in notes(f"{written} red.shared.add.u32 s[32], 1;")
-
-
-def test_threads_that_store_different_values_to_one_place_are_noted():
-    assert not notes("st.global.u32 [out], 5; st.global.u32 [out_i], t;")
-    assert "line 8" in notes("st.global.u32 [out], t;")["race"]
 
 
 def test_more_allocations_than_files_may_be_open():

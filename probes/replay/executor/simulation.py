@@ -15,12 +15,11 @@ from bitwatch.probes.replay.capture.launch import MAX_SHARED_BYTES, Launch
 from bitwatch.probes.replay.executor.program import MAX_STEPS, Program
 from bitwatch.probes.replay.executor.scheduler import PATIENCE, Scheduler
 from bitwatch.probes.replay.executor.watch import Watcher
-from bitwatch.probes.replay.hazards.detector import HazardCheck
-from bitwatch.probes.replay.hazards.masking import Monitors, real_hazards
-from bitwatch.probes.replay.hazards.synchronisation import MOST_RELEASES
+from bitwatch.probes.replay.hazards.masking import Monitors
+from bitwatch.probes.replay.hazards.search import Outcome, find_hazards
 from bitwatch.probes.replay.instructions.images import blank_surfaces
 from bitwatch.probes.replay.machine.decoder import Linker
-from bitwatch.probes.replay.machine.faults import Site, Stop
+from bitwatch.probes.replay.machine.faults import Stop
 from bitwatch.probes.replay.machine.lanes import Batch, Observer
 from bitwatch.probes.replay.machine.layout import Layout
 from bitwatch.probes.replay.machine.memory import MAX_LOCAL_BYTES, GlobalMemory, LaunchState, aligned
@@ -40,7 +39,6 @@ NESTING_THREADS = 4096
 BATCH_BYTES = 32 << 20
 # More than any GPU runs at once, so that whatever waits for another block there finds it here.
 RESIDENT_THREADS = 1 << 19
-_SPARE_STEPS = 20_000
 
 
 Instrument = Callable[[Program], None]
@@ -152,34 +150,19 @@ def _run(run: Run, observer: Observer | None, monitors: Monitors | None) -> None
 
 
 def _run_checked(run: Run, observer: Observer | None) -> None:
-    check = HazardCheck(run.program)
-    _run(run, observer, check.monitor)
-    check.shadows.clear()
-    watcher, kept, left_out = run.watcher, len(run.watcher.records), run.watcher.left_out
-    run.hazards = real_hazards(check.report, None if run.stop else lambda monitors: _outcome_differs(run, monitors))
-    watcher.records, watcher.left_out = watcher.records[:kept], left_out  # those runs were watched too
-    if check.lost_count and (race := next((each for each in run.hazards if each.kind == "race"), None)):
-        run.hazards = [each for each in run.hazards if each.kind != "race"]
-        at = race.sites[-1]
-        message = (
-            f"The kernel makes over {MOST_RELEASES:,} releases, which is too many to tell whether PTX line "
-            f"{at.ptx_line} races. Run fewer --blocks, or use --hazards off."
-        )
-        run.stop = run.stop or Stop(
-            "unsupported", message, Site(at.ptx_line, at.ptx, at.source_line, at.block, at.thread)
-        )
+    def first(monitors: Monitors) -> Outcome:
+        _run(run, observer, monitors)
+        return run.state, run.stop
 
+    def again(monitors: Monitors, step_cap: float) -> Outcome:
+        watcher, kept, left_out = run.watcher, len(run.watcher.records), run.watcher.left_out
+        state = replace(_fresh_state(run.program, run.blocks), step_cap=step_cap)
+        other = replace(run, state=state, stop=None, settings=replace(run.settings, keep_registers=False))
+        _run(other, None, monitors)
+        watcher.records, watcher.left_out = watcher.records[:kept], left_out  # the program has its watchpoints still
+        return state, other.stop
 
-def _outcome_differs(run: Run, monitors: Monitors) -> bool:
-    state = _fresh_state(run.program, run.blocks)
-    state.step_cap = _SPARE_STEPS + 4 * max(run.state.most_steps, run.state.proven_steps)
-    again = replace(run, state=state, settings=replace(run.settings, keep_registers=False))
-    _run(again, None, monitors)
-    ours, theirs = ([*each.memory.regions, *each.surfaces.values()] for each in (run.state, state))
-    return again.stop is not None or any(
-        (one.marks is not None or other.marks is not None) and not np.array_equal(one.data, other.data)
-        for one, other in zip(ours, theirs, strict=True)
-    )
+    run.hazards, run.stop = find_hazards(run.program, first, again)
 
 
 def _entry(launch: Launch, module: Module) -> Function:

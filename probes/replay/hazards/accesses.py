@@ -4,6 +4,7 @@ import enum
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 from bitwatch.probes.replay.executor.program import Program
 from bitwatch.probes.replay.hazards.arrays import arrays_meant
@@ -75,6 +76,10 @@ class Accesses(dict[Statement, Access]):
         self.awaited = {queue_of(each) for each in self._instructions if {"wait_group", "wait_all"} & {*each.modifiers}}
         """The queues that the kernel waits for by their groups."""
 
+    def stores_butterfly_sum(self, statement: Statement) -> bool:
+        """After a butterfly every lane has the whole sum, and compilers let them all store it."""
+        return self._instructions.get(statement) in self._idioms.after_butterflies
+
     def __missing__(self, statement: Statement) -> Access:
         words, opcode, idioms = set(statement.modifiers), statement.opcode, self._idioms
         instruction = self._instructions.get(statement)
@@ -105,6 +110,7 @@ class _Idioms:
     """
 
     def __init__(self, program: Program) -> None:
+        self._instructions = program.instructions
         self._users: dict[int | None, list[Instruction]] = defaultdict(list)
         for each in program.instructions:
             for slot in each.reads + each.guard_slots:
@@ -125,31 +131,39 @@ class _Idioms:
             _STRONG & {*each.statement.modifiers} for each in loads
         )
 
+    @cached_property
+    def after_butterflies(self) -> set[Instruction]:
+        shuffled = self._reached(*(each for each in self._instructions if "bfly" in each.statement.modifiers))
+        return self._reached(*(each for each in shuffled if _adds_floats(each.statement)))
+
     def _polled(self, loop: list[Instruction]) -> Iterable[Instruction]:
         """Loads that decide whether a loop which stores nothing goes on."""
         inside = set(loop)
         if any(_is_shared_or_global(each, "st") for each in loop):
             return []
+        is_fenced = any(each.statement.opcode in ("fence", "membar") for each in loop)
         return [
             each
             for each in loop
-            if _is_shared_or_global(each, "ld") and each.polls
+            if _is_shared_or_global(each, "ld") and (each.polls or is_fenced)
             if any(user.statement.opcode == "bra" for user in self._reached(each) & inside)
         ]
 
-    def _reached(self, load: Instruction) -> set[Instruction]:
-        """All that use its value, however indirectly."""
-        reached, waiting = set[Instruction](), [load]
+    def _reached(self, *sources: Instruction) -> set[Instruction]:
+        """All that use their values, however indirectly. One that only runs on such a condition passes nothing on."""
+        reached, waiting = set[Instruction](), list(sources)
+        passed = set(waiting)
         while waiting:
-            source = waiting.pop()
-            new = {user for slot in source.writes if slot is not None for user in self._users[slot]} - reached
-            reached |= new
-            waiting += [each for each in new if source is load or source.statement.opcode != "setp" or _is_logic(each)]
+            for slot in waiting.pop().writes:
+                reached.update(self._users[slot])
+                new = {each for each in self._users[slot] if slot in each.reads} - passed
+                passed |= new
+                waiting += new
         return reached
 
     def _only_steers(self, load: Instruction) -> bool:
         reached = self._reached(load)
-        values = {slot for each in (load, *reached) for slot in each.writes}
+        values = {slot for each in (load, *reached) if each is load or not each.guard for slot in each.writes}
         return not any(each.statement.opcode in _STORING and values.intersection(each.reads) for each in reached)
 
     def _is_peek(self, load: Instruction, atomics: list[Instruction]) -> bool:
@@ -160,9 +174,8 @@ class _Idioms:
         return _address(load) in map(_address, later) and self._only_steers(load)
 
 
-def _is_logic(instruction: Instruction) -> bool:
-    """Whether a condition goes into its result, and does not just decide whether it runs."""
-    return not instruction.guard
+def _adds_floats(statement: Statement) -> bool:
+    return statement.opcode in ("add", "sub", "fma", "mul") and statement.modifiers[-1].startswith(("f", "bf"))
 
 
 def _is_shared_or_global(instruction: Instruction, opcode: str) -> bool:

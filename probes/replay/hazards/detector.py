@@ -14,13 +14,13 @@ from bitwatch.probes.replay.hazards.masking import Counting
 from bitwatch.probes.replay.hazards.order import Order
 from bitwatch.probes.replay.hazards.races import TENSOR_COLUMNS, TENSOR_MEMORY, Event, Races, place_in_words
 from bitwatch.probes.replay.hazards.report import Load, Pieces, Report, named
-from bitwatch.probes.replay.hazards.stamps import TIME_SHIFT, Shadow, Timeline
+from bitwatch.probes.replay.hazards.stamps import TIME_SHIFT, GlobalShadow, Shadow, Timeline
 from bitwatch.probes.replay.hazards.sums import float_added, order_matters
-from bitwatch.probes.replay.hazards.synchronisation import MOST_RELEASES, Flags, Groups, Phases, Words
+from bitwatch.probes.replay.hazards.synchronisation import Flags, Groups, Phases, Words
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.layout import RESERVED_SHARED
 from bitwatch.probes.replay.machine.memory import Part, Region
-from bitwatch.probes.replay.machine.monitor import Party
+from bitwatch.probes.replay.machine.monitor import TENSOR_CELL_LANES, Monitor, Party
 from bitwatch.probes.replay.ptx.syntax import Statement
 
 _IN_GROUPS = (Queue.COPY, Queue.BULK, Queue.WGMMA)
@@ -29,18 +29,18 @@ _IN_GROUPS = (Queue.COPY, Queue.BULK, Queue.WGMMA)
 class HazardCheck:
     """What the batches of one launch share."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, keeps_all_reads: bool) -> None:
         self.accesses, self.timeline, self.report = Accesses(program), Timeline(), Report()
         self.divergence, self.words = Divergence(program, self.report), Words()
-        self.shadows: dict[Region, Shadow] = {}
+        self.keeps_all_reads = keeps_all_reads
+        self.shadows: dict[Region, GlobalShadow] = {}
 
     @property
-    def lost_count(self) -> bool:
-        """Whether there were too many releases to follow, so that what looks like a race may be none."""
-        return self.words.releases > MOST_RELEASES
+    def must_start_again(self) -> bool:
+        return any(each.forgot_too_much for each in self.shadows.values())
 
-    def monitor(self, batch: Batch) -> "Detector":
-        return Detector(batch, self)
+    def monitor(self, batch: Batch) -> Monitor:
+        return Monitor() if self.must_start_again else Detector(batch, self)
 
 
 class Detector(Counting):
@@ -48,7 +48,7 @@ class Detector(Counting):
         super().__init__(batch)
         self._batch, self._check, self._report, self._memory = batch, check, check.report, batch.memory
         self._order = Order(batch, check.timeline)
-        self._races = Races(batch, check.timeline, self._order, check.report)
+        self._races = Races(batch, check.timeline, self._order, check.report, check.accesses)
         self._flags, self._phases = Flags(batch, self._order, check.words), Phases(batch, check.timeline, self._order)
         self._groups = Groups(batch, check.timeline, self._order, self._races)
         self._own_shadows: dict[Region, Shadow] = {}
@@ -56,18 +56,25 @@ class Detector(Counting):
         self._waiting: Sequence[Party] = ()
         self._visits = np.zeros((len(batch.threads), batch.cluster_size) if batch.cluster_size > 1 else 0, np.int64)
         """For each thread and each rank, the stamp of its last access to that block's shared memory."""
+        self._cluster_met = np.zeros(len(batch.threads), np.int64)
         batch.memory.local.starts_undefined = True
+
+    def _shadow(self, region: Region) -> Shadow:
+        check, padded = self._check, self._batch.padded_threads
+        if region not in check.shadows and region not in self._own_shadows:
+            if region.is_output:
+                check.shadows[region] = GlobalShadow(region, padded, check.keeps_all_reads)
+            else:
+                self._own_shadows[region] = Shadow(region, padded)
+        return check.shadows[region] if region.is_output else self._own_shadows[region]
 
     def _event(self, access: Access, part: Part, threads: Array, width: int, turn: int, is_pending: bool) -> Event:
         region = part.region
         if self._waiting:
             self._check.divergence.check_passing(self._batch, self._waiting, Party(access.statement, threads))
-        shadows = self._check.shadows if region.is_output else self._own_shadows
-        if region not in shadows:
-            shadows[region] = Shadow(region, self._batch.padded_threads)
         time = self._order.tick(access, access.span, turn)
         offsets = part.offsets if len(part.offsets) == len(threads) else part.offsets.repeat(len(threads))
-        event = Event(access, time, region, shadows[region], offsets, width, threads, is_pending)
+        event = Event(access, time, region, self._shadow(region), offsets, width, threads, is_pending)
         if (
             self._visits.size
             and region is self._memory.shared
@@ -133,7 +140,9 @@ class Detector(Counting):
 
     @cached_property
     def _tensor(self) -> Region:
-        return Region(TENSOR_MEMORY, 0, np.zeros(len(self._batch.blocks) * 4 * TENSOR_COLUMNS, np.uint8))
+        return Region(
+            TENSOR_MEMORY, 0, np.zeros(len(self._batch.blocks) * 128 // TENSOR_CELL_LANES * TENSOR_COLUMNS, np.uint8)
+        )
 
     def before_atomic(self, statement: Statement, part: Part, threads: Array, width: int) -> None:
         self._atomic = self.next_load(statement)
@@ -277,6 +286,7 @@ class Detector(Counting):
 
     def cluster_wait(self, threads: Array, phases: Array) -> None:
         self._phases.wait_in_cluster(threads, phases)
+        self._cluster_met[threads] = self._check.timeline.now << TIME_SHIFT
 
     def mbarrier_update(self, statement: Statement, part: Part, threads: Array, completed: Array) -> None:
         self._use_mbarrier(statement, part, threads)
@@ -289,7 +299,11 @@ class Detector(Counting):
     def _use_mbarrier(self, statement: Statement, part: Part, threads: Array) -> None:
         """Its uses do not race with each other, but each must follow the store that made it."""
         event = self._event(Access(statement, Scope.GRID), part, threads, 8, 0, False)
-        self._races.check_read(event, None)
+        # CUTLASS counts on the cluster's barrier for that, even on a relaxed one with no fence.
+        if self._visits.size and (made := event.shadow.writes.at(event.offsets, 8)) is not None:
+            event = event.only(made[:, 0] >= self._cluster_met[threads])
+        if len(event.threads):
+            self._races.check_read(event, None)
 
     def finish(self) -> None:
         self._groups.finish()

@@ -17,11 +17,13 @@ from bitwatch.probes.replay.ptx.syntax import Statement
 from bitwatch.probes.replay.records import Hazard
 
 Monitors = Callable[[Batch], Monitor]
-_THE_OTHER_VALUE = -1
+_THE_OTHER_VALUE, _EACH_IN_TURN = -1, -2
 # As floats of any width: NaN, which survives a product with zero; and a large number of each sign, one of which
 # survives a maximum or a minimum. As integers: -1, and large ones of each sign.
 _FILLS = (0xFF, 0x7B, 0xFB)
 _MOST_TRIED_ALONE = 6
+_MANY_PIECES = 1 << 16
+"""With so many values in doubt at each statement, one run does, in which the threads take the fills in turn."""
 
 
 class Counting(Monitor):
@@ -62,8 +64,12 @@ class _Poisoner(Counting):
                 self._overwrite(data, offsets[:, None] + np.arange(data.shape[1]), threads, doubt)
             elif doubt.shape[0] == len(data) and self._fill != _THE_OTHER_VALUE:
                 flags = np.unpackbits(doubt.bits, count=int(np.prod(doubt.shape))).view(bool).reshape(doubt.shape)
-                data.reshape(*doubt.shape, -1)[flags] = self._fill
+                np.copyto(data.reshape(*doubt.shape, -1), self._fills(len(data))[:, :, None], where=flags[:, :, None])
         return data.view(words.dtype)
+
+    def _fills(self, rows: int) -> Array:
+        fills = np.array(_FILLS if self._fill == _EACH_IN_TURN else [self._fill], np.uint8)
+        return np.tile(fills, rows // len(fills) + 1)[:rows, None]
 
     def _overwrite(self, data: Array, places: Array, threads: Array, doubt: Overwritten) -> None:
         width = doubt.data.shape[1]
@@ -71,7 +77,7 @@ class _Poisoner(Counting):
         order = np.argsort(written)
         found = order[np.minimum(np.searchsorted(written, places, sorter=order), len(order) - 1)]
         hit = (written[found] == places) & (doubt.writers[found // width] != threads[:, None])
-        new = doubt.data.ravel()[found] if self._fill == _THE_OTHER_VALUE else np.uint8(self._fill)
+        new = doubt.data.ravel()[found] if self._fill == _THE_OTHER_VALUE else self._fills(len(data))
         np.copyto(data, new, where=hit)
 
 
@@ -99,7 +105,7 @@ def _mattering(doubtful: list[Suspicion], changes_outcome: Callable[[Monitors], 
 
 
 def _fills(doubtful: list[Suspicion]) -> Iterator[int]:
-    yield from _FILLS
+    yield from [_EACH_IN_TURN] if all(each.pieces >= _MANY_PIECES for each in doubtful) else _FILLS
     # Memory that nothing wrote is zero already.
     if any(each.hazard.kind in ("race", "out_of_bounds") for each in doubtful):
         yield 0

@@ -12,11 +12,10 @@ import numpy as np
 from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.hazards.accesses import Access, Queue, Scope
 from bitwatch.probes.replay.hazards.flags import NOTHING, Clock, Flag, Signals, joined
-from bitwatch.probes.replay.hazards.stamps import PENDING, THREAD, TIME_SHIFT, Timeline
+from bitwatch.probes.replay.hazards.stamps import ANY_STAMP, PENDING, THREAD, TIME_SHIFT, Timeline
 from bitwatch.probes.replay.machine.lanes import Batch, mask_groups
 
 _ALL_LANES = 0xFFFF_FFFF
-_ANY_STAMP = 1 << TIME_SHIFT
 
 
 def groups_of(*keys: Array) -> Iterator[Array]:
@@ -38,7 +37,7 @@ class Order:
         timeline.blocks.append(batch.blocks)
         self._blocks, self._padded, self._alive = batch.blocks, batch.padded_threads, batch.alive
         self._is_clustered, size = batch.cluster_size > 1, len(batch.threads)
-        self.settled = _ANY_STAMP
+        self.settled = ANY_STAMP
         """Every stamp below this one has been followed by a barrier of its whole block."""
         self.own_since = 0
         """Every stamp from this one on is of this batch."""
@@ -63,8 +62,8 @@ class Order:
     def bounds(self, is_shared: bool) -> tuple[int, int]:
         """The stamp below which all are ordered, and that below which one may be another batch's."""
         if is_shared:
-            return _ANY_STAMP if self._is_clustered else self.settled, 0
-        return _ANY_STAMP, self.own_since
+            return ANY_STAMP if self._is_clustered else self.settled, 0
+        return ANY_STAMP, self.own_since
 
     def unordered(self, stamps: Array, threads: Array, span: int, is_shared: bool, has_pending: bool) -> Array | None:
         """Flags the stamps, in a row for each thread, that it is not sure to come after. None if there are none."""
@@ -128,9 +127,7 @@ class Order:
         else:
             met = np.bincount(threads // self._padded, minlength=len(self._blocks)) > 0
             self._warps.reshape(len(met), -1)[met] = now
-            self.settled = max(
-                _ANY_STAMP, int(self._warps[self._alive.reshape(-1, 32).any(axis=1)].min()) << TIME_SHIFT
-            )
+            self.settled = max(ANY_STAMP, int(self._warps[self._alive.reshape(-1, 32).any(axis=1)].min()) << TIME_SHIFT)
             everyone = np.flatnonzero(met.repeat(self._padded))
         self._pool(everyone, self._padded)
 

@@ -7,23 +7,26 @@ from functools import cached_property
 import numpy as np
 
 from bitwatch.probes.numerics.formats import Array
-from bitwatch.probes.replay.hazards.accesses import Access, Scope
+from bitwatch.probes.replay.hazards.accesses import Access, Accesses, Scope
 from bitwatch.probes.replay.hazards.order import Order
 from bitwatch.probes.replay.hazards.report import Load, Overwritten, Pieces, Report, Suspicion, named
 from bitwatch.probes.replay.hazards.stamps import (
     PENDING,
     THREAD,
     TIME_SHIFT,
+    Entry,
+    GlobalShadow,
     History,
     Shadow,
     Table,
     Timeline,
     stamps_of,
 )
+from bitwatch.probes.replay.hazards.sums import differ_by_rounding
 from bitwatch.probes.replay.machine.lanes import Batch, site_at
 from bitwatch.probes.replay.machine.memory import Region
 
-TENSOR_MEMORY, TENSOR_COLUMNS = "a row of tensor memory", 512
+TENSOR_MEMORY, TENSOR_COLUMNS = "tensor memory", 512
 _MOST_ROWS_PUT_OFF = 1 << 20
 
 
@@ -49,9 +52,9 @@ class Event:
 
 
 class Races:
-    def __init__(self, batch: Batch, timeline: Timeline, order: Order, report: Report) -> None:
+    def __init__(self, batch: Batch, timeline: Timeline, order: Order, report: Report, accesses: Accesses) -> None:
         self._batch, self._timeline, self._order, self._report = batch, timeline, order, report
-        self._shared, self._padded = batch.memory.shared, batch.padded_threads
+        self._accesses, self._shared, self._padded = accesses, batch.memory.shared, batch.padded_threads
         self._put_off: list[Event] = []
         """Reads of shared memory. Most are followed by a barrier before any write, and need never be entered."""
         self._rows_put_off = 0
@@ -70,8 +73,8 @@ class Races:
     def enter_read(self, event: Event) -> None:
         if event.access.scope and not event.access.queue:
             self._enter(event, event.shadow.strong_reads)
-        elif event.region is not self._shared:
-            self._enter(event, event.shadow.reads)
+        elif isinstance(event.shadow, GlobalShadow):
+            event.shadow.read(Entry(event.access, event.offsets, event.width, event.stamps, self._order.own_since))
         else:
             self._put_off.append(event)
             self._rows_put_off += len(event.offsets) + 256
@@ -99,13 +102,14 @@ class Races:
         if written is not None and (racing := self._unordered(event, shadow.writes, written)) is not None:
             self._excuse_repeats(event, written, racing)
             self._confirm(event, written, racing)
-        for stamps, racing in self._against_strong(event, shadow.strong_writes):
-            self._confirm(event, stamps, racing)
         self._against_reads(event, words)
         return written
 
     def enter_strong_write(self, event: Event) -> None:
         self._enter(event, event.shadow.strong_writes)
+        # Afterwards, since threads that are out of each other's scope may be in this very statement.
+        for stamps, racing in self._against_strong(event, event.shadow.strong_writes):
+            self._confirm(event, stamps, racing)
 
     def weak_write(self, event: Event, words: Array) -> Event | None:
         """Gives the part of it that changes memory.
@@ -114,8 +118,8 @@ class Races:
         as a read must, so it counts as one.
         """
         shadow, whole = event.shadow, event
-        for stamps, racing in self._against_strong(event, shadow.strong_writes):
-            self._confirm(event, stamps, racing)
+        for stamps, some in self._against_strong(event, shadow.strong_writes):
+            self._confirm(event, stamps, some)
         written = shadow.writes.at(event.offsets, event.width)
         if written is not None and written.any():
             old = event.region.read(event.offsets, words.dtype, words.shape[1])[0]
@@ -131,6 +135,8 @@ class Races:
                 if is_silent.all():
                     return None
                 event, words = event.only(~is_silent), words[~is_silent]
+        if isinstance(shadow, GlobalShadow):
+            shadow.drop_own_reads(event.offsets, event.width, event.threads, self._order.own_since)
         self._against_reads(event, words)
         shadow.writes.has_pending |= event.is_pending
         shadow.writes.put(event.offsets, event.width, event.stamps)
@@ -148,7 +154,16 @@ class Races:
             return
         order = np.argsort(offsets, kind="stable")
         left = order[np.searchsorted(offsets[order], offsets, "right") - 1]
-        self._confirm(event, winners[:, :1], (lost & ~_same_rows(words.take(left, axis=0), words))[:, None])
+        kept, statement = words.take(left, axis=0), event.access.statement
+        if (differs := lost & ~_same_rows(kept, words)).any():
+            in_one_block = (event.threads // self._padded == event.threads[left] // self._padded).all()
+            if in_one_block and self._accesses.stores_butterfly_sum(statement) and differ_by_rounding(kept, words):
+                self._batch.state.notes[f"order {statement.line}"] = (
+                    f"At {self._batch.site(statement, 0).place}, threads store one sum to one place, each having "
+                    "added it up in its own order. Its last bits depend on whose stays."
+                )
+            else:
+                self._confirm(event, winners[:, :1], differs[:, None])
         self._note_repeats(event.only(lost))
         self.enter_read(replace(event.only(lost), is_pending=False))
 
@@ -184,7 +199,9 @@ class Races:
                 racing[rows[fits], columns[fits]] = False
 
     def _against_reads(self, event: Event, words: Array | None) -> None:
-        if event.region is self._shared:
+        if isinstance(event.shadow, GlobalShadow):
+            event.shadow.prepare_write(event.offsets, event.width)
+        else:
             self._catch_up()
         history = event.shadow.reads
         found = [(each, self._unordered(event, history, each)) for each in history.slots(event.offsets, event.width)]
@@ -294,7 +311,8 @@ class Races:
         else:
             unit = "warp" if (stamp & THREAD) >> 5 == event.threads[row] >> 5 else "block"
             why = f"They are in one {unit}, with no barrier between them."
-        message = f"A race on byte {place[1]:,} of {place[0]}: {earlier.statement.instruction} by {named(first)}, and "
+        where = f"{'column' if place[0] == TENSOR_MEMORY else 'byte'} {place[1]:,} of {place[0]}"
+        message = f"A race on {where}: {earlier.statement.instruction} by {named(first)}, and "
         message += f"{event.access.statement.instruction} by {named(second)}. {why}"
         self._report.add(
             "race", frozenset([earlier.statement, event.access.statement]), message, [first, second], place
@@ -304,7 +322,7 @@ class Races:
 def place_in_words(batch: Batch, region: Region, offset: int) -> tuple[str, int]:
     """The array or allocation that holds a byte, and the offset in that."""
     if region.label == TENSOR_MEMORY:
-        return region.label, 4 * (offset % TENSOR_COLUMNS)
+        return region.label, offset % TENSOR_COLUMNS
     if region is not batch.memory.shared:
         return region.label, offset
     offset %= batch.memory.shared_stride

@@ -30,10 +30,11 @@ class Pieces(NamedTuple):
 
     shape: tuple[int, ...]
     bits: Array
+    count_set: int
 
     @classmethod
     def of(cls, flags: Array) -> "Pieces":
-        return cls(flags.shape, np.packbits(flags))
+        return cls(flags.shape, np.packbits(flags), int(np.count_nonzero(flags)))
 
 
 class Overwritten(NamedTuple):
@@ -52,9 +53,11 @@ class Suspicion:
     """If there are any, it is a hazard only where their values matter."""
     is_certain: bool = False
     size: int = 0
+    pieces: int = 0
 
     def doubt(self, load: Load, what: Pieces | Overwritten) -> None:
         self.size += sum(each.nbytes for each in what if isinstance(each, np.ndarray)) + 256
+        self.pieces += what.count_set if isinstance(what, Pieces) else 0
         if self.size > _MOST_DOUBTED_BYTES:
             self.confirm()
         if not self.is_certain:

@@ -3,6 +3,7 @@
 from array import array
 from collections import deque
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,8 +15,10 @@ THREAD = (1 << 14) - 1
 PENDING = 1 << 14
 """Marks an asynchronous operation that its thread has not waited for."""
 TIME_SHIFT = 15
+ANY_STAMP = 1 << TIME_SHIFT
 _NARROW_TIMES = 1 << (32 - TIME_SHIFT)
 _REPEATS_KEPT = 64
+_RECENT_READS = 32
 
 
 class Timeline:
@@ -167,14 +170,42 @@ class History(Table):
         if not len(rows := np.flatnonzero(matters & (is_foreign | (apart != 0)))):
             return
         if len(rows) < len(old):
-            granules, old, new, apart, is_foreign = (
-                each.take(rows) for each in (granules, old, new, apart, is_foreign)
-            )
+            granules, old, new = granules.take(rows), old.take(rows), new.take(rows)
+            apart, is_foreign = apart.take(rows), is_foreign.take(rows)
         is_foreign |= (old & THREAD) // self._padded != (new & THREAD) // self._padded
         slots = np.maximum((apart >= 32) + np.uint8(1), is_foreign * np.uint8(3))
         assert self.data is not None
         self.data.ravel()[slots * np.int64(self.data.shape[1]) + granules] = old
         self._used.update(range(slots.min(), slots.max() + 1))
+
+
+class Entry(NamedTuple):
+    """A statement, and what `History.add` takes."""
+
+    access: Access
+    offsets: Array
+    width: int
+    stamps: Array
+    foreign: int
+
+
+class Hull:
+    """The least range that holds some accesses."""
+
+    def __init__(self) -> None:
+        self.start, self.stop = 1 << 62, 0
+
+    @classmethod
+    def of(cls, offsets: Array, width: int) -> "Hull":
+        hull = cls()
+        hull.start, hull.stop = int(offsets.min()), int(offsets.max()) + width
+        return hull
+
+    def widen(self, other: "Hull") -> None:
+        self.start, self.stop = min(self.start, other.start), max(self.stop, other.stop)
+
+    def meets(self, other: "Hull") -> bool:
+        return self.start < other.stop and other.start < self.stop
 
 
 class Shadow:
@@ -188,3 +219,44 @@ class Shadow:
         self.has_narrow_scope = False
         self.sums = Table(region, dtype=np.uint8)
         """What is known of each word that floats are added to."""
+
+
+class GlobalShadow(Shadow):
+    """Most reads are of inputs, which nothing writes. Of those only the range is kept, unless it `keeps_all`."""
+
+    def __init__(self, region: Region, padded_threads: int, keeps_all: bool) -> None:
+        super().__init__(region, padded_threads)
+        self._keeps_all, self._written, self._recent = keeps_all, Hull(), deque[Entry]()
+        self._forgotten: dict[Access, Hull] = {}
+        self._all_forgotten = Hull()
+        self.forgot_too_much = False
+        """Whether a write has come to such a range after all."""
+
+    def read(self, entry: Entry) -> None:
+        self._recent.append(entry)
+        if len(self._recent) > _RECENT_READS:
+            self._retire(self._recent.popleft())
+
+    def _retire(self, entry: Entry) -> None:
+        if self._keeps_all or (hull := Hull.of(entry.offsets, entry.width)).meets(self._written):
+            self.reads.add(entry.offsets, entry.width, entry.stamps, ANY_STAMP, entry.foreign)
+        else:
+            self._forgotten.setdefault(entry.access, Hull()).widen(hull)
+            self._all_forgotten.widen(hull)
+
+    def drop_own_reads(self, offsets: Array, width: int, threads: Array, since: int) -> None:
+        """Where each thread overwrites just what it read, whatever races with the read also races with the write."""
+        for index, read in reversed(list(enumerate(self._recent))):
+            fits = (read.width, len(read.offsets), read.offsets[0]) == (width, len(offsets), offsets[0])
+            fits = fits and read.stamps[0] >= since and (offsets[1:] > offsets[:-1]).all()
+            if fits and (read.offsets == offsets).all() and (read.stamps & THREAD == threads).all():
+                del self._recent[index]
+
+    def prepare_write(self, offsets: Array, width: int) -> None:
+        """Afterwards `reads` has all that it may race with."""
+        hull = Hull.of(offsets, width)
+        self._written.widen(hull)
+        if hull.meets(self._all_forgotten):
+            self.forgot_too_much |= any(map(hull.meets, self._forgotten.values()))
+        while self._recent:
+            self._retire(self._recent.popleft())

@@ -1,4 +1,4 @@
-"""Sums of floats by atomics, whose bits may depend on which thread comes first."""
+"""Sums of floats whose bits may depend on which thread comes first."""
 
 import numpy as np
 
@@ -7,6 +7,7 @@ from bitwatch.probes.replay.hazards.stamps import Table
 from bitwatch.probes.replay.ptx.syntax import Statement
 
 _TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
+_BFLOAT16_STEP = 2**-7
 # What is kept for each word.
 _TERMS, _ROUNDED, _CONTENDED, _SEEN = 3, 4, 8, 16
 
@@ -38,3 +39,12 @@ def order_matters(
     table.put(words, width, state)
     hits = words[state == _SEEN | _CONTENDED | _ROUNDED | _TERMS]
     return int(hits[0]) if len(hits) else None
+
+
+def differ_by_rounding(first: Array, second: Array) -> bool:
+    """For words that hold floats. A sum may cancel, so the scale is the largest of them all."""
+    if first.itemsize == 1:
+        return False
+    ours, theirs = (np.ascontiguousarray(each).view(f"f{first.itemsize}").astype(float) for each in (first, second))
+    scale = np.abs(ours[np.isfinite(ours)]).max(initial=0)
+    return bool(((first == second) | (np.abs(ours - theirs) <= scale * _BFLOAT16_STEP)).all())

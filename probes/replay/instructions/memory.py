@@ -111,6 +111,8 @@ def _store(decoder: Decoder) -> Step:
 
 
 def _mov(decoder: Decoder) -> Step:
+    if decoder.modifiers.flag("v8"):
+        raise Malformed("mov has no .v8")
     vector, kind = decoder.modifiers.optional("v2", "v4"), decoder.modifiers.type(*_MOVABLE)
     targets, sources = (decoder.elements(each, int(vector[1]) if vector else None) for each in decoder.operands(2))
     if len(targets) == len(sources) == 1:

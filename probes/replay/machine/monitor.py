@@ -7,6 +7,8 @@ from bitwatch.probes.numerics.formats import Array
 from bitwatch.probes.replay.machine.memory import Part
 from bitwatch.probes.replay.ptx.syntax import Statement
 
+TENSOR_CELL_LANES = 16
+
 
 class Party(NamedTuple):
     """Threads at one statement."""
@@ -26,7 +28,7 @@ class Monitor:
         """Just before it."""
 
     def tensor_memory(self, statement: Statement, threads: Array, cells: Array, writes: bool) -> None:
-        """A cell is one column of 32 lanes, numbered by the batch's block, then by quarter, then by its 512 columns."""
+        """A cell is one column of a few lanes. They are numbered by block, then by lane, then by the 512 columns."""
 
     def before_atomic(self, statement: Statement, part: Part, threads: Array, width: int) -> None:
         pass
