@@ -11,7 +11,7 @@ import pytest
 
 import bitwatch
 from bitwatch import Status, UserError, compare_kernels, make_capture
-from bitwatch.probes.replay.trace import origin
+from bitwatch.probes.replay.trace import dataflow
 
 from replay_support import kernel, line_of
 from support import cli
@@ -57,7 +57,7 @@ def test_a_tolerance_makes_small_differences_and_other_approximations_close_but_
 
 
 def test_a_search_that_outgrows_its_limit_names_the_store(monkeypatch):
-    monkeypatch.setattr(origin, "MAX_VALUES", 10)
+    monkeypatch.setattr(dataflow, "MAX_VALUES", 10)
     result = pair("eps")
     assert (result.status, result.cause["kind"], result.cause["ptx_line"]) == (Status.MISMATCH, "store", 106)
     assert "more than 10 values" in result.cause_in_words[-1]
@@ -118,6 +118,12 @@ def test_the_same_approximations_of_the_same_values_are_identical_and_of_others_
 def test_an_approximation_whose_errors_vanish_in_the_trial_is_still_not_identical():
     steer = "abs.f32 %f1, %f1; sqrt.{}.f32 %f3, %f1; setp.lt.f32 %p1, %f3, 99.0; selp.f32 %f2, 1.0, 2.0, %p1;"
     assert written(steer.format("rn"), steer.format("approx"))[0].status is Status.UNVERIFIED
+
+
+def test_a_difference_that_only_rounding_hides_is_no_pass_once_it_is_approximated():
+    body = "mul.{}.f32 %f3, %f1, 0.3;\nex2.approx.f32 %f3, %f3; cvt.rn.bf16.f32 %h1, %f3; cvt.f32.bf16 %f2, %h1;"
+    result, ptx = written(body.format("rn"), body.format("rz"))
+    assert (result.status, result.cause["ptx_line"]) == (Status.UNVERIFIED, line_of(ptx, "mul.rz"))
 
 
 def test_a_wider_type_is_blamed_where_it_first_computes_and_not_where_it_converts():

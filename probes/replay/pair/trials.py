@@ -17,9 +17,9 @@ from bitwatch.probes.replay.machine.lanes import Lanes, Step
 from bitwatch.probes.replay.ptx.types import TYPES
 
 _ODD = np.uint64(0x9E37_79B9_7F4A_7C15)
-# By the bytes of a float: how many of its bits change, and from which on. That is about 2^-13 of f32 and f64, which
-# survives rounding to 16 bits in a fair share of elements.
-_ERRORS = {2: (2, 0), 4: (11, 0), 8: (8, 32)}
+# By the bytes of a float: the bits of an error, and how far up they lie. That is about 2^-10 of f32 and f64, which
+# survives rounding to bf16 in a fair share of elements.
+_ERRORS = {2: (2, 0), 4: (14, 0), 8: (11, 32)}
 
 
 def _mixed(state: Array, words: Array) -> Array:
@@ -68,7 +68,7 @@ def _with_error(decoder: Decoder, instruction: Instruction, step: Step) -> Step:
         is_open = np.isfinite(values) & np.isfinite(firsts) & (values != 0) & (firsts != 0)
         errors = (state % np.uint64((1 << count) - 1) + np.uint64(1)) << np.uint64(shift)
         errors *= is_open & chosen.repeat(len(results) // lanes.count)
-        lanes[slot] = (results ^ errors.astype(number.unsigned)).view(whole.dtype)
+        lanes[slot] = (results + errors.astype(number.unsigned)).view(whole.dtype)
 
     return run
 

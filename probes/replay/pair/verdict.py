@@ -1,11 +1,11 @@
 """Whether two kernels give the same bits. Agreement on the simulator stands only if it would on a GPU too."""
 
+import re
 from dataclasses import dataclass, replace
 
 from bitwatch.probes.errors import listing
 from bitwatch.probes.numerics.tolerance import Tolerance
 from bitwatch.probes.numerics.verdict import Verdict
-from bitwatch.probes.replay.executor.simulation import Run
 from bitwatch.probes.replay.judge.verdict import Judgement
 from bitwatch.probes.replay.machine.inexact import Inexact
 from bitwatch.probes.replay.pair.cause import cause_of_pair
@@ -15,7 +15,8 @@ from bitwatch.probes.replay.records import ReplayCause, Variant
 from bitwatch.probes.result import Finding, Status
 from bitwatch.probes.runtimes.scratch import scratch_folder
 
-_UNPUBLISHED = (Inexact.APPROXIMATE, Inexact.MATRIX_UNIT)
+_FUNCTIONS = re.compile(r"\b(div|rcp|sqrt|rsqrt|ex2|lg2|sin|cos|tanh)\.")
+"""Those that have an approximate form."""
 
 
 @dataclass
@@ -59,25 +60,25 @@ def _check_stores_of_one_side(both: Round, answer: Answer, tolerance: Tolerance 
             )
 
 
-def _approximations(run: Run) -> dict[str, int]:
-    """Those that ran, each with its first line. A matrix unit whose rounding nobody has measured counts too."""
-    return {name: line for (kind, name), line in run.state.inexact_sources.items() if kind in _UNPUBLISHED}
-
-
-def _check_approximations(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:
-    theirs, ours = _approximations(both.left), _approximations(both.right)
-    if not (theirs or ours) or both.is_one_kernel_twice:
-        return
-    verdict, is_tolerant = answer.verdict, bool(tolerance and not tolerance.exact and tolerance.max_ulp != 0)
-    alone = [
+def _on_one_side(both: Round, kind: Inexact) -> str:
+    """The instructions that gave such inexact values on one side only, in words."""
+    theirs, ours = (
+        {name: line for (found, name), line in run.state.inexact_sources.items() if found is kind}
+        for run in (both.left, both.right)
+    )
+    return "; ".join(
         f"only the {role} has {listing(f'{name} at line {own[name]}' for name in own if name not in other)}"
         for role, own, other in (("candidate", ours, theirs), ("baseline", theirs, ours))
         if own.keys() - other.keys()
-    ]
-    what = f"The sides approximate differently: {'; '.join(alone) or 'with the same instructions, but of other values'}"
-    if verdict.status is Status.CLOSE and is_tolerant:
-        differs = False
-    else:
+    )
+
+
+def _check_approximations(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:
+    verdict, is_tolerant = answer.verdict, bool(tolerance and not tolerance.exact and tolerance.max_ulp != 0)
+    sources = [*both.left.state.inexact_sources, *both.right.state.inexact_sources]
+    alone, differs = _on_one_side(both, Inexact.APPROXIMATE), False
+    is_settled = both.is_one_kernel_twice or (verdict.status is Status.CLOSE and is_tolerant)
+    if not is_settled and any(kind is Inexact.APPROXIMATE for kind, _ in sources):
         trial = Round.of(*(each.with_instrument(give_approximations_errors) for each in both.versions))
         if stop := trial.left.stop or trial.right.stop:
             verdict.withhold_pass(f"Whether the sides approximate alike cannot be told. With errors in those: {stop}")
@@ -86,19 +87,19 @@ def _check_approximations(both: Round, answer: Answer, tolerance: Tolerance | No
         if differs := judgement.verdict.status is Status.MISMATCH:
             answer.cause = cause_of_pair(trial, judgement, values_are_real=False)
             answer.cause.kind = "approximation"
-    if is_tolerant and (differs or alone):
-        message = (
-            "The simulator gives each approximation's true value, so the tolerance was not held against a GPU's errors."
-        )
-        verdict.findings.append(Finding(kind="approximation", message=f"{what}. {message}"))
+    how = alone or ("with the same instructions, but of other values" if differs else "")
+    if not (how := how or _on_one_side(both, Inexact.MATRIX_UNIT)):
+        return
+    what = f"The sides approximate differently: {how}."
+    if is_tolerant:
+        message = f"{what} The tolerance was held against the simulator's values, and not against a GPU's errors."
+        verdict.findings.append(Finding(kind="approximation", message=message))
         if verdict.status is Status.IDENTICAL:
             verdict.overrule(Status.CLOSE, "The simulator gives the same bits, but the sides approximate differently.")
-    elif differs:
-        verdict.overrule(
-            Status.MISMATCH, f"{what}. A GPU gives other bits, although the simulator's true values agree."
-        )
-    elif alone:
-        verdict.withhold_pass(f"{what}. The simulator finds no difference, but cannot rule one out on a GPU.")
+    elif differs and (alone or _FUNCTIONS.search(answer.cause.ptx or "")):
+        verdict.overrule(Status.MISMATCH, f"{what} The simulator's true values agree, but a GPU's errors will not.")
+    else:  # such as operands that differ in a last bit, which rounding hides further on
+        verdict.withhold_pass(f"{what} The simulator gives the same bits, and a GPU may not.")
 
 
 def _try_other_contraction(both: Round, answer: Answer, tolerance: Tolerance | None) -> None:

@@ -12,8 +12,11 @@ import numpy as np
 from bitwatch.probes.replay.machine.memory import Region
 from bitwatch.probes.replay.matrix.forms import BITS
 from bitwatch.probes.replay.ptx.syntax import Integer, Operand, Real
-from bitwatch.probes.replay.trace.recording import Access, Event, Trace, earlier
+from bitwatch.probes.replay.trace.recording import Access, Event, TooLong, Trace, earlier
+from bitwatch.probes.runtimes.time_limit import check_time
 
+MAX_VALUES = 200_000
+"""That are followed on one side."""
 _PAIRS = frozenset(("f16x2", "bf16x2", "f32x2"))
 
 
@@ -52,18 +55,22 @@ class Stored:
 class Dataflow:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
+        self.size = 0
+        """How many values have been followed."""
         self._sources: dict[Value, list[Value]] = {}
         self._loads: dict[Value, Value] = {}
         self._stored: dict[tuple[Region, int, int, int], list[Stored]] = {}
 
-    @property
-    def size(self) -> int:
-        """How many values have been followed."""
-        return len(self._sources)
+    def _count(self, values: int) -> None:
+        self.size += values
+        check_time()
+        if self.size > MAX_VALUES:
+            raise TooLong(f"it comes from more than {MAX_VALUES:,} values")
 
     def sources(self, value: Value) -> list[Value]:
         """The data that it is made of. Addresses and lane numbers are its `steering`."""
         if value not in self._sources:
+            self._count(1)
             is_leaf = value.kind in (Kind.CONSTANT, Kind.INPUT)
             self._sources[value] = [] if is_leaf else self._find_sources(value)
         return self._sources[value]
@@ -250,6 +257,8 @@ class Dataflow:
         for event in earlier(self.trace.stores.get(region, []), before):
             for access in (each for each in event.writes if each.region is region):
                 hits = np.flatnonzero((access.offsets < offset + size) & (access.offsets > offset - access.width))
+                if event.statement.opcode in ("atom", "red"):
+                    self._count(len(hits))
                 for row in hits[::-1].tolist():
                     first = int(access.offsets[row])
                     if covered := wanted.intersection(range(first, first + access.width)):

@@ -4,6 +4,7 @@ The kernels may share no register name, order or loop, so it is values that are 
 store, and stops at each value that the baseline also has on its way to that element.
 """
 
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,11 +14,7 @@ import numpy as np
 from bitwatch.probes.replay.ptx.types import TYPES
 from bitwatch.probes.replay.trace.alignment import Alignment, column, varies
 from bitwatch.probes.replay.trace.dataflow import Dataflow, Kind, Stored, Value
-from bitwatch.probes.replay.trace.recording import Event, TooLong
-from bitwatch.probes.runtimes.time_limit import check_time
-
-MAX_VALUES = 200_000
-"""That are followed on one side."""
+from bitwatch.probes.replay.trace.recording import Event
 
 
 @dataclass(frozen=True)
@@ -111,7 +108,6 @@ class Search:
             if value in seen or (trusts_threads and self._is_shared(value)):
                 continue
             seen.add(value)
-            _check_size(self.candidate)
             twin = _unmoved(self.baseline, twin)
             if (differs := self._differs(value, twin, ancestry, is_sure)) is False:
                 continue
@@ -150,7 +146,6 @@ class Search:
         ancestry, waiting, seen = _Ancestry(), list(roots), set(roots)
         while waiting:
             value = waiting.pop()
-            _check_size(self.baseline)
             ancestry.bits.add(value.bits)
             if not _is_distinctive(value.bits):
                 ancestry.signatures.add(_signature(self.baseline, value))
@@ -166,7 +161,6 @@ class Search:
             if value.slot is None or value in differing or column(value.event, value.slot) in self._alignment.columns:
                 continue
             differing.add(value)
-            _check_size(self.candidate)
             waiting += self.candidate.sources(value)
         first = min(differing, key=lambda each: each.event.number, default=None)
         return Origin(first, None, [(user, thread)]) if first else None
@@ -194,14 +188,18 @@ def _result(event: Event, slot: int, thread: int) -> Value:
 
 def _paired(values: Sequence[Value], twins: Sequence[Value]) -> list[tuple[Value, Value | None]]:
     """Each value that is not among the twins, with the twin that is left in its place. Operands may have swapped."""
-    unmatched, left = [], list(twins)
-    for value in values:
-        if (same := next((each for each in left if _number(each) == _number(value)), None)) is None:
-            unmatched.append(value)
-        else:
-            left.remove(same)
+    unmatched, left = _lacking(values, twins), _lacking(twins, values)
     is_parallel = len(values) == len(twins)
     return [(value, left[at] if is_parallel else None) for at, value in enumerate(unmatched)]
+
+
+def _lacking(values: Sequence[Value], others: Sequence[Value]) -> list[Value]:
+    spare, lacking = Counter(map(_number, others)), []
+    for value in values:
+        spare[_number(value)] -= 1
+        if spare[_number(value)] < 0:
+            lacking.append(value)
+    return lacking
 
 
 def _number(value: Value) -> bytes:
@@ -266,10 +264,3 @@ def _place_in(event: Event, block: int, thread: int) -> int | None:
     """That of a block's thread in the batch, if it ran the event."""
     places = (np.flatnonzero(event.batch.blocks == block) * event.batch.padded_threads + thread).tolist()
     return next((at for at in places if event.row_of(at) is not None), None)
-
-
-def _check_size(side: Dataflow) -> None:
-    if side.size > MAX_VALUES:
-        raise TooLong(f"it comes from more than {MAX_VALUES:,} values")
-    if not side.size % 1024:
-        check_time()
