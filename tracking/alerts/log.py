@@ -97,7 +97,9 @@ def memory_runs(store: Store, suite: str, most: int | None = None) -> list[Run]:
 def load_memory(store: Store, suite: str, warnings: list[str]) -> SuiteMemory:
     for run in memory_runs(store, suite, MEMORIES_KEPT):
         try:
-            return SuiteMemory.model_validate_json(store.read_file(run.info.run_id, _MEMORY_FILE))
+            return SuiteMemory.model_validate_json(
+                store.read_file(run.info.run_id, _MEMORY_FILE, run.info.artifact_uri)
+            )
         except (StoreError, ValidationError) as error:
             store.all_experiments()  # raises if it is the server that is down, and not the file that is lost
             warnings.append(f"The alerts' memory in run {run.info.run_id} is lost, so an older one is used: {error}")

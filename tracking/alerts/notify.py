@@ -24,6 +24,12 @@ logging.getLogger("urllib3.connectionpool").disabled = True
 logging.getLogger("urllib3.connection").disabled = True
 
 
+@functools.cache
+def _slow_hash(url: str, salt: str) -> str:
+    """Slow, since the URL may hold a password."""
+    return hashlib.scrypt(url.encode(), salt=salt.encode(), n=2**14, r=8, p=1, dklen=6).hex()
+
+
 class Target:
     """One entry of a suite's `notify` list. Its URL is a secret, so messages call it by its place in the list."""
 
@@ -31,10 +37,10 @@ class Target:
         self.written, self._suite = written, suite
         self.name = f"notify item {place + 1}"
 
-    @functools.cached_property
+    @property
     def key(self) -> str:
-        """What is stored to say that this target got an event. A slow hash, since the URL may hold a password."""
-        return hashlib.scrypt(self.written.encode(), salt=self._suite.encode(), n=2**14, r=8, p=1, dklen=6).hex()
+        """What is stored to say that this target got an event."""
+        return _slow_hash(self.written, self._suite)
 
     def check(self) -> apprise.Apprise:
         """Raises UserError unless the URL can be used on this machine."""

@@ -189,8 +189,8 @@ def latest_nights(store: Store) -> list[str]:
 def results_of_job(store: Store, night: Night, job: str) -> list[Result]:
     """What a worker has stored so far, oldest first."""
     runs = store.search([store.experiment(night.suite)], f"tags.`bitwatch.job` = '{digest(night.id, job)}' and {WHOLE}")
-    once = {run.data.tags["bitwatch.result"]: run.info.run_id for run in reversed(runs)}
-    return [read_result(store, run_id) for run_id in once.values()]
+    once = {run.data.tags["bitwatch.result"]: run.info for run in reversed(runs)}
+    return [read_result(store, run.run_id, run.artifact_uri) for run in once.values()]
 
 
 def first_kept(store: Store, suite: str, series: str) -> str | None:
@@ -228,7 +228,7 @@ def unjudged_results(
         try:
             if tags["bitwatch.result"] not in at_hand:
                 night = Night(suite=suite, label=tags["bitwatch.night"], started_at=float(tags[_UNJUDGED]))
-                found.append((night, read_result(store, run.info.run_id)))
+                found.append((night, read_result(store, run.info.run_id, run.info.artifact_uri)))
             run_ids.append(run.info.run_id)
         except StoreError as error:
             warnings.append(f"The MLflow run {run.info.run_id} cannot be judged. Restore or delete it. {error}")

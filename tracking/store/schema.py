@@ -64,12 +64,13 @@ def is_half_made(uri: str) -> bool:
 
 def open_database(uri: str, database: Path, embedded: bool) -> MlflowClient:
     """Only the embedded store is upgraded, since another may be shared with an older MLflow."""
-    if read_contents(database).needs_making:
+    contents = read_contents(database)
+    if contents.needs_making:
         database.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(database.with_name(f".{database.name}.lock")):  # several homes may name one file
             if read_contents(database).needs_making:
                 create_database(database)
-    contents = read_contents(database)
+        contents = read_contents(database)
     # Where a table is missing, MLflow would run its migrations in place.
     if contents.has_every_table or not embedded:
         try:
