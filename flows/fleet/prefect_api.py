@@ -1,6 +1,7 @@
 """What a fleet keeps in Prefect besides its flows: work pools, leases, secrets and logs."""
 
 import contextlib
+import functools
 import logging
 import re
 from collections.abc import Iterable, Iterator
@@ -10,12 +11,14 @@ from prefect import get_run_logger
 from prefect.blocks.system import Secret
 from prefect.client.orchestration import get_client
 from prefect.client.schemas.actions import WorkPoolCreate
+from prefect.concurrency.asyncio import ConcurrencySlotAcquisitionError
 from prefect.concurrency.sync import concurrency
 from prefect.exceptions import ObjectAlreadyExists, ObjectNotFound, PrefectHTTPStatusError
 from prefect.workers.process import ProcessWorker
 
 from bitwatch.flows.suite import Suite
 from bitwatch.probes.runtimes.progress import LOGGER
+from bitwatch.probes.runtimes.retries import with_retries
 from bitwatch.tracking.store.records import digest
 
 NIGHTS = "bitwatch-nights"
@@ -56,9 +59,17 @@ def lease(kind: str, name: str, seconds: float | None = None) -> Iterator[None]:
     with get_client(sync_client=True) as client, contextlib.suppress(ObjectAlreadyExists, PrefectHTTPStatusError):
         client.upsert_global_concurrency_limit_by_name(limit, 1)  # if this lost a race, the limit is there
     # Work that is under way goes on if Prefect goes down, since its results reach MLflow without it.
-    with concurrency(
-        limit, timeout_seconds=seconds, lease_duration=LEASE_SECONDS, strict=True, raise_on_lease_renewal_failure=False
-    ):
+    slot = functools.partial(
+        concurrency,
+        limit,
+        timeout_seconds=seconds,
+        lease_duration=LEASE_SECONDS,
+        strict=True,
+        raise_on_lease_renewal_failure=False,
+    )
+    with contextlib.ExitStack() as stack:
+        # On SQLite, Prefect refuses a request that any other write overtakes, which on a busy machine is most of them.
+        with_retries(lambda: stack.enter_context(slot()), ConcurrencySlotAcquisitionError)
         yield
 
 
