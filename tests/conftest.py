@@ -5,19 +5,24 @@ import http.server
 import json
 import math
 import os
+import shlex
+import sys
 import threading
 import time
+from pathlib import Path
 
 import pytest
 
 from bitwatch.probes.runtimes.settings import turn_telemetry_off
 
 import fork_server  # it notes the variables before any test changes them
+import quiet_threads
 import store_template
 import warm_sessions
 
 pytest.register_assert_rewrite("released_json")
 turn_telemetry_off()
+quiet_threads.install()
 store_template.install()
 warm_sessions.install()
 # Hundreds of tests start Python, which would otherwise compile bitwatch, and sometimes torch, each time.
@@ -47,6 +52,10 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: -weights[item.path])
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks every module and test again
+
+
 @pytest.fixture
 def real_store_creation(monkeypatch):
     """For a test of how a database is made: MLflow's and Prefect's migrations run."""
@@ -64,6 +73,23 @@ def quick_servers(monkeypatch):
     """Every Python process that the test starts, however indirectly, runs sitecustomize.py."""
     for name, value in fork_server.QUICK_SERVERS.items():
         monkeypatch.setenv(name, value)
+
+
+@pytest.fixture(scope="session")
+def warm_python(tmp_path_factory):
+    """A `python` with ExecuTorch that takes a script. Each process is a fork of one that has imported the exporter."""
+    from support import python_with_executorch, write_program
+
+    folder, python = Path(os.environ[warm_sessions.FOLDER_SETTING]), [str(python_with_executorch()), "-I"]
+    variables = fork_server.FIRST_VARIABLES | {"OMP_WAIT_POLICY": "PASSIVE"}  # as a session sets it
+    address = warm_sessions.server(folder, python, ["executorch.devtools", "executorch.exir"], variables)
+    client = shlex.join([sys.executable, "-ES", str(Path(__file__).with_name("warm_python.py")), str(address)])
+    return write_program(tmp_path_factory.mktemp("warm") / "python", f'exec {client} "$@"')
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    os.environ[quiet_threads.SETTING] = "" if item.get_closest_marker("full") else "1"
 
 
 @pytest.fixture(autouse=True)

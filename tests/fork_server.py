@@ -22,7 +22,9 @@ import threading
 import traceback
 from pathlib import Path
 
+import quiet_threads
 import store_template
+import warm_servers
 import warm_sessions
 
 # The loader, the interpreter or a preloaded module reads these once. A command that changes one starts afresh.
@@ -36,14 +38,19 @@ STORE_MODULES = (
     "sqlalchemy.dialects.sqlite",
 )
 QUICK_SERVERS = {"PYTHONPATH": str(Path(__file__).parent)}  # see sitecustomize.py
-_FIRST_VARIABLES = dict(os.environ)
+IMPORT_PREFECT = {"--prefect", "demo", "deploy", "doctor"}
+FIRST_VARIABLES = dict(os.environ)
 _starting = threading.Lock()
 
 
 def run(command, variables):
     """As subprocess.run(command, capture_output=True, text=True, env=variables), for `python -m bitwatch ...`."""
-    if _read_at_start(variables) != _read_at_start(_FIRST_VARIABLES):
+    if _read_at_start(variables) != _read_at_start(FIRST_VARIABLES):
         return subprocess.run(command, capture_output=True, text=True, env=variables)
+    if variables.get("PYTHONPATH") == QUICK_SERVERS["PYTHONPATH"] and IMPORT_PREFECT & set(command):
+        forked = [*warm_servers.PYTHON, *command[1:]]
+        done = subprocess.run(forked, stdin=subprocess.DEVNULL, capture_output=True, text=True, env=variables)
+        return subprocess.CompletedProcess(command, done.returncode, done.stdout, done.stderr)
     with _starting:
         server = _server()
     ours, theirs = socket.socketpair()
@@ -74,7 +81,7 @@ def _read_at_start(variables):
 @functools.cache
 def _server():
     ours, theirs = socket.socketpair()
-    variables = _FIRST_VARIABLES | {"OPENBLAS_NUM_THREADS": "1"}  # a fork keeps no thread but its own
+    variables = FIRST_VARIABLES | {"OPENBLAS_NUM_THREADS": "1"}  # a fork keeps no thread but its own
     variables.pop("PYTHONDONTWRITEBYTECODE", None)
     with theirs:
         process = subprocess.Popen(
@@ -85,11 +92,12 @@ def _server():
     return ours
 
 
-def _preload():
+def preload():
     """Returns the variables that the imports set."""
     before = set(os.environ)
     sys.modules.update(dict.fromkeys(NOT_PRELOADED))
     gc.disable()
+    quiet_threads.install()
     store_template.install()
     warm_sessions.install()
     import bitwatch.tracking  # its settings for MLflow come before MLflow
@@ -124,7 +132,7 @@ def _fill_caches():
 
 
 def _serve():
-    defaults = _preload()
+    defaults = preload()
     requests = socket.socket(fileno=0)
     while True:
         message, descriptors, *_ = socket.recv_fds(requests, 1024, 1)

@@ -1,14 +1,13 @@
 """Sweeps on the pretend card."""
 
 import json
-import shlex
-import sys
 from pathlib import Path
 
 from bitwatch import sweep_grid
 from bitwatch.probes.runtimes.tenstorrent.target import TTNN
 
 from support import ROOT, write_program
+from warm_sessions import wrapper_text
 
 PRETEND = ROOT / "tests" / "pretend_ttnn"
 SHAPE = "2,6,5,64"
@@ -19,10 +18,8 @@ def pretend_card(name="card", **faults):
     settings = Path(f"{name}.json").absolute()
     settings.write_text(json.dumps(faults))
     # BLAS's threads would spin for far longer than such small products take.
-    variables = [f"PRETEND_TTNN={settings}", f"PYTHONPATH={PRETEND}", "OPENBLAS_NUM_THREADS=1"]
-    command = shlex.join(["env", *variables, sys.executable])
-    program = write_program(name, f'exec {command} "$@"')
-    return f"python={program}"
+    variables = {"PRETEND_TTNN": str(settings), "PYTHONPATH": str(PRETEND), "OPENBLAS_NUM_THREADS": "1"}
+    return f"python={write_program(name, wrapper_text(variables))}"
 
 
 def real_ttnn():

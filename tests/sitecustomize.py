@@ -5,9 +5,13 @@ That reaches the processes which MLflow starts for itself, and the compose file'
 
 import atexit
 import gc
+import sys
 
 import store_template
+import warm_servers
 
+if warm_servers.is_wanted(sys.orig_argv[1:]):
+    warm_servers.hand_over(sys.orig_argv[1:])
 gc.set_threshold(500_000)
 atexit.register(gc.freeze)
 store_template.install()

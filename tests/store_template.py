@@ -63,8 +63,15 @@ def _patch_mlflow(utils):
             source.backup(target.driver_connection)
 
     utils._initialize_tables = initialize_tables
+    utils.sqlalchemy.event.listen(utils.sqlalchemy.Engine, "connect", _skip_waiting_for_the_disk)
     # It runs every migration's file to learn this, for each store that is opened.
     utils._get_latest_schema_revision = functools.cache(utils._get_latest_schema_revision)
+
+
+def _skip_waiting_for_the_disk(connection, _):
+    """Only a power cut could tell the difference. A killed process loses no more than it otherwise would."""
+    if isinstance(connection, sqlite3.Connection):
+        connection.execute("pragma synchronous = off")
 
 
 def _patch_prefect(commands):

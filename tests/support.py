@@ -113,10 +113,12 @@ def write_suite(*probes, notify=(), name="nightly", path="suite.toml", explain="
 
 
 def wait_for(condition, seconds=PATIENCE_SECONDS, pause=0.05):
-    deadline = time.monotonic() + seconds
+    """A costly condition is asked less often, or it would hold up what it waits for."""
+    deadline, spent = time.monotonic() + seconds, time.thread_time()
     while not (value := condition()):
         assert time.monotonic() < deadline, "waited in vain"
-        time.sleep(pause)
+        time.sleep(max(pause, min(2, 10 * (time.thread_time() - spent))))
+        spent = time.thread_time()
     return value
 
 

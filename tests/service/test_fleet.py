@@ -12,6 +12,7 @@ from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import series_records
 
 from compose_as_processes import SECRETS, Stack, compose, configuration
+from fork_server import QUICK_SERVERS
 from released_json import assert_as_released
 from support import (
     BAD,
@@ -31,7 +32,7 @@ from support import (
     write_suite,
 )
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("quick_servers")]
 WORKERS = {
     "BITWATCH_RETRY_SECONDS": "15",
     "BITWATCH_SETUP_TRIES": "5",  # on a busy machine, MLflow takes more than four tries to come back
@@ -212,7 +213,7 @@ def orphan(running, tmp_path_factory):
     save_model(ENDLESS, folder / "model.onnx")
     probe = probe_table("loop", [RECENT], model="model.onnx", inputs=None, baseline=RECENT)
     suite = write_suite(probe, name="orphan", top=f"deadline_minutes = {short_deadline()}", path=folder / "suite.toml")
-    deploy(suite, "--now", BITWATCH_HOME=str(folder), **laptop_variables(running))
+    deploy(suite, "--now", BITWATCH_HOME=str(folder), **laptop_variables(running), **QUICK_SERVERS)
     wait_for(lambda: f"loop / {RECENT}: comparing outputs" in running.log("worker"))
     running.kill("worker")
     running.start("worker", **WORKERS)

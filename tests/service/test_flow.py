@@ -68,7 +68,8 @@ def test_the_flow_has_one_task_a_job_and_leaves_no_server(home, receiver):
 
 
 @needs_proc
-def test_the_embedded_server_does_not_outlive_a_killed_run():
+def test_the_embedded_server_does_not_outlive_a_killed_run(monkeypatch):
+    monkeypatch.delenv("PYTHONPATH")  # so that the server is the very process that bitwatch starts
     mark = uuid.uuid4().hex
     with subprocess.Popen(
         [*COMMAND, "run", write_suite(probe_table()), "--prefect"], env=os.environ | {"MARK": mark}

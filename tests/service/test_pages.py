@@ -49,11 +49,11 @@ def browser():
         yield playwright.chromium.launch(executable_path=program, timeout=1000 * PATIENCE_SECONDS)
 
 
-@pytest.fixture
-def page(browser):
-    with browser.new_context() as context:
-        context.set_default_timeout(1000 * PATIENCE_SECONDS)
-        page = context.new_page()
+@pytest.fixture(scope="module")
+def window(browser):
+    """A new one costs seconds. The pages keep nothing in it."""
+    with browser.new_page() as page:
+        page.set_default_timeout(1000 * PATIENCE_SECONDS)
         page.outside, page.errors = [], []
         # Requests that would leave the machine are noted and never sent.
         page.route(
@@ -61,9 +61,18 @@ def page(browser):
             lambda route: (page.outside.append(route.request.url), route.abort()),
         )
         page.on("console", lambda message: message.type == "error" and page.errors.append(message.text))
-        page.on("pageerror", page.errors.append)
+        page.on("pageerror", lambda error: page.errors.append(error))
         page.add_init_script("window.open = (url) => { window.opened = url }")
         yield page
+
+
+@pytest.fixture
+def page(window):
+    window.goto("about:blank")
+    window.set_viewport_size({"width": 1280, "height": 720})
+    window.emulate_media(color_scheme="light")
+    window.outside, window.errors = [], []
+    return window
 
 
 def series_rows(page):
@@ -186,13 +195,15 @@ def test_filters(drawn, page):
     assert page.errors == []
 
 
-def test_a_page_that_is_left_open_drops_an_ended_mute_and_says_when_it_is_old(page):
+def test_a_page_that_is_left_open_drops_an_ended_mute_and_says_when_it_is_old(browser):
     mute_alerts(stored_night("n", [cell(status="crash")]).alerts[0].id, "1d", "It is known.")
-    page.clock.install()
-    page.goto(write_report().as_uri())
-    assert "It is known." in (said := page.inner_text("main")) and "old news" not in said
-    page.clock.fast_forward(3 * 86_400_000)
-    assert "uted" not in (said := page.inner_text("main")) and "old news" in said
+    with browser.new_page() as page:  # in a context of its own, since the clock is the context's
+        page.set_default_timeout(1000 * PATIENCE_SECONDS)
+        page.clock.install()
+        page.goto(write_report().as_uri())
+        assert "It is known." in (said := page.inner_text("main")) and "old news" not in said
+        page.clock.fast_forward(3 * 86_400_000)
+        assert "uted" not in (said := page.inner_text("main")) and "old news" in said
 
 
 def test_the_served_report_compares_any_two_nights_and_follows_a_decision(page):
@@ -202,7 +213,7 @@ def test_the_served_report_compares_any_two_nights_and_follows_a_decision(page):
     with subprocess.Popen([*COMMAND, "report", "--port=0"], stdout=subprocess.PIPE, text=True, env=variables) as server:
         try:
             address = server.stdout.readline().strip()
-            wait_for(lambda: page.goto(address).ok)
+            wait_for(lambda: page.goto(address).ok, pause=0.5)
             follow(page, page.get_by_role("link", name="Compare"))
             page.select_option("[name=a]", label="Monday")
             page.select_option("[name=b]", label=HOSTILE)
@@ -212,7 +223,7 @@ def test_the_served_report_compares_any_two_nights_and_follows_a_decision(page):
             assert page.goto(f"{address}compare?a=Friday&b=Monday").status == 404
             expect(page.locator(".warning")).to_contain_text('"Friday" is neither a night')
             accept_alerts(list_alerts()[0].id)
-            wait_for(lambda: page.goto(address) and page.inner_text("h1") == "Ready to ship")
+            wait_for(lambda: page.goto(address) and page.inner_text("h1") == "Ready to ship", pause=0.5)
         finally:
             server.terminate()
 

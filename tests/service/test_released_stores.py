@@ -109,6 +109,7 @@ def test_a_result_of_a_later_format_is_not_misread():
         read_result(Store(), result.run_id)
 
 
+@pytest.mark.usefixtures("quick_servers")
 def test_a_database_of_an_older_mlflow_is_upgraded_and_one_of_a_newer_is_left_alone(home):
     def execute(file, statement):
         with closing(sqlite3.connect(file)) as database, database:

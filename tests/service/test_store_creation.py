@@ -1,11 +1,11 @@
 """A store is made whole or not at all, and a half-made one is repaired unless that would lose something."""
 
 import json
+import os
 import shutil
 import signal
 import sqlite3
 import subprocess
-import sys
 from contextlib import closing
 from pathlib import Path
 
@@ -20,6 +20,10 @@ from bitwatch.flows.prefect_server import embedded_prefect
 from bitwatch.probes.runtimes import server
 from bitwatch.probes.runtimes.settings import sqlite_uri
 from bitwatch.tracking.store.client import Store, StoreError
+
+import store_template
+import warm_servers
+from fork_server import QUICK_SERVERS
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +52,9 @@ print([os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]) for pid in pids])
 
 def tracked_diffs(*trials):
     np.save("a.npy", [1.0])
-    done = subprocess.run([sys.executable, "-c", INTERRUPTED, json.dumps(trials)], capture_output=True, text=True)
+    variables = os.environ | QUICK_SERVERS | {store_template.FOLDER_SETTING: ""}  # so that the migrations run
+    command = [*warm_servers.PYTHON, "-c", INTERRUPTED, json.dumps(trials)]
+    done = subprocess.run(command, env=variables, capture_output=True, text=True)
     assert "Traceback" not in done.stderr, done.stderr
     return json.loads(done.stdout), done.stderr
 
@@ -152,6 +158,7 @@ def test_a_journal_whose_store_was_deleted_does_not_spoil_the_next(home):
         ("notes", "create table notes (text)"),
     ],
 )
+@pytest.mark.usefixtures("quick_servers")
 def test_a_half_made_store_that_holds_something_is_left_as_it_is(half_made, home, table, statement):
     shutil.copytree(half_made["half a migration"], home)
     execute(database := home / "mlflow.db", statement)

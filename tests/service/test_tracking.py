@@ -4,7 +4,6 @@ import contextlib
 import http.server
 import json
 import os
-import resource
 import socket
 import subprocess
 import sys
@@ -23,6 +22,7 @@ from bitwatch.tracking.store import timeouts
 from bitwatch.tracking.store.client import Store
 from bitwatch.tracking.store.runs import series_records
 
+import warm_servers
 from support import (
     BAD,
     CASES,
@@ -208,7 +208,7 @@ def test_a_server_that_was_silent_for_a_moment_is_used_again_in_the_same_night(m
             timeouts.answer_of(is_back.wait, is_back.wait, is_large=False)
         assert not answers()
         is_back.set()
-        wait_for(answers, 20)
+        wait_for(answers)
 
 
 def test_a_database_that_is_down_keeps_its_password_and_its_results(monkeypatch, home):
@@ -245,7 +245,7 @@ for last in range(100):
 def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raises_its_alert(receiver, monkeypatch):
     idle = probe_table("idle", model="absent.onnx")
     write_suite(probe_table(candidates=[BAD]), idle, notify=[receiver.url()])
-    writes = int(subprocess.check_output([sys.executable, "-c", KILLED_AT_A_WRITE]))
+    writes = int(subprocess.check_output([*warm_servers.PYTHON, "-c", KILLED_AT_A_WRITE]))
     assert writes > 10
     for last in range(writes):
         monkeypatch.setenv("BITWATCH_HOME", f"home-{last}")
@@ -258,15 +258,21 @@ def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raise
         assert sum(f"(night {last})" in message["message"] for message in receiver.messages) == 1
 
 
+ON_A_FULL_DISK = """
+import os, resource, sys, bitwatch.cli, warm_sessions
+del os.environ[warm_sessions.FOLDER_SETTING]  # so that the sides have the limit too
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv.pop(1)),) * 2)
+bitwatch.cli.main()
+"""
+
+
 @pytest.mark.parametrize("most_bytes", [0, 6000, 100_000])
 def test_a_full_disk_never_makes_a_pass(most_bytes):
     run_suite(write_suite(probe_table()), night="before")
 
-    def fill():
-        resource.setrlimit(resource.RLIMIT_FSIZE, (most_bytes, most_bytes))
-
-    command = [*COMMAND, "run", write_suite(probe_table(candidates=[f"{BAD},name=next"])), "--night=full"]
-    done = subprocess.run(command, preexec_fn=fill, capture_output=True, text=True)
+    suite = write_suite(probe_table(candidates=[f"{BAD},name=next"]))
+    command = [*warm_servers.PYTHON, "-c", ON_A_FULL_DISK, str(most_bytes), "run", suite, "--night=full"]
+    done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode and "Traceback" not in done.stderr, done.stderr
     run_suite("suite.toml", night="after")
     assert [record.night for record in series_records(Store()) if record.status.agrees] == ["before"]
@@ -325,7 +331,9 @@ def test_a_server_that_is_down_and_then_back(tmp_path, monkeypatch, receiver):
         # The first is still sending when the second has its result.
         receiver.seconds_to_answer["hook"] = 4
         hosts = [
-            subprocess.Popen([sys.executable, "-c", ON_ITS_OWN_HOST, name], env=os.environ | {"BITWATCH_HOME": name})
+            subprocess.Popen(
+                [*warm_servers.PYTHON, "-c", ON_ITS_OWN_HOST, name], env=os.environ | {"BITWATCH_HOME": name}
+            )
             for name in "ab"
         ]
         statuses = [host.wait() for host in hosts]

@@ -3,15 +3,12 @@ from pathlib import Path
 
 import pytest
 
-from support import python_with_executorch
-
 
 @pytest.fixture(scope="session")
-def saved(tmp_path_factory):
+def saved(tmp_path_factory, warm_python):
     """A folder of checkpoints that real torch wrote."""
     folder = tmp_path_factory.mktemp("torch")
-    script = Path(__file__).with_name("save_with_torch.py")
-    subprocess.run([python_with_executorch(), "-I", "-W", "ignore", script, folder], check=True)
+    subprocess.run([warm_python, Path(__file__).with_name("save_with_torch.py"), folder], check=True)
     return folder
 
 
