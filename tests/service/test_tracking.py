@@ -259,7 +259,8 @@ def test_after_a_kill_at_any_write_the_next_run_stores_the_result_once_and_raise
 
 
 ON_A_FULL_DISK = """
-import os, resource, sys, bitwatch.cli, warm_sessions
+import os, resource, sys, bitwatch.cli, bitwatch.tracking.store.client, warm_sessions
+import prefect.main  # as with --prefect, whose logging must not bring MLflow's tracebacks back
 del os.environ[warm_sessions.FOLDER_SETTING]  # so that the sides have the limit too
 resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv.pop(1)),) * 2)
 bitwatch.cli.main()

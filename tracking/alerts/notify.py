@@ -2,13 +2,13 @@
 
 import functools
 import hashlib
-import logging
 import time
 from collections.abc import Callable, Sequence
 
 import apprise
 
 from bitwatch.probes.errors import UserError
+from bitwatch.probes.runtimes.progress import silence_loggers
 from bitwatch.probes.runtimes.settings import expand_variables
 from bitwatch.tracking.alerts.events import BAD_NEWS, AlertEvent
 from bitwatch.tracking.alerts.messages import message_body, title
@@ -19,9 +19,7 @@ ANSWER_SECONDS = 60
 """Apprise's own 4 would give up on a message that a slow service goes on to deliver."""
 
 # Apprise's log lines carry URLs, and its masking leaves the tokens in their paths. urllib3's do too.
-logging.getLogger("apprise").disabled = True
-logging.getLogger("urllib3.connectionpool").disabled = True
-logging.getLogger("urllib3.connection").disabled = True
+silence_loggers("apprise", "urllib3.connectionpool", "urllib3.connection")
 
 
 @functools.cache

@@ -1,7 +1,6 @@
 """The connection to MLflow: the embedded SQLite store, or the server that MLFLOW_TRACKING_URI names."""
 
 import contextlib
-import logging
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -20,6 +19,7 @@ from mlflow.store.artifact.artifact_repository_registry import get_artifact_repo
 from mlflow.utils.search_utils import SearchUtils
 
 from bitwatch.probes.errors import Unavailable, one_line
+from bitwatch.probes.runtimes.progress import silence_loggers
 from bitwatch.probes.runtimes.scratch import scratch_folder
 from bitwatch.probes.runtimes.settings import home_folder, named_store, sqlite_uri, without_password
 from bitwatch.tracking.store.moved import earlier_homes, follow_move
@@ -34,7 +34,7 @@ HEALTH_SECONDS = 3
 _DATABASES = ("postgresql", "mysql", "mssql")
 
 # It prints a traceback, or the whole URI, for errors that it also raises.
-logging.getLogger("mlflow.store.db.utils").disabled = True
+silence_loggers("mlflow.store.db.utils")
 
 
 class StoreError(Unavailable):
