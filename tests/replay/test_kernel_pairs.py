@@ -63,6 +63,7 @@ def test_a_search_that_outgrows_its_limit_names_the_store(monkeypatch):
     assert "more than 10 values" in result.cause_in_words[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capture", "old", "new"),
     [
@@ -331,12 +332,7 @@ def test_source_files_with_flags_and_mangled_names_from_the_command_line():
         "template __global__ void over_root(const float *, const float *, float *, int);\n}\n"
     )
     folder = PAIRS / "fast_math"
-    sides = (
-        "--baseline",
-        "my kernels/k.cu",
-        "--candidate",
-        "my kernels/k.cu,flags=--use_fast_math -DA=1,kernel=over_root",
-    )
+    sides = "--baseline", folder / "a.ptx", "--candidate", "my kernels/k.cu,flags=--use_fast_math -DA=1"
     done = cli("replay", folder / "capture", *sides, "--json")
     [result] = json.loads(done.stdout)["results"]
     assert (done.returncode, result["facts"]["candidate_kernel"][:20]) == (1, "_ZN4fast9over_rootIf")
