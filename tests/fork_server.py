@@ -117,13 +117,20 @@ def preload():
 
 
 def _fill_caches():
-    """What every command that tracks a run, sends an alert or draws a page would otherwise work out again."""
+    """What every command, or each that tracks a run, sends an alert or draws a page, would work out again."""
     import apprise
     import sqlalchemy.orm
+    import typer.main
     from mlflow.store.db.utils import _get_latest_schema_revision
 
+    from bitwatch.cli import app
     from bitwatch.dashboards.render import _template
+    from bitwatch.probes.family import family_named
 
+    typer.main.get_command = functools.cache(typer.main.get_command)
+    typer.main.get_command(app)
+    for name in ("grid", "ort", "pte", "replay", "stages", "weights"):
+        family_named(name)
     sqlalchemy.orm.configure_mappers()
     _get_latest_schema_revision()
     apprise.Apprise().add("json://127.0.0.1")  # this loads its services, and sends nothing

@@ -2,6 +2,8 @@
 
 Only that step is replaced. bitwatch still decides when a database is made and where, and MLflow still adds the default
 experiment, whose artifact location holds a path. Each template is the library's own work, kept from the first time.
+
+MLflow's connections are also spared what changes no result: waiting for the disk, and setting a pragma again.
 """
 
 import functools
@@ -64,6 +66,7 @@ def _patch_mlflow(utils):
 
     utils._initialize_tables = initialize_tables
     utils.sqlalchemy.event.listen(utils.sqlalchemy.Engine, "connect", _skip_waiting_for_the_disk)
+    utils._get_managed_session_maker = functools.partial(_with_pragmas_set_once, utils._get_managed_session_maker)
     # It runs every migration's file to learn this, for each store that is opened.
     utils._get_latest_schema_revision = functools.cache(utils._get_latest_schema_revision)
 
@@ -72,6 +75,22 @@ def _skip_waiting_for_the_disk(connection, _):
     """Only a power cut could tell the difference. A killed process loses no more than it otherwise would."""
     if isinstance(connection, sqlite3.Connection):
         connection.execute("pragma synchronous = off")
+
+
+def _with_pragmas_set_once(managed, sessions, kind):
+    """MLflow sets these at each of a night's eighty sessions, though a connection keeps them."""
+    from sqlalchemy import event
+
+    def set_pragmas(session, transaction, connection):
+        if "has_pragmas" not in connection.info:
+            for pragma in ("foreign_keys = on", "busy_timeout = 20000", "case_sensitive_like = true"):
+                connection.exec_driver_sql(f"pragma {pragma}")
+            connection.info["has_pragmas"] = True
+
+    if kind != "sqlite":
+        return managed(sessions, kind)
+    event.listen(sessions, "after_begin", set_pragmas)
+    return managed(sessions, None)
 
 
 def _patch_prefect(commands):
