@@ -157,6 +157,7 @@ def test_all_is_every_grid_of_the_device_once():
     assert not events("replayed")
 
 
+@pytest.mark.slow
 def test_a_second_ttnn_is_compared_with_the_first_ones_base():
     old, new = pretend_card("old"), pretend_card("new", base="drops the bias", T3x2="raises")
     outcome = sweep_grid(SHAPE, "T3x2,T4x2", ttnn=[old, new, "python=/bin/false"])
@@ -174,6 +175,7 @@ def test_what_only_the_second_ttnn_cannot_fit_is_said():
     ]
 
 
+@pytest.mark.slow
 def test_two_interpreters_that_load_one_ttnn_by_accident_verify_nothing(monkeypatch):
     pretend_card()
     monkeypatch.setenv("PRETEND_TTNN", str(Path("card.json").absolute()))

@@ -109,6 +109,7 @@ def test_agrees_with_python_integers(name):
     check(name, rounds=250, precision=1e-12)
 
 
+@pytest.mark.slow
 def test_the_float32_arithmetic_of_large_tensors_agrees_too(monkeypatch):
     monkeypatch.setattr(measure, "NARROW_ABOVE", 0)
     check("float32", rounds=600, precision=1e-5)

@@ -68,12 +68,14 @@ def test_levels_settings_and_names():
     ]
 
 
+@pytest.mark.slow
 def test_latest_is_resolved_and_keeps_its_name():
     result = one_cell(PAD, candidate="latest")
     assert result.cell == "latest"
     assert tuple(map(int, result.facts["candidate_version"].split("."))) >= (1, 32, 0)
 
 
+@pytest.mark.slow
 def test_every_output_is_compared_with_its_own_tolerance():
     text = "g (float[4] x) => (float[4] a, float[4] b) <float k = {%s}> { a = Neg(x) b = Mul(x, k) }"
     save_model(text % 2), save_model(text % 2.01, "other.onnx")
@@ -175,6 +177,7 @@ def test_no_session_outlives_the_command(signal):
     assert signal == 9 or not list(Path.cwd().glob("bitwatch-*"))
 
 
+@pytest.mark.slow
 def test_pythonpath_cannot_put_one_release_on_both_sides(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(next(python_with(GOOD).parent.parent.glob("lib/*/site-packages"))))
     assert one_cell(PAD, GOOD, BAD, inputs=PAD_INPUTS).status == "mismatch"
@@ -224,6 +227,7 @@ def test_a_release_that_is_too_old(opset, ir, first):
     assert f"Use release {first} or later" in result.reason
 
 
+@pytest.mark.slow
 def test_a_release_that_does_not_exist():
     done = cli("ort", PAD, "--baseline", GOOD, "--candidate", "1.20.7")
     assert done.returncode == 2

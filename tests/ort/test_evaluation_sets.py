@@ -61,6 +61,7 @@ def values(feeds, name):
     return [case[name].tolist() for case in feeds.baseline]
 
 
+@pytest.mark.slow
 def test_one_destroyed_sentence_among_200_fails_and_is_named(encoder):
     lines = ["the cat sat"] * 200
     lines[136] = "the dog ran"
@@ -211,6 +212,7 @@ def test_arrays_from_python(relu_and_abs):
         one_cell(relu_and_abs, inputs={"x": [object()]})
 
 
+@pytest.mark.slow
 def test_sequences_and_maps_are_fed():
     text = """g (seq(float[n]) xs, map(string, float) m) => (float[k] y, float[1,2] v) {
         y = ConcatFromSequence <axis = 0> (xs) v = ai.onnx.ml.DictVectorizer <string_vocabulary = ["a", "b"]> (m) }"""
@@ -259,6 +261,7 @@ def test_a_cache_of_nan_is_not_used():
     assert "holds random values" in feeds.findings[0].message
 
 
+@pytest.mark.slow
 def test_an_export_that_ignores_its_mask_fails_on_generated_inputs(encoder):
     save_encoder("other.onnx", last="Identity(e)")
     result = one_cell(encoder, candidate=f"{RECENT},model=other.onnx")
@@ -272,6 +275,7 @@ def test_an_export_that_ignores_its_mask_fails_on_generated_inputs(encoder):
     assert (statuses["filled cache"], statuses["padded cache"]) == ("identical", "mismatch")
 
 
+@pytest.mark.slow
 def test_a_changed_attention_window_gets_a_case_that_reaches_it():
     model = onnx.load(PARTS / "llm_decoder.onnx")
     node = next(node for node in model.graph.node if node.op_type == "GroupQueryAttention")

@@ -89,6 +89,7 @@ def test_a_limit_on_speed_passes_only_when_it_was_checked(monkeypatch, ratios, c
             outcome.check()
 
 
+@pytest.mark.slow
 def test_an_accepted_mismatch_does_not_excuse_a_timing_that_failed(monkeypatch):
     def fail(*_):
         raise bitwatch.Unavailable("the lock cannot be opened.")

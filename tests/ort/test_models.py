@@ -32,6 +32,7 @@ def against(folder, baseline=RECENT):
     return compare_ort(PARTS, baseline, [f"{RECENT},model={folder},name=new"], timing=False)
 
 
+@pytest.mark.slow
 def test_a_model_that_is_cut_anywhere_is_refused():
     whole = PAD.read_bytes()
     for length in range(len(whole)):
@@ -57,6 +58,7 @@ def test_what_is_no_model():
             one_cell(name)
 
 
+@pytest.mark.slow
 def test_a_folder_as_an_exporter_leaves_it(parts):
     (parts / "manifest.json").unlink()
     (parts / "llm_decoder.onnx").unlink()
@@ -80,6 +82,7 @@ def test_a_renamed_output_is_a_mismatch_that_says_so():
     assert result.status == "mismatch" and "only the candidate has layer_norm_8" in findings(result, "outputs")
 
 
+@pytest.mark.slow
 def test_a_mismatch_of_a_quantised_model_gives_the_cosine_to_allow():
     head = "g (float[64] x) => (float[64] y)"
     save_model(f"{head} {{ y = Identity(x) }}", "float.onnx")
@@ -94,6 +97,7 @@ def test_a_mismatch_of_a_quantised_model_gives_the_cosine_to_allow():
     assert (allowed.status, findings(allowed, "quantised")) == ("close", "")
 
 
+@pytest.mark.slow
 def test_external_data_is_checked_and_hashed(parts):
     model, data = parts / "audio_heads.onnx", parts / "audio_heads.onnx.data"
     before = one_cell(model).facts["model_sha256"]
@@ -167,6 +171,7 @@ def test_a_registered_mlflow_model():
     assert one_cell("models:/pad/1").status == "identical"
 
 
+@pytest.mark.slow
 def test_a_zero_decoder_beside_a_right_head_blames_attention(parts):
     zero_weights(parts, "llm_decoder")
     outcome = against(parts)
@@ -181,6 +186,7 @@ def test_a_zero_decoder_beside_a_right_head_blames_attention(parts):
     assert findings(outcome.results[1], "parts_verdict") == summary.message
 
 
+@pytest.mark.slow
 def test_two_failing_parts_blame_the_op_they_share(parts):
     zero_weights(parts, "llm_decoder"), zero_weights(parts, "audio_heads")
     assert against(parts).summaries[0].details["suspects"] == ["MatMulNBits"]
@@ -199,6 +205,7 @@ def test_a_part_that_was_not_checked_clears_no_op(parts):
     assert document["summaries"][0]["details"]["suspects"] == ["GroupQueryAttention", "MatMulNBits"]
 
 
+@pytest.mark.slow
 def test_a_decoder_that_is_zero_on_both_sides_is_still_suspected(parts):
     zero_weights(parts, "llm_decoder")
     [summary] = compare_ort(parts, RECENT, [RECENT], timing=False).summaries

@@ -141,6 +141,7 @@ def test_tf32_widens_the_tolerance_only_where_it_is_used(on_cuda):
     assert on_cuda("MatMul", tolerance="exact").status == "mismatch"
 
 
+@pytest.mark.slow
 def test_a_required_op_cannot_hide_in_a_fused_node(on_cuda):
     result = on_cuda("Neg", opt="all", require_on_provider=["MatMul"])
     assert result.status == "unverified"

@@ -106,6 +106,7 @@ def test_further_changes(old, new, expected, pattern):
     assert result.cause["summary"][0] == result.findings[0].message
 
 
+@pytest.mark.slow
 def test_no_two_different_samples_pass_and_none_needs_the_last_resort():
     programs = {path: read_program(path, [*path.with_suffix(".d").glob("*")]) for path in sorted(PTE.rglob("*.pte"))}
     stored_otherwise = re.compile(r"^(again|inline|ptd|base_et131)$")

@@ -136,6 +136,7 @@ def test_other_projects_files_open():
     assert read_pte(PUBLIC / "rs_data_map.pte").missing == ["a", "b"]
 
 
+@pytest.mark.slow
 def test_io_ops_and_consts_as_json_and_as_text():
     io, ops, consts = (
         strict_json(cli("pte", each, PTE / "xnn/erf.pte", "--json").stdout) for each in ("io", "ops", "consts")
@@ -170,6 +171,7 @@ def test_consts_needs_the_ptd():
     assert (whole.returncode, "c2.weight" in whole.stdout, "missing" in whole.stdout) == (0, True, False)
 
 
+@pytest.mark.slow
 def test_it_needs_neither_torch_nor_executorch_nor_a_service():
     command = [sys.executable, "-X", "importtime", "-m", "bitwatch", "pte", "diff", *[PTE / "vk/base.pte"] * 2]
     lines = subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()

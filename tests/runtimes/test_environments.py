@@ -40,6 +40,7 @@ def imported(environment):
     return subprocess.check_output([environment.python, "-c", "import toy"], text=True).strip()
 
 
+@pytest.mark.slow
 def test_of_several_runs_one_builds(publish):
     environment = publish("1.0")
     code = """
@@ -66,6 +67,7 @@ def test_a_half_built_environment_or_one_whose_python_is_gone_is_rebuilt(publish
     assert imported(environment) == "1.0"
 
 
+@pytest.mark.slow
 def test_latest_is_asked_anew_and_looks_past_this_python(publish):
     publish("1.9")
     assert str(latest_release("toy")) == "1.9"
@@ -82,6 +84,7 @@ def test_a_release_that_does_not_exist_names_its_neighbours(publish):
         Environment("toy", Version("1.2")).ensure()
 
 
+@pytest.mark.slow
 def test_a_release_with_no_wheel_for_this_python_gets_another(publish):
     environment = publish("1.0", "cp39-none-any")
     if find_python("3.9"):

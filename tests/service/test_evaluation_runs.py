@@ -58,6 +58,7 @@ def test_an_upload_that_is_tried_again_has_its_dataset_and_each_row_once(monkeyp
     assert list(cases.iloc[0][["status", "text", "max_abs_error"]]) == ["mismatch", HOSTILE, 2.5]
 
 
+@pytest.mark.slow
 def test_build_info_is_short_and_only_another_build_is_a_change(monkeypatch):
     def night(label, build):
         return stored_night(label, [cell(facts={"candidate_build_info": build})])

@@ -256,6 +256,7 @@ def test_a_slowdown_over_its_limit_stays_open_until_a_timing_clears_it():
     assert Series().replay(*results) == ["slowdown opened", "", "mismatch opened", "slowdown resolved"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("figure", ["ms", "ratio"])
 def test_a_step_in_either_figure_opens_a_second_worsens_and_recovery_resolves(figure):
     def nights(count, factor, **fields):

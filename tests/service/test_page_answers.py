@@ -37,6 +37,7 @@ def test_the_front_page_says_whether_to_ship():
     assert headline() == "Do not ship"
 
 
+@pytest.mark.slow
 def test_an_acceptance_excuses_neither_another_problem_nor_a_result_that_alerts_have_not_seen():
     [alert] = stored_night("one", [cell(status="mismatch")]).alerts
     accept_alerts(alert.id)
@@ -62,6 +63,7 @@ def test_a_setting_that_both_sides_have_does_not_part_a_model_from_the_others():
     assert "Move to" not in words(ort_page())
 
 
+@pytest.mark.slow
 def test_one_suites_pass_does_not_hide_anothers_failure():
     stored_night("n", [cell(status="crash")], suite="speech")
     stored_night("n", [cell()], suite="vision")
@@ -69,6 +71,7 @@ def test_one_suites_pass_does_not_hide_anothers_failure():
     assert headline() == "Do not ship" and said.index("speech: do not ship") < said.index("vision: ready to ship")
 
 
+@pytest.mark.slow
 def test_a_decision_has_its_own_date_and_leaves_the_cause_on_every_page():
     def night(label, **fields):
         return stored_night(label, [timed_cell("c", "2.0.0", 1, 1, "mismatch", **fields)])
@@ -84,6 +87,7 @@ def test_a_decision_has_its_own_date_and_leaves_the_cause_on_every_page():
     assert compare_runs("2020-01-01", "2020-01-02").pairs[0].b.cause == ["It shows in the node n7."]
 
 
+@pytest.mark.slow
 def test_the_release_to_move_to_is_judged_over_all_models():
     def release(version, ratios, statuses=("identical", "close")):
         cells = zip("pq", ratios, statuses, strict=False)
@@ -102,6 +106,7 @@ def test_the_release_to_move_to_is_judged_over_all_models():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("only", [[], ["p"]], ids=["unread", "missing"])
 def test_no_release_is_recommended_while_a_model_is_unchecked(only):
     stored_night("one", [timed_cell("c", "2.0.0", 1, 1, probe=name) for name in "pq"], listed="pq")
@@ -110,6 +115,7 @@ def test_no_release_is_recommended_while_a_model_is_unchecked(only):
     assert "Stay where you are" in words(ort_page())
 
 
+@pytest.mark.slow
 def test_the_matrix_keeps_baselines_apart_and_an_old_pass_out():
     stored_night("one", [timed_cell("latest", "2.0.0", 1, 1)])
     stored_night(
@@ -125,6 +131,7 @@ def test_the_matrix_keeps_baselines_apart_and_an_old_pass_out():
     assert "Move to" not in words(page)
 
 
+@pytest.mark.slow
 def test_times_from_different_moments_are_never_set_against_each_other():
     stored_night("calm", [timed_cell("latest", "2.0.0", 10, 1.02), cell("alone", timings={"latency_ms": 1})])
     stored_night("busy", [timed_cell("latest", "3.0.0", 25.4, 1.06), cell("alone", timings={"latency_ms": 9})])
@@ -158,6 +165,7 @@ def test_one_profiled_call_is_drawn_as_no_comparison():
     assert [trace["x"] for trace in drawn["data"]] == [[100]] and "no comparison" in words(page)
 
 
+@pytest.mark.slow
 def test_a_new_cell_is_not_missing_and_comes_with_its_reason_and_cause():
     stored_night("one", [cell()])
     stored_night("two", [cell(), cell("new", "crash", cause={"summary": ["It shows in the node n7."]})])
@@ -176,6 +184,7 @@ def test_grid_maps_share_a_scale_and_show_the_grid_that_came_out():
     assert dict(zip(transposed[1]["x"], transposed[1]["text"], strict=True)) == {2: "1", 3: "1.5", 4: "→3x2"}
 
 
+@pytest.mark.slow
 def test_a_captures_path_is_shortened_only_where_it_is_shown():
     names = [f"/data/{team}/run 7/saxpy#2 [hopper]" for team in "ab"]
     first, second = stored_night("n", [cell(name, "crash", family="replay") for name in names]).alerts
@@ -187,6 +196,7 @@ def test_a_captures_path_is_shortened_only_where_it_is_shown():
     assert [short_cell(each) for each in ("a/b/1.20.1", "nightly/saxpy#2")] == ["a/b/1.20.1", "nightly/saxpy#2"]
 
 
+@pytest.mark.slow
 def test_an_old_pass_says_that_it_is_old():
     stored_night("n", [cell(finished_at=time.time() - 3 * 86_400)])
     assert '">This is old news' in write_report().read_text()

@@ -72,6 +72,7 @@ def test_the_cache_reads_only_what_is_new_and_never_hides_a_change(monkeypatch):
     check(5)
 
 
+@pytest.mark.slow
 def test_a_series_that_was_not_run_is_missing_on_every_page_and_one_that_left_is_not():
     timed = {"latency_ms": 1.0}
     stored_night("one", [cell("T2x2", family="grid", timings=timed), cell(probe="q"), cell(probe="r")], listed="pqr")
@@ -83,6 +84,7 @@ def test_a_series_that_was_not_run_is_missing_on_every_page_and_one_that_left_is
     assert "Fastest" not in grids.read_text() and figures(grids)[0]["data"][1]["text"] == ["∅"]
 
 
+@pytest.mark.slow
 def test_a_label_that_is_used_again_shows_no_old_pass_as_the_latest():
     def night(label, status, only=()):
         cells = [cell("T2x2", status, family="grid", timings={"latency_ms": 1.0}), cell("e", status, "q", "pte")]
@@ -101,6 +103,7 @@ def test_a_label_that_is_used_again_shows_no_old_pass_as_the_latest():
     assert re.search(r"∅ missing.*≠ mismatch", page.with_name("exports.html").read_text(), re.DOTALL)
 
 
+@pytest.mark.slow
 def test_a_release_that_was_not_run_tonight_and_a_fault_that_is_accepted_say_so():
     facts = {"candidate_version": "1.20.1"}
     [alert] = stored_night("one", [cell(facts=facts), cell("c", "crash", "q", facts=facts)], listed="pq").alerts
@@ -135,6 +138,7 @@ def test_a_wide_sweep_shares_a_row_but_for_its_problems_and_marks_what_a_stock_c
     assert sorted(figures(page.with_name("grids.html"))[0]["data"][1]["text"]) == sorted(["", "/", "!", "†"])
 
 
+@pytest.mark.slow
 def test_lost_files_a_strange_status_and_deleted_runs_cost_only_themselves(home):
     outcome = stored_night("n", [cell(), cell("s", "mismatch", family="stages"), cell("unknown", family="unheard of")])
     Path("out").mkdir()

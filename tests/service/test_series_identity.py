@@ -39,6 +39,7 @@ def test_a_failing_part_whose_file_disappears_is_unverified_until_someone_accept
     assert (run_suite(suite).exit_code, list_alerts()) == (0, [])
 
 
+@pytest.mark.slow
 def test_a_cell_is_gone_only_from_a_probe_that_ran_in_full_and_was_not_edited():
     def night(*names, **settings):
         cells = [cell(name, "unverified" if name == "unlisted" else "identical", family="grid") for name in names]
@@ -51,6 +52,7 @@ def test_a_cell_is_gone_only_from_a_probe_that_ran_in_full_and_was_not_edited():
     assert night("T1x1", edited=True).exit_code == 0
 
 
+@pytest.mark.slow
 def test_a_new_patch_release_and_a_models_new_neighbour_leave_no_cell_gone():
     for names in (["1.23.1"], ["1.23.2"], ["a/1.23.2", "b/1.23.2"], ["a/1.23.3", "b/1.23.3"]):
         cells = [cell(name, cell_parts={"part": name[0]} if "/" in name else {"candidate": name}) for name in names]

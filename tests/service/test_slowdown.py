@@ -57,6 +57,7 @@ def test_false_alerts_are_rare():
     assert sum(len(alerts(times)) for times in quiet) <= 2 * len(quiet) * 100 / 1000
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("step", "least_found", "most_delay"), [(1.10, 0.95, 3), (1.05, 0.60, 8)])
 def test_steps_are_found_soon(step, least_found, most_delay):
     random, delays = np.random.default_rng(1), []
@@ -76,6 +77,7 @@ def test_a_gross_step_needs_little_history_and_three_nights(seed):
     assert indexes(series((1, 5), (2, 3), noise=0.02, seed=seed)) == [None] * 7 + [5]
 
 
+@pytest.mark.slow
 def test_a_step_holds_with_one_index_for_as_long_as_the_series_is_slow():
     times = series((10, 40), (11.5, 170), noise=0.025)
     assert set(indexes(times, first=43)) == {40}
@@ -206,6 +208,7 @@ def test_tigerbeetle_lost_throughput_and_won_it_back():
     assert find_slowdown(times[:80]) is None
 
 
+@pytest.mark.slow
 def test_mozilla_series_with_two_modes_has_no_step():
     assert alerts(real_series("mozilla_runs5")) == []
 

@@ -79,6 +79,7 @@ def test_only_names_a_probe():
         run_suite(write_suite(probe_table()), only=["pads"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_suite_saved_on_windows_in_a_folder_with_accents(encoding, monkeypatch):
     shutil.copytree(CASES / "pad_maxpool", "mes essais/modèles à moi")

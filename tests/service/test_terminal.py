@@ -1,6 +1,7 @@
 """What a person reads: the verdict, what it means, and the worst case."""
 
 import numpy as np
+import pytest
 
 from bitwatch import Tolerance
 from bitwatch.cli.tables import print_outcome
@@ -21,6 +22,7 @@ def printed(capsys, *results, tensors=True):
     return capsys.readouterr().out.splitlines()
 
 
+@pytest.mark.slow
 def test_a_decoder_with_many_cases_fits_one_screen_and_names_every_output_that_fails(capsys):
     """Layers 3 and up fail in 40 cases, most in line 7. The first layer's key fails only in line 8."""
     right = dict.fromkeys(OUTPUTS, np.float32([1, 2]))

@@ -124,6 +124,7 @@ def test_bad_settings_are_refused(settings, words):
         compare(dump("old", a=[1]), "old", **settings)
 
 
+@pytest.mark.slow
 def test_a_long_table_shows_the_stages_around_the_cause():
     for folder in ("old", "new"):
         dump(folder, **{f"s{number}": [1 + (folder == "new" and number == 100)] for number in range(200)})

@@ -238,6 +238,7 @@ def test_empty_and_scalar_stages_cross():
     assert compare(dump("old", a=np.zeros((0, 3)), b=np.float64(2.5), c=np.array([True]))).status == "identical"
 
 
+@pytest.mark.slow
 def test_a_library_that_is_not_there_is_unverified():
     write("import no_such_library_anywhere")
     result = compare(dump("old", a=[1]))

@@ -65,6 +65,7 @@ def test_threads_reach_the_session_and_the_baseline_runs_once_for_all_candidates
     assert results[0].facts["candidate_setup"] == "cpu,threads=3"
 
 
+@pytest.mark.slow
 def test_each_part_of_the_baseline_runs_once_and_one_prefill_serves_all_candidates(loads):
     assert compare_ort(PARTS, RECENT, [RECENT, f"{RECENT},opt=basic"], timing=False).exit_code == 0
     assert [role for role, _ in loads].count("baseline") == 2 + 1

@@ -78,6 +78,7 @@ def test_files_with_other_names_are_paired_in_order():
     assert "paired in order" in findings(result, "outputs")
 
 
+@pytest.mark.slow
 def test_the_model_zoos_folders_are_inputs_and_outputs_on_a_worker_too(tmp_path):
     save_model(TWO.replace("y", "output_1").replace("z", "output_2"))  # as Keras names them
     for number in range(2):
