@@ -1,6 +1,6 @@
 """CPU time and memory of the whole `bitwatch replay` command, against g++ -O2 and the captures' own sizes.
 
-Exits 1 if a target is missed. It needs g++, and about 2 GB of temporary space.
+Exits 1 if a target is missed. It needs g++, nvcc, and about 2 GB of temporary space.
 """
 
 import argparse
@@ -10,18 +10,23 @@ import struct
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
+from bitwatch.probes.replay.capture.corpus import entries_in, find_ptx
+from bitwatch.probes.replay.capture.reader import list_launches, read_launch
 from bitwatch.probes.replay.capture.writer import Buffer, write_launch
+from bitwatch.probes.replay.executor.simulation import Settings, load_module, simulate_launch
 
 from costs import NOT_MAPPED, Cost, run
 
 SAMPLES = Path(__file__).parents[1] / "tests" / "data" / "captures"
 THREADS, ROUNDS, MATRIX = 65_536, 4000, 512
 AGAINST_THE_HOST, AT_TEN_TIMES, AGAINST_THE_CAPTURE = 6, 11, 1.5
+WITH_HAZARDS, MEMORY_WITH_HAZARDS = 3, 2
 
 # The loop of the alu_loop sample, whose every pass is four rounds. Its output is the capture's reference.
 HOST = """
@@ -117,10 +122,36 @@ def memory_rows(folder: Path) -> Iterator[Row]:
         arena, scalars = Buffer(before, after), struct.pack("fi", 2, count)
         write_launch(capture, "saxpy", ptx_of("saxpy"), count // 256, 256, [arena, arena.at(4 * count), scalars])
         peak = replay(capture, status="mismatch" if wrong else "identical", memory=True).peak_bytes
+        without = replay(
+            capture, "--hazards", "off", status="mismatch" if wrong else "identical", memory=True
+        ).peak_bytes
         shutil.rmtree(capture)
         captured = 2 * before.nbytes
         against = f"The capture, {captured / 1e6:,.0f} MB"
         yield name, f"{peak / 1e6:,.0f} MB", against, (peak - start_up) / captured, AGAINST_THE_CAPTURE
+        yield "", "", f"No hazard checks, {without / 1e6:,.0f} MB", peak / without, MEMORY_WITH_HAZARDS
+
+
+def hazard_rows(folder: Path, repeats: int) -> Iterator[Row]:
+    """The simulation's own time, since start-up would flatter the ratio."""
+    source, ptx = Path(__file__).with_name("hazard_kernels.cu"), folder / "kernels.ptx"
+    subprocess.run(["nvcc", "-ptx", "-arch=sm_80", source, "-o", ptx], check=True)
+    x = np.random.default_rng(0).integers(0, 1000, 1 << 22, np.int32)
+    for name in entries_in(ptx.read_text()):
+        size, grid, block = (
+            (MATRIX, (MATRIX // 16,) * 2, (16, 16)) if "matmul" in name else (x.size, x.size // 256, 256)
+        )
+        write_launch(folder / name, name, ptx.read_text(), grid, block, [Buffer(x), Buffer(x), np.int32(size)])
+    for capture in (*(folder / name for name in entries_in(ptx.read_text())), *sorted(folder.glob("matmul-*"))[1:]):
+        launch = read_launch(list_launches(capture)[0])
+        module, seconds = load_module(find_ptx(launch, None)), dict[bool, list[float]]({False: [], True: []})
+        for checks in [False, True] * repeats:
+            started, done = time.process_time(), simulate_launch(launch, module, Settings(hazards=checks))
+            seconds[checks].append(time.process_time() - started)
+            if done.stop or done.hazards:
+                sys.exit(f"{capture.name} is sound, but: {done.stop or done.hazards[0].message}")
+        off, on = min(seconds[False]), min(seconds[True])
+        yield f"Hazard checks, `{capture.name}`", f"{on:.2f} s", f"Without, {off:.2f} s", on / off, WITH_HAZARDS
 
 
 def main() -> int:
@@ -130,7 +161,8 @@ def main() -> int:
     print("| Case | bitwatch | Against | Ratio | Target |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
-        for rows in (arithmetic_rows(folder, repeats), matmul_rows(folder, repeats), memory_rows(folder)):
+        timed = arithmetic_rows(folder, repeats), matmul_rows(folder, repeats), hazard_rows(folder, min(repeats, 3))
+        for rows in (*timed, memory_rows(folder)):
             for name, figure, against, ratio, target in rows:
                 missed |= bool(target and ratio > target)
                 ratios = f"{ratio:.2f} | {target}" if target else " | none"

@@ -61,6 +61,7 @@ def libraries():
         "cub_reduce": BLOCKS[:, :100].sum(axis=1),
         "cub_scan": BLOCKS.cumsum(axis=1),
         "cub_sort": np.sort(X),
+        "grid_sync": X[::-1],
         "cub_histogram": [np.bincount(each % 128, minlength=128) for each in BLOCKS],
         "atomic_references": [X.max(), 512, *(X.max() - X[2:])],
         **dict.fromkeys(["group_copy", "thread_pipeline", "barrier_copy", "block_pipeline"], BLOCKS[:, ::-1]),

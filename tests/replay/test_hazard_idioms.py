@@ -5,6 +5,8 @@ import re
 import numpy as np
 import pytest
 
+from bitwatch.probes.replay.machine.faults import Stop
+
 from replay_support import CUDA_SOURCES, compiled_by_nvcc, needs_nvcc, run_kernel
 
 pytestmark = needs_nvcc
@@ -47,4 +49,8 @@ def test_a_sound_kernel_has_no_hazard(name, options):
 @pytest.mark.parametrize("name", BUGS)
 @pytest.mark.parametrize("options", OPTIONS)
 def test_a_bug_is_reported_as_its_kind(name, options):
-    assert [each.kind for each in hazards_of(f"{name}_bad", options)][:1] == [BUGS[name]]
+    try:
+        kinds = [each.kind for each in hazards_of(f"{name}_bad", options)]
+    except Stop as stop:  # an index may leave shared memory altogether
+        kinds = [stop.kind]
+    assert kinds[:1] == [BUGS[name]]

@@ -72,9 +72,9 @@ def test_device_functions(ptx, name, expected):
 
 @needs_nvcc
 def test_softmax(ptx):
-    rest = *np.int32([4, 128, 100]), np.uint64(0), np.int32(-1), np.uint8(0)
-    out = outputs(ptx, "softmax_warp_forward", np.zeros_like(X), X, *rest, block=(32, 4))[0]
-    np.testing.assert_allclose(out[:, :100], np.exp(X[:, :100]) / np.exp(X[:, :100]).sum(1, keepdims=True), rtol=1e-5)
+    x, rest = X[:, :100].copy(), (*np.int32([4, 100, 100]), np.uint64(0), np.int32(-1), np.uint8(0))
+    out = outputs(ptx, "softmax_warp_forward", np.zeros_like(x), x, *rest, block=(32, 4))[0]
+    np.testing.assert_allclose(out, np.exp(x) / np.exp(x).sum(1, keepdims=True), rtol=1e-5)
 
 
 @needs_nvcc

@@ -93,7 +93,8 @@ class Accesses(dict[Statement, Access]):
             Scope.named_by(statement) if is_strong or instruction in idioms.peeks else Scope.WEAK,
             observes=is_strong and is_used,
             # Code from before the memory model, NVIDIA's own too, fences only on the side that writes.
-            acquires=not words & {"relaxed", "release"},
+            # For sm_100 and later, nvcc writes atomicCAS as .relaxed.
+            acquires="release" not in words and ("relaxed" not in words or "cas" in words),
             releases=bool(words & {"release", "acq_rel"}),
             span=32 if opcode in _AS_A_WARP or (opcode == "tcgen05" and "aligned" in words) else 1,
             queue=queue_of(statement),
@@ -110,7 +111,7 @@ class _Idioms:
     """
 
     def __init__(self, program: Program) -> None:
-        self._instructions = program.instructions
+        self._instructions, self._is_debug = program.instructions, program.layout.module.is_debug
         self._users: dict[int | None, list[Instruction]] = defaultdict(list)
         for each in program.instructions:
             for slot in each.reads + each.guard_slots:
@@ -171,7 +172,8 @@ class _Idioms:
         if swaps and not self._reached(load).isdisjoint(swaps):
             return True
         later = [each for each in atomics if each.statement.line >= load.statement.line]
-        return _address(load) in map(_address, later) and self._only_steers(load)
+        # A debug build has each atomic in a function of its own, where its address has another name.
+        return (self._is_debug or _address(load) in map(_address, later)) and self._only_steers(load)
 
 
 def _adds_floats(statement: Statement) -> bool:

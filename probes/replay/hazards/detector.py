@@ -107,7 +107,7 @@ class Detector(Counting):
         if is_shared:
             self._check_initialised(event, written, load)
             if statement.opcode != "cp":
-                self._check_bounds(event, part, load)
+                self._check_bounds(event, load)
         if queue is Queue.SIGNALLED:
             self._phases.start_copy(event.time)
         if queue in _IN_GROUPS:
@@ -121,7 +121,7 @@ class Detector(Counting):
             return
         access, width = self._check.accesses[statement], words.itemsize * words.shape[1]
         event = self._event(access, part, threads, width, 0, access.queue is not None and not access.scope)
-        self._check_bounds(event, part, None)
+        self._check_bounds(event, None)
         if access.scope:
             self._races.strong_write(event, words)
             self._races.enter_strong_write(event)
@@ -156,7 +156,7 @@ class Detector(Counting):
             )
         written = self._races.strong_write(event, None)
         if part.region is self._memory.shared:
-            self._check_bounds(event, part, None)
+            self._check_bounds(event, None)
             self._check_initialised(event, written, self._atomic)
         if summed and f"order {statement.line}" not in self._batch.state.notes:
             self._check_sum(event, found, operands, summed)
@@ -206,14 +206,18 @@ class Detector(Counting):
             load, Pieces.of(blank)
         )
 
-    def _check_bounds(self, event: Event, part: Part, load: Load | None) -> None:
+    def _check_bounds(self, event: Event, load: Load | None) -> None:
         if not event.access.arrays or event.region is not self._memory.shared:
             return
-        offsets, outside = self._memory.within_block(part, event.threads), np.ones(1, bool)
-        for addresses in map(self._arrays.__getitem__, event.access.arrays):
-            outside = outside & ((offsets - addresses.start).view(np.uint64) > max(0, len(addresses) - event.width))
-        if not outside.any():
+        offsets, arrays = self._memory.shared_addresses, [self._arrays[each] for each in event.access.arrays]
+        lowest, end = offsets.min(), offsets.max() + event.width
+        if any(each.start <= lowest and end <= each.stop for each in arrays):
             return
+        places = np.broadcast_to(offsets, len(event.threads))[:, None] + np.arange(event.width)
+        beyond = np.logical_and.reduce([(places < each.start) | (places >= each.stop) for each in arrays])
+        if not (outside := beyond.any(axis=1)).any():
+            return
+        offsets = places[:, 0]
         row, statement = int(outside.argmax()), event.access.statement
         site, array = self._batch.site(statement, event.threads[row]), event.access.arrays[0]
         offset, names = (
@@ -229,13 +233,8 @@ class Detector(Counting):
         )
         if load is None:
             found.confirm()
-            return
-        # Of a wide load, the words that are still inside are sound.
-        places = offsets[:, None] + np.arange(event.width)
-        beyond = np.logical_and.reduce(
-            [(places < self._arrays[each].start) | (places >= self._arrays[each].stop) for each in event.access.arrays]
-        )
-        found.doubt(load, Pieces.of(beyond))
+        else:
+            found.doubt(load, Pieces.of(beyond))
 
     def shuffle(self, statement: Statement, threads: Array, sources: Array, undefined: Array, values: Array) -> Array:
         load = self.next_load(statement)

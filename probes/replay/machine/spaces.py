@@ -32,6 +32,8 @@ class Memory:
 
     statement: Statement
     """The one that is running."""
+    shared_addresses: Array
+    """Of the last access to shared memory, each from the start of its block's."""
 
     def __init__(
         self,
@@ -192,14 +194,9 @@ class Memory:
             row = int(np.argmax(addresses > np.uint64(size - width))) if size >= width else 0
             where = f"at {int(addresses[row]):#x}, out of bounds of the {size:,} bytes of {space} memory"
             raise Fault(threads[row], "out_of_bounds", f"{verb} {width} bytes {where}")
+        if space == "shared":
+            self.shared_addresses = addresses.view(np.int64)
         return Part(region, None, starts + addresses.view(np.int64))
-
-    def within_block(self, part: Part, threads: Array) -> Array:
-        """The offsets of a part of shared memory, each from the start of its own block's."""
-        if self._cluster_size > 1:
-            return part.offsets % self.shared_stride
-        offsets: Array = part.offsets - self._shared_starts.take(threads)
-        return offsets
 
     def _split(self, keys: Array, space: str, threads: Array, addresses: Array, width: int, verb: str) -> list[Part]:
         parts = []

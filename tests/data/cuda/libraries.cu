@@ -123,3 +123,12 @@ KERNEL(block_pipeline) {
     pipe.consumer_release();
   }
 }
+
+KERNEL(grid_sync) {
+  auto grid = cg::this_grid();
+  out[I] = in[I];
+  grid.sync();
+  unsigned mirrored = out[511 - I];
+  grid.sync();
+  out[I] = mirrored;
+}
