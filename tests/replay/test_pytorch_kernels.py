@@ -94,7 +94,9 @@ def test_batch_norm_sums_up_in_the_last_block(ptx):
     zeros = np.zeros((4, 8), np.float32)
     _, mean, variance, *_ = outputs(ptx, "collect_statistics", x, *zeros[:2], *room, *sizes, np.float32(0), **launch)
     np.testing.assert_allclose([mean, variance], [x.mean(0), x.var(0)], atol=1e-6)
-    summed = outputs(ptx, "backward_reduce", x, x, mean, variance, *zeros, *room, *sizes, **launch)[4]
+    summed = outputs(
+        ptx, "backward_reduce_channels_last_kernelILi4Efff", x, x, mean, variance, *zeros, *room, *sizes, **launch
+    )[4]
     np.testing.assert_allclose(summed, x.sum(0), atol=1e-5)
 
 

@@ -248,7 +248,7 @@ class GlobalShadow(Shadow):
         """Where each thread overwrites just what it read, whatever races with the read also races with the write."""
         for index, read in reversed(list(enumerate(self._recent))):
             fits = (read.width, len(read.offsets), read.offsets[0]) == (width, len(offsets), offsets[0])
-            fits = fits and read.stamps[0] >= since and (offsets[1:] > offsets[:-1]).all()
+            fits = fits and bool(read.stamps[0] >= since and (offsets[1:] > offsets[:-1]).all())
             if fits and (read.offsets == offsets).all() and (read.stamps & THREAD == threads).all():
                 del self._recent[index]
 
