@@ -192,7 +192,7 @@ MMA = "mma.sync.aligned"
         (f"wgmma.mma_async.sync.aligned.m64n8k8.f32.f16.f16 {D4}, %rd0, %rd1, 1, 1, 1, 0, 0", "no shape .m64n8k8"),
         (f"wmma.load.a.sync.aligned.row.m16n16k8.f16 {A4}, [out]", "no matrix A of .f16"),
         (f"ldmatrix.sync.aligned.m8n16.x2.shared.b8x16.b4x16_p64 {B2}, [%r0]", "only with one of .m8n8"),
-        ("tcgen05.mma.cta_group::1.kind::f16 [%r0], %rd0, %rd1, %r1, %p0", "does not have this instruction"),
+        ("tcgen05.mma.sp.cta_group::1.kind::f16 [%r0], %rd0, %rd1, [%r2], %r1, %p0", "products with .sp"),
     ],
     ids=lambda text: text.split()[0],
 )

@@ -278,9 +278,7 @@ def test_im2col_and_a_store_before_the_tensor_s_start_are_refused():
 
 def test_a_box_that_is_used_before_its_mbarrier_says_so_is_a_hazard():
     array = numbered("float32", 8)
-    ran = run_with_maps(
-        re.sub("WAIT0:.*WAIT0;", "", tma_load((0,), 32)), mapped(array, 8), 0 * array, hazards=["race"]
-    )
+    ran = run_with_maps(re.sub("WAIT0:.*WAIT0;", "", tma_load((0,), 32)), mapped(array, 8), 0 * array, hazards=["race"])
     assert len(ran.run.hazards) == 1
 
 
