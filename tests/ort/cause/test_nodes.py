@@ -1,19 +1,24 @@
 """Finding the nodes at fault, on graphs of every form, with real faults of real releases."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
+from typer.testing import CliRunner
 
+from bitwatch.cli import app
 from bitwatch.probes.files.location import download_from_hub
+from bitwatch.probes.ort.cause import investigation
+from bitwatch.probes.ort.session import OrtSession
+from bitwatch.probes.runtimes import time_limit
 
 from support import (
     BAD,
     GOOD,
     RECENT,
     cause_of,
-    cli,
     findings,
     one_cell,
     python_with,
@@ -265,23 +270,28 @@ def test_a_hang_is_traced_back_to_the_pass_behind_it():
     assert (cause["symptom"], cause["nodes"], cause["optimizers"]) == ("hang", ["zero", "count"], ["DivMulFusion"])
 
 
-def test_a_search_that_runs_out_of_time_says_how_far_it_got():
-    # Each load of the candidate takes a second, and the graph needs a dozen.
-    code = "import runpy, sys, time, onnxruntime as o; s = o.set_seed; o.set_seed = lambda n: (time.sleep(1), s(n)); "
-    code += "sys.argv.pop(0); runpy.run_path(sys.argv[0], run_name='__main__')"
-    slow = write_program("slow", f'exec "{python_with(BAD)}" -c "{code}" "$@"')
+def test_a_search_that_runs_out_of_time_says_how_far_it_got(monkeypatch):
+    # By this clock, each load of the candidate takes 100 s and nothing else takes any. The graph needs a dozen.
+    def timed(session, *arguments):
+        clock.now += 100 * (session.role == "candidate")
+        return load(session, *arguments)
+
+    clock, load = SimpleNamespace(now=0, monotonic=lambda: clock.now), OrtSession.open
+    monkeypatch.setattr(OrtSession, "open", timed)
+    for module in (time_limit, investigation):
+        monkeypatch.setattr(module, "time", clock)
     chain = " ".join(f"t{i + 1} = Sin(t{i})" for i in range(2000))
     model = image_model(f"{faulty('low', 't0')} {chain} y = Neg(t2000)")
-    sides = ["--baseline", GOOD, "--candidate", f"python={slow}", "--no-timing"]
-    done = cli("ort", model, *sides, "--explain", "--explain-seconds", 12, "--json")
+    sides = ["--baseline", GOOD, "--candidate", BAD, "--no-timing"]
+    done = CliRunner().invoke(app, ["ort", str(model), *sides, "--explain", "--explain-seconds=1000", "--json"])
     [result] = strict_json(done.stdout)["results"]
     cause = result["cause"]
-    assert (done.returncode, result["status"], cause["unfinished"][0]) == (1, "mismatch", "nodes")
+    assert (done.exit_code, result["status"], cause["unfinished"][0]) == (1, "mismatch", "nodes")
     assert {"pad", "t0"} < set(cause["nodes"])
     assert len(cause["nodes"]) < cause["graph_nodes"] == 2005
     assert cause["summary"][0].startswith("So far it is narrowed down to")
     assert cause["summary"][-1].startswith("Time ran out")
-    assert cause["seconds"] < 20
+    assert cause["seconds"] <= 1100
 
 
 @pytest.mark.full
