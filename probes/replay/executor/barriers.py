@@ -113,7 +113,6 @@ class Barriers:
         if whole_blocks:
             monitor.sync_blocks(np.array(whole_blocks))
         monitor.barrier_leave([each.party for each in released])
-        monitor.barrier_waiting([each.party for each in self.waiting])
         for group in released:
             if cast(Barrier, group.segment.control).vote:
                 lanes, warps = self.batch.lanes(group.depth, group.threads), group.threads >> 5
@@ -186,6 +185,8 @@ class Warps:
             self.waiting += staying
             if going := _joined(going):
                 parties = [(each.segment, self.batch.lanes(each.depth, each.threads)) for each in going]
+                for each, (segment, lanes) in zip(going, parties, strict=True):
+                    lanes.memory.monitor.warp_leave(each.party, self._members(segment, lanes))
                 self._run(parties)
                 for _, lanes in parties:
                     lanes.hand_back()

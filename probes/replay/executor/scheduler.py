@@ -115,6 +115,10 @@ class Scheduler:
                     self._send_ahead(lanes, position)
                     return
             passes[position] += lanes.count
+            if waiting := self._barriers.waiting:
+                lanes.memory.monitor.barrier_waiting([each.party for each in waiting], position, lanes.threads)
+            if self._warps.waiting:
+                lanes.memory.monitor.warp_waiting(position, lanes.threads)
             self._run_steps(segment, lanes)
             if (onward := self._go_on(position, segment, lanes)) is None:
                 return
@@ -183,10 +187,7 @@ class Scheduler:
             return self._park(self._clusters.waiting, segment, lanes)
         meeting = self._barriers if isinstance(control, Barrier) else self._warps
         if not meeting.arrive(segment, lanes):
-            self._park(meeting.waiting, segment, lanes)
-            if meeting is self._barriers:
-                lanes.memory.monitor.barrier_waiting([each.party for each in meeting.waiting])
-            return None
+            return self._park(meeting.waiting, segment, lanes)
         for slot in self.program.dropped_after(segment.last):
             lanes.pop(slot, None)
         return lanes, segment.following

@@ -60,6 +60,8 @@ class Settings:
     watch_hits: int | None = None
     instruments: tuple[Instrument, ...] = ()
     hazards: bool = False
+    ends_first: bool = False
+    """Whether the last block and the first start before the rest, each alone."""
 
 
 @dataclass
@@ -154,10 +156,12 @@ def _run_checked(run: Run, observer: Observer | None) -> None:
         _run(run, observer, monitors)
         return run.state, run.stop
 
-    def again(monitors: Monitors, step_cap: float) -> Outcome:
+    def again(monitors: Monitors, step_cap: float, ends_first: bool) -> Outcome:
         watcher, kept, left_out = run.watcher, len(run.watcher.records), run.watcher.left_out
         state = replace(_fresh_state(run.program, run.blocks), step_cap=step_cap)
-        other = replace(run, state=state, stop=None, settings=replace(run.settings, keep_registers=False))
+        other = replace(
+            run, state=state, stop=None, settings=replace(run.settings, keep_registers=False, ends_first=ends_first)
+        )
         _run(other, None, monitors)
         watcher.records, watcher.left_out = watcher.records[:kept], left_out  # the program has its watchpoints still
         return state, other.stop
@@ -197,7 +201,7 @@ def _run_grid(run: Run, observer: Observer | None, monitors: Monitors | None) ->
             advance(paused.pop(0), math.inf)
 
     with np.errstate(all="ignore"):
-        for some in _batches(program, run.blocks):
+        for some in _batches(program, run.blocks, run.settings.ends_first):
             batch = Batch(program.layout, program.slot_types, some, state, observer)
             if monitors:
                 batch.memory.monitor = monitors(batch)
@@ -210,7 +214,7 @@ def _run_grid(run: Run, observer: Observer | None, monitors: Monitors | None) ->
             resume()
 
 
-def _batches(program: Program, blocks: Sequence[int]) -> Iterator[Array]:
+def _batches(program: Program, blocks: Sequence[int], ends_first: bool) -> Iterator[Array]:
     layout = program.layout
     for what, size, limit in (
         ("shared memory a block", layout.shared_bytes, MAX_SHARED_BYTES),
@@ -227,6 +231,9 @@ def _batches(program: Program, blocks: Sequence[int]) -> Iterator[Array]:
     count = size * max(1, min(most // threads, BATCH_BYTES // block_bytes) // size)
     if size > 1:
         blocks = np.array(blocks)[np.argsort(_cluster_of(layout, np.array(blocks)), kind="stable")].tolist()
+    if ends_first and len(blocks) > size:
+        yield from (np.array(each, np.int64) for each in (blocks[-size:], blocks[:size]))
+        blocks = blocks[size:-size]
     for start in range(0, len(blocks), count):
         yield np.array(blocks[start : start + count], np.int64)
 

@@ -1,6 +1,7 @@
 """How each statement touches memory, in the terms of PTX's memory model."""
 
 import enum
+import re
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,8 +9,10 @@ from functools import cached_property
 
 from bitwatch.probes.replay.executor.program import Program
 from bitwatch.probes.replay.hazards.arrays import arrays_meant
+from bitwatch.probes.replay.machine.controls import Call
 from bitwatch.probes.replay.machine.flow import Instruction
-from bitwatch.probes.replay.ptx.syntax import Brackets, Operand, Statement, Variable
+from bitwatch.probes.replay.ptx.syntax import Brackets, Function, Integer, Operand, Statement, Variable
+from bitwatch.probes.replay.ptx.types import TYPES
 
 
 class Scope(enum.IntEnum):
@@ -80,6 +83,14 @@ class Accesses(dict[Statement, Access]):
         """After a butterfly every lane has the whole sum, and compilers let them all store it."""
         return self._instructions.get(statement) in self._idioms.after_butterflies
 
+    def compared_with(self, statement: Statement) -> bytes:
+        """The bytes of a constant that a load's value is tested for, if there is one."""
+        load = self._instructions.get(statement)
+        if load is None or statement.opcode != "ld" or (value := self._idioms.compared_with(load)) is None:
+            return b""
+        size = next(TYPES[word].size for word in statement.modifiers if word in TYPES)
+        return (value % (1 << 8 * size)).to_bytes(size, "little")
+
     def __missing__(self, statement: Statement) -> Access:
         words, opcode, idioms = set(statement.modifiers), statement.opcode, self._idioms
         instruction = self._instructions.get(statement)
@@ -111,7 +122,8 @@ class _Idioms:
     """
 
     def __init__(self, program: Program) -> None:
-        self._instructions, self._is_debug = program.instructions, program.layout.module.is_debug
+        self._instructions = program.instructions
+        self._idempotent = list(filter(_is_idempotent, program.instructions))
         self._users: dict[int | None, list[Instruction]] = defaultdict(list)
         for each in program.instructions:
             for slot in each.reads + each.guard_slots:
@@ -124,12 +136,13 @@ class _Idioms:
         self.flag_loads = {
             each
             for each in loads
-            if _address(each) in polled or ("volatile" in each.statement.modifiers and self._only_steers(each))
+            if _address(each) in polled or (_is_volatile_beyond_the_block(each) and self._only_steers(each))
         }
         self.peeks = {each for each in loads if atomics and self._is_peek(each, atomics)}
         """A look at a word before an atomic on it, which does no harm if it is out of date."""
-        self.has_flags = bool(self.flag_loads or atomics) or any(
-            _STRONG & {*each.statement.modifiers} for each in loads
+        may_lock = bool(atomics) and any(each.statement.opcode in ("fence", "membar") for each in program.instructions)
+        self.has_flags = (
+            may_lock or bool(self.flag_loads) or any(_STRONG & {*each.statement.modifiers} for each in loads)
         )
 
     @cached_property
@@ -168,16 +181,56 @@ class _Idioms:
         return not any(each.statement.opcode in _STORING and values.intersection(each.reads) for each in reached)
 
     def _is_peek(self, load: Instruction, atomics: list[Instruction]) -> bool:
-        swaps = [each for each in atomics if "cas" in each.statement.modifiers]
-        if swaps and not self._reached(load).isdisjoint(swaps):
+        names = {each.statement.operands[0] for each in self.copies(load)}
+        if any("cas" in each.statement.modifiers and each.statement.operands[2] in names for each in atomics):
             return True
-        later = [each for each in atomics if each.statement.line >= load.statement.line]
-        # A debug build has each atomic in a function of its own, where its address has another name.
-        return (self._is_debug or _address(load) in map(_address, later)) and self._only_steers(load)
+        later = [each for each in self._idempotent if each.statement.line >= load.statement.line]
+        if any(isinstance(each.action, Call) for each in later) and self._passes_address_on(load):
+            return True
+        return _address(load) in map(_address, later) and self._only_steers(load)
+
+    def _passes_address_on(self, load: Instruction) -> bool:
+        users = [each for slot in load.reads for each in self._users[slot]]
+        moves = {one for each in users if each.statement.opcode == "mov" for one in self.copies(each)}
+        users += [each for move in moves for slot in move.writes for each in self._users[slot]]
+        later = [each.statement for each in users if each.statement.line > load.statement.line]
+        return any(each.opcode == "st" and "param" in each.modifiers for each in later)
+
+    def copies(self, load: Instruction) -> set[Instruction]:
+        """It, and the moves that pass its value on unchanged."""
+        found, waiting = {load}, [load]
+        while waiting:
+            users = (each for slot in waiting.pop().writes for each in self._users[slot])
+            new = {each for each in users if each.statement.opcode == "mov"} - found
+            found |= new
+            waiting += new
+        return found
+
+    def compared_with(self, load: Instruction) -> int | None:
+        """A constant other than zero that its value is tested for."""
+        users = [each for copy in self.copies(load) for slot in copy.writes for each in self._users[slot]]
+        tests = sorted(
+            (each.statement for each in users if {"eq", "ne"} & {*each.statement.modifiers}), key=lambda each: each.line
+        )
+        return next(
+            (one.value for each in tests for one in each.operands if isinstance(one, Integer) and one.value), None
+        )
+
+
+def _is_idempotent(instruction: Instruction) -> bool:
+    """Whether it is an atomic that may be skipped or repeated at no cost. A debug build has each in a function."""
+    statement, action = instruction.statement, instruction.action
+    if isinstance(action, Call):
+        return isinstance(action.callee, Function) and bool(re.search("atomic(CAS|Min|Max|Or|And)", action.callee.name))
+    return statement.opcode in ("atom", "red") and bool({"cas", "min", "max", "or", "and"} & {*statement.modifiers})
 
 
 def _adds_floats(statement: Statement) -> bool:
     return statement.opcode in ("add", "sub", "fma", "mul") and statement.modifiers[-1].startswith(("f", "bf"))
+
+
+def _is_volatile_beyond_the_block(load: Instruction) -> bool:
+    return "volatile" in load.statement.modifiers and not any("shared" in word for word in load.statement.modifiers)
 
 
 def _is_shared_or_global(instruction: Instruction, opcode: str) -> bool:

@@ -29,14 +29,17 @@ _IN_GROUPS = (Queue.COPY, Queue.BULK, Queue.WGMMA)
 class HazardCheck:
     """What the batches of one launch share."""
 
-    def __init__(self, program: Program, keeps_all_reads: bool) -> None:
+    def __init__(self, program: Program, is_thorough: bool) -> None:
+        """One that is not thorough leaves out records that are dear and seldom needed, and notices if they were."""
         self.accesses, self.timeline, self.report = Accesses(program), Timeline(), Report()
-        self.divergence, self.words = Divergence(program, self.report), Words()
-        self.keeps_all_reads = keeps_all_reads
+        self.divergence, self.words = Divergence(program, self.report), Words(follows_all=is_thorough)
+        self.is_thorough = is_thorough
         self.shadows: dict[Region, GlobalShadow] = {}
 
     @property
     def must_start_again(self) -> bool:
+        if self.words.left_some_out and any(kind == "race" for kind, _ in self.report):
+            return True
         return any(each.forgot_too_much for each in self.shadows.values())
 
     def monitor(self, batch: Batch) -> Monitor:
@@ -53,44 +56,37 @@ class Detector(Counting):
         self._groups = Groups(batch, check.timeline, self._order, self._races)
         self._own_shadows: dict[Region, Shadow] = {}
         self._arrays = batch.layout.shared_arrays
-        self._waiting: Sequence[Party] = ()
         self._visits = np.zeros((len(batch.threads), batch.cluster_size) if batch.cluster_size > 1 else 0, np.int64)
         """For each thread and each rank, the stamp of its last access to that block's shared memory."""
         self._cluster_met = np.zeros(len(batch.threads), np.int64)
+        self._last_access = np.full(len(batch.threads), -1, np.int32)
+        """For each thread, the last segment in which it touched memory while a warp was waiting."""
         batch.memory.local.starts_undefined = True
 
     def _shadow(self, region: Region) -> Shadow:
         check, padded = self._check, self._batch.padded_threads
         if region not in check.shadows and region not in self._own_shadows:
             if region.is_output:
-                check.shadows[region] = GlobalShadow(region, padded, check.keeps_all_reads)
+                check.shadows[region] = GlobalShadow(region, padded, check.is_thorough)
             else:
                 self._own_shadows[region] = Shadow(region, padded)
         return check.shadows[region] if region.is_output else self._own_shadows[region]
 
     def _event(self, access: Access, part: Part, threads: Array, width: int, turn: int, is_pending: bool) -> Event:
         region = part.region
-        if self._waiting:
-            self._check.divergence.check_passing(self._batch, self._waiting, Party(access.statement, threads))
         time = self._order.tick(access, access.span, turn)
         offsets = part.offsets if len(part.offsets) == len(threads) else part.offsets.repeat(len(threads))
         event = Event(access, time, region, self._shadow(region), offsets, width, threads, is_pending)
-        if (
-            self._visits.size
-            and region is self._memory.shared
-            and access.statement.opcode in ("ld", "st", "atom", "red")
-        ):
+        is_plain = access.statement.opcode in ("ld", "st", "atom", "red")
+        if self._visits.size and is_plain and region is self._memory.shared:
             self._visits[threads, offsets // self._memory.shared_stride % self._batch.cluster_size] = event.stamps
         return event
 
     def load(self, statement: Statement, part: Part, threads: Array, words: Array) -> Array:
         if not part.region.writable:
             return words
-        load, access, width = (
-            self.next_load(statement),
-            self._check.accesses[statement],
-            words.itemsize * words.shape[1],
-        )
+        load, access = self.next_load(statement), self._check.accesses[statement]
+        width = words.itemsize * words.shape[1]
         if part.region is self._memory.local:
             self._check_local(load, part, threads, width)
             return words
@@ -247,6 +243,13 @@ class Detector(Counting):
             )
         return values
 
+    def warp_waiting(self, position: int, threads: Array) -> None:
+        if self._check.divergence.accesses[position]:
+            self._last_access[threads] = position
+
+    def warp_leave(self, party: Party, members: Array) -> None:
+        self._check.divergence.check_absent(self._batch, party, members, self._last_access)
+
     def outside_mask(self, statement: Statement, thread: int, mask: int) -> None:
         site = self._batch.site(statement, thread)
         message = f"A wrong mask: {named(site)} is lane {thread & 31}, which its own mask of {mask:#010x} leaves out."
@@ -274,8 +277,8 @@ class Detector(Counting):
     def barrier_complete(self, number: int, waiting: Sequence[int], passing: Sequence[int]) -> None:
         self._order.meet(number, waiting, passing)
 
-    def barrier_waiting(self, parties: Sequence[Party]) -> None:
-        self._waiting = parties
+    def barrier_waiting(self, waiting: Sequence[Party], position: int, threads: Array) -> None:
+        self._check.divergence.check_passing(self._batch, waiting, position, threads)
 
     def barrier_leave(self, parties: Sequence[Party]) -> None:
         self._check.divergence.check_meeting(self._batch, parties)

@@ -1,4 +1,4 @@
-"""Aligned barriers, such as __syncthreads, that not all threads come to together."""
+"""Barriers, such as __syncthreads, and warp-wide instructions that not all threads come to together."""
 
 import functools
 import itertools
@@ -14,6 +14,7 @@ from bitwatch.probes.replay.machine.faults import Site
 from bitwatch.probes.replay.machine.lanes import Batch
 from bitwatch.probes.replay.machine.monitor import Party
 from bitwatch.probes.replay.ptx.syntax import Statement
+from bitwatch.probes.replay.records import HazardKind
 
 
 class Divergence:
@@ -24,6 +25,11 @@ class Divergence:
             for position, segment in enumerate(program.segments)
             for each in segment.instructions
         }
+        statements = [[each.statement for each in segment.instructions] for segment in self._segments]
+        self.accesses = [next(filter(_touches_memory, some), None) for some in statements]
+        """The first of each segment."""
+        self._work = [next((each for each in some if each.guard or _touches_memory(each)), None) for some in statements]
+        """The way out of a kernel has no condition and no access to memory."""
         self._reachable = functools.cache(self._search)
 
     def _unit(self, batch: Batch, statement: Statement) -> int:
@@ -41,15 +47,31 @@ class Divergence:
                 unit = max(units[0], min(32, units[1]))
                 self._compare(batch, first, second, unit, "meet at different barriers, which must be one statement")
 
-    def check_passing(self, batch: Batch, waiting: Sequence[Party], working: Party) -> None:
+    def check_passing(self, batch: Batch, waiting: Sequence[Party], position: int, threads: Array) -> None:
         """Threads may exit while others wait. They may not go round the barrier and on with the work after it."""
-        if (position := self._positions.get(working.statement)) is None:
+        if (work := self._work[position]) is None:
             return
+        working = Party(work, threads)
         for party in waiting:
-            barrier = self._positions[party.statement]
-            if position in self._reachable(barrier) and barrier not in self._reachable(position):
+            if self._is_past(position, party.statement):
                 what = "are on two sides of a barrier that the second went round"
                 self._compare(batch, party, working, self._unit(batch, party.statement), what)
+
+    def check_absent(self, batch: Batch, party: Party, members: Array, last_access: Array) -> None:
+        """The same for the lanes of a mask. They may meet at another statement, so only their exit settles it."""
+        lanes = np.arange(32)
+        warps = np.unique(party.threads >> 5 << 32 | members)
+        named_threads = (32 * (warps >> 32)[:, None] + lanes)[warps[:, None] >> lanes & 1 == 1]
+        gone = named_threads[~batch.alive[named_threads] & (last_access[named_threads] >= 0)]
+        for position in np.unique(last_access[gone]).tolist():
+            if (access := self.accesses[position]) and self._is_past(position, party.statement):
+                working = Party(access, gone[last_access[gone] == position])
+                what = "are in one mask, but the second never comes to the first's statement"
+                self._compare(batch, party, working, 32, what)
+
+    def _is_past(self, position: int, statement: Statement) -> bool:
+        meeting = self._positions[statement]
+        return position in self._reachable(meeting) and meeting not in self._reachable(position)
 
     def _search(self, start: int) -> frozenset[int]:
         found, waiting = set[int](), [start]
@@ -62,13 +84,18 @@ class Divergence:
 
     def _compare(self, batch: Batch, first: Party, second: Party, unit: int, what: str) -> None:
         statements = frozenset([first.statement, second.statement])
-        if unit == 1 or ("barrier", statements) in self._report:
+        kind: HazardKind = "barrier" if first.statement.opcode in ("bar", "barrier") else "shuffle"
+        if unit == 1 or (kind, statements) in self._report:
             return
         _, ours, theirs = np.intersect1d(first.threads // unit, second.threads // unit, return_indices=True)
         if len(ours):
             sites = [_site(batch, first, ours), _site(batch, second, theirs)]
-            message = f"A divergent barrier: {named(sites[0])} and {named(sites[1])} {what}."
-            self._report.add("barrier", statements, message, sites).confirm()
+            message = f"A divergent {'barrier' if kind == 'barrier' else 'warp'}: {named(sites[0])} and {named(sites[1])} {what}."
+            self._report.add(kind, statements, message, sites).confirm()
+
+
+def _touches_memory(statement: Statement) -> bool:
+    return statement.opcode in ("ld", "st", "atom", "red") and "param" not in statement.modifiers
 
 
 def _site(batch: Batch, party: Party, rows: Array) -> Site:

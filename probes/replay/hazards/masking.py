@@ -17,7 +17,8 @@ from bitwatch.probes.replay.ptx.syntax import Statement
 from bitwatch.probes.replay.records import Hazard
 
 Monitors = Callable[[Batch], Monitor]
-_THE_OTHER_VALUE, _EACH_IN_TURN = -1, -2
+Constants = Callable[[Statement], bytes]
+_THE_OTHER_VALUE, _EACH_IN_TURN, _WHAT_IS_TESTED_FOR = -1, -2, -3
 # As floats of any width: NaN, which survives a product with zero; and a large number of each sign, one of which
 # survives a maximum or a minimum. As integers: -1, and large ones of each sign.
 _FILLS = (0xFF, 0x7B, 0xFB)
@@ -38,9 +39,11 @@ class Counting(Monitor):
 
 
 class _Poisoner(Counting):
-    def __init__(self, batch: Batch, doubts: dict[Load, list[Pieces | Overwritten]], fill: int) -> None:
+    def __init__(
+        self, batch: Batch, doubts: dict[Load, list[Pieces | Overwritten]], fill: int, constants: Constants
+    ) -> None:
         super().__init__(batch)
-        self._doubts, self._fill = doubts, fill
+        self._doubts, self._fill, self._constants = doubts, fill, constants
 
     def load(self, statement: Statement, part: Part, threads: Array, words: Array) -> Array:
         if not part.region.writable:
@@ -59,55 +62,72 @@ class _Poisoner(Counting):
         if load not in self._doubts:
             return words
         data = np.broadcast_to(words, (len(threads), words.shape[1])).copy().view(np.uint8)
+        fills = self._fills(load.statement, data)
         for doubt in self._doubts[load]:
             if isinstance(doubt, Overwritten):
-                self._overwrite(data, offsets[:, None] + np.arange(data.shape[1]), threads, doubt)
-            elif doubt.shape[0] == len(data) and self._fill != _THE_OTHER_VALUE:
+                self._overwrite(
+                    data,
+                    data if self._fill == _WHAT_IS_TESTED_FOR else fills,
+                    offsets[:, None] + np.arange(data.shape[1]),
+                    threads,
+                    doubt,
+                )
+            elif doubt.shape[0] == len(data):
                 flags = np.unpackbits(doubt.bits, count=int(np.prod(doubt.shape))).view(bool).reshape(doubt.shape)
-                np.copyto(data.reshape(*doubt.shape, -1), self._fills(len(data))[:, :, None], where=flags[:, :, None])
+                np.copyto(data, fills, where=flags.repeat(data.shape[1] // flags.shape[1], axis=1))
         return data.view(words.dtype)
 
-    def _fills(self, rows: int) -> Array:
-        fills = np.array(_FILLS if self._fill == _EACH_IN_TURN else [self._fill], np.uint8)
-        return np.tile(fills, rows // len(fills) + 1)[:rows, None]
+    def _fills(self, statement: Statement, data: Array) -> Array:
+        """It broadcasts to the data."""
+        if self._fill == _EACH_IN_TURN:
+            return np.tile(np.array(_FILLS, np.uint8), len(data) // len(_FILLS) + 1)[: len(data), None]
+        if self._fill == _WHAT_IS_TESTED_FOR and (constant := self._constants(statement)):
+            return np.resize(np.frombuffer(constant, np.uint8), data.shape[1])
+        return np.full(1, self._fill, np.uint8) if self._fill >= 0 else data
 
-    def _overwrite(self, data: Array, places: Array, threads: Array, doubt: Overwritten) -> None:
+    def _overwrite(self, data: Array, fills: Array, places: Array, threads: Array, doubt: Overwritten) -> None:
         width = doubt.data.shape[1]
         written = (doubt.offsets[:, None] + np.arange(width)).ravel()
         order = np.argsort(written)
         found = order[np.minimum(np.searchsorted(written, places, sorter=order), len(order) - 1)]
         hit = (written[found] == places) & (doubt.writers[found // width] != threads[:, None])
-        new = doubt.data.ravel()[found] if self._fill == _THE_OTHER_VALUE else self._fills(len(data))
+        new = doubt.data.ravel()[found] if self._fill == _THE_OTHER_VALUE else fills
         np.copyto(data, new, where=hit)
 
 
-def real_hazards(report: Report, changes_outcome: Callable[[Monitors], bool] | None) -> list[Hazard]:
+def real_hazards(
+    report: Report, constants: Constants, changes_outcome: Callable[[Monitors], bool] | None
+) -> list[Hazard]:
     """`changes_outcome` runs the launch again. It is None for one that did not finish, which has no outcome."""
     doubtful = [each for each in report.in_order() if not each.is_certain]
     if changes_outcome and doubtful:
-        for each in _mattering(doubtful, changes_outcome):
+        for each in _mattering(doubtful, constants, changes_outcome):
             each.is_certain = True
     return [each.hazard for each in report.in_order() if each.is_certain]
 
 
-def _mattering(doubtful: list[Suspicion], changes_outcome: Callable[[Monitors], bool]) -> list[Suspicion]:
+def _mattering(
+    doubtful: list[Suspicion], constants: Constants, changes_outcome: Callable[[Monitors], bool]
+) -> list[Suspicion]:
     def matter(some: Sequence[Suspicion], fill: int) -> bool:
         doubts = defaultdict[Load, list[Pieces | Overwritten]](list)
         for load, what in (pair for each in some for pair in each.loads.items()):
             doubts[load] += what
-        return changes_outcome(lambda batch: _Poisoner(batch, doubts, fill))
+        return changes_outcome(lambda batch: _Poisoner(batch, doubts, fill, constants))
 
-    for fill in _fills(doubtful):
+    for fill in _fills(doubtful, constants):
         if matter(doubtful, fill):
             alone = [each for each in doubtful[:_MOST_TRIED_ALONE] if len(doubtful) == 1 or matter([each], fill)]
             return alone or doubtful[_MOST_TRIED_ALONE:] or doubtful
     return []
 
 
-def _fills(doubtful: list[Suspicion]) -> Iterator[int]:
+def _fills(doubtful: list[Suspicion], constants: Constants) -> Iterator[int]:
     yield from [_EACH_IN_TURN] if all(each.pieces >= _MANY_PIECES for each in doubtful) else _FILLS
     # Memory that nothing wrote is zero already.
     if any(each.hazard.kind in ("race", "out_of_bounds") for each in doubtful):
         yield 0
     if any(isinstance(one, Overwritten) for each in doubtful for what in each.loads.values() for one in what):
         yield _THE_OTHER_VALUE
+    if any(map(constants, {load.statement for each in doubtful for load in each.loads})):
+        yield _WHAT_IS_TESTED_FOR

@@ -119,7 +119,7 @@ class Races:
         """
         shadow, whole = event.shadow, event
         for stamps, some in self._against_strong(event, shadow.strong_writes):
-            self._confirm(event, stamps, some)
+            self._confirm(event, stamps, some & ~self._follows_last_ticket(event))
         written = shadow.writes.at(event.offsets, event.width)
         if written is not None and written.any():
             old = event.region.read(event.offsets, words.dtype, words.shape[1])[0]
@@ -143,6 +143,16 @@ class Races:
         self._within(event, words)
         return event
 
+    def _follows_last_ticket(self, event: Event) -> Array:
+        """An atomic whose result is used has seen all before it, so the last to take a ticket may reset the count."""
+        latest = event.shadow.strong_writes.at(event.offsets, event.width)
+        assert latest is not None
+        if event.region is self._shared:
+            return np.zeros(1, bool)
+        times, racing = latest >> TIME_SHIFT, self._unordered(event, event.shadow.strong_writes, latest)
+        is_seen = np.isin(times, [each for each in np.unique(times[times > 0]) if self._timeline.access(each).observes])
+        return is_seen if racing is None else is_seen & ~racing
+
     def _within(self, event: Event, words: Array) -> None:
         """Threads that store to one place in this very statement."""
         offsets = event.offsets
@@ -157,7 +167,8 @@ class Races:
         kept, statement = words.take(left, axis=0), event.access.statement
         if (differs := lost & ~_same_rows(kept, words)).any():
             in_one_block = (event.threads // self._padded == event.threads[left] // self._padded).all()
-            if in_one_block and self._accesses.stores_butterfly_sum(statement) and differ_by_rounding(kept, words):
+            is_sum = in_one_block and self._accesses.stores_butterfly_sum(statement)
+            if is_sum and differ_by_rounding(kept, words, event.threads >> 5 == event.threads[left] >> 5):
                 self._batch.state.notes[f"order {statement.line}"] = (
                     f"At {self._batch.site(statement, 0).place}, threads store one sum to one place, each having "
                     "added it up in its own order. Its last bits depend on whose stays."
@@ -268,6 +279,9 @@ class Races:
     def _doubt_earlier_reads(self, event: Event, stamps: Array, racing: Array, words: Array | None) -> None:
         timeline, piece = self._timeline, event.width // stamps.shape[1]
         data = np.zeros((len(stamps), event.width), np.uint8) if words is None else _bytes(words)
+        # In any schedule someone stores first, and has then read the old value.
+        _, firsts, places = np.unique(event.offsets, return_index=True, return_inverse=True)
+        earliest = event.threads[firsts][places]
         for suspicion, some in self._by_statement(event, stamps, racing):
             rows, columns = np.nonzero(some)
             times = stamps[rows, columns] >> TIME_SHIFT
@@ -277,7 +291,7 @@ class Races:
                     break
                 row, column, batch = rows[times == time], columns[times == time], timeline.batch(time)
                 load = Load(int(timeline.blocks[batch][0]), timeline.access(time).statement, timeline.turns[time])
-                writers = event.threads[row] if batch == self._order.number else np.full(len(row), -1)
+                writers = earliest[row] if batch == self._order.number else np.full(len(row), -1)
                 new = data.reshape(*stamps.shape, -1)[row, column]
                 suspicion.doubt(load, Overwritten(event.offsets[row] + column * piece, new, writers))
 

@@ -1,6 +1,7 @@
 """The search for a launch's hazards, which may take more than one run of it."""
 
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 
@@ -16,29 +17,49 @@ Outcome = tuple[LaunchState, Stop | None]
 _SPARE_STEPS = 20_000
 
 
+class Rerun(Protocol):
+    def __call__(self, monitors: Monitors, step_cap: float, ends_first: bool) -> Outcome:
+        """From the capture again. With `ends_first`, the last block and the first each run ahead as far as they can."""
+
+
 def find_hazards(
-    program: Program, run: Callable[[Monitors], Outcome], rerun: Callable[[Monitors, float], Outcome]
+    program: Program, run: Callable[[Monitors], Outcome], rerun: Rerun
 ) -> tuple[list[Hazard], Stop | None]:
-    """`run` is the launch itself. `rerun` starts from the capture again, with a cap on its steps.
+    """`run` is the launch itself. Gives also why the launch or the search stopped, if either did."""
 
-    Gives also why the launch or the search stopped, if either did.
-    """
-    check = HazardCheck(program, keeps_all_reads=False)
-    state, stop = run(check.monitor)
-    if check.must_start_again:
-        check = HazardCheck(program, keeps_all_reads=True)
-        state.notes |= rerun(check.monitor, np.inf)[0].notes
-    check.shadows.clear()
+    def check_and_confirm(
+        first: Callable[[Monitors], Outcome], ends_first: bool
+    ) -> tuple[HazardCheck, Outcome, list[Hazard]]:
+        check = HazardCheck(program, is_thorough=False)
+        state, stop = first(check.monitor)
+        if check.must_start_again:
+            check = HazardCheck(program, is_thorough=True)
+            state.notes |= rerun(check.monitor, state.step_cap, ends_first)[0].notes
+        return check, (state, stop), _confirmed(check, (state, stop), rerun, ends_first)
 
-    def changes_outcome(monitors: Monitors) -> bool:
-        other, stopped = rerun(monitors, _SPARE_STEPS + 4 * max(state.most_steps, state.proven_steps))
-        return stopped is not None or _differ(state, other)
-
-    hazards = real_hazards(check.report, None if stop else changes_outcome)
+    check, (state, stop), hazards = check_and_confirm(run, False)
+    if check.words.orders_blocks and program.layout.launch.block_count > 1 and not (hazards or stop):
+        # In lock step, a wait that asks for too little still comes after all that it should have waited for.
+        check, _, hazards = check_and_confirm(lambda monitors: rerun(monitors, _step_cap(state), True), True)
     races = [each for each in hazards if each.kind == "race"]
     if races and check.words.releases > MOST_RELEASES:
         return [each for each in hazards if each not in races], stop or _undecided(races[0])
     return hazards, stop
+
+
+def _confirmed(check: HazardCheck, outcome: Outcome, rerun: Rerun, ends_first: bool) -> list[Hazard]:
+    state, stop = outcome
+    check.shadows.clear()
+
+    def changes_outcome(monitors: Monitors) -> bool:
+        other, stopped = rerun(monitors, _step_cap(state), ends_first)
+        return stopped is not None or _differ(state, other)
+
+    return real_hazards(check.report, check.accesses.compared_with, None if stop else changes_outcome)
+
+
+def _step_cap(state: LaunchState) -> int:
+    return _SPARE_STEPS + 4 * max(state.most_steps, state.proven_steps)
 
 
 def _differ(first: LaunchState, second: LaunchState) -> bool:

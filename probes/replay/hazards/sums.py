@@ -7,7 +7,7 @@ from bitwatch.probes.replay.hazards.stamps import Table
 from bitwatch.probes.replay.ptx.syntax import Statement
 
 _TYPES = {"f16": "float16", "bf16": "bfloat16", "f32": "float32", "f64": "float64"}
-_BFLOAT16_STEP = 2**-7
+_BFLOAT16_STEP, _FEW_FLOAT32_STEPS = 2**-7, 2**-19
 # What is kept for each word.
 _TERMS, _ROUNDED, _CONTENDED, _SEEN = 3, 4, 8, 16
 
@@ -41,10 +41,14 @@ def order_matters(
     return int(hits[0]) if len(hits) else None
 
 
-def differ_by_rounding(first: Array, second: Array) -> bool:
-    """For words that hold floats. A sum may cancel, so the scale is the largest of them all."""
+def differ_by_rounding(first: Array, second: Array, in_one_warp: Array) -> bool:
+    """For words that hold floats. A sum may cancel, so the scale is the largest of them all.
+
+    Two warps may hold parts of a sum that nobody has joined, which are often near each other too.
+    """
     if first.itemsize == 1:
         return False
     ours, theirs = (np.ascontiguousarray(each).view(f"f{first.itemsize}").astype(float) for each in (first, second))
     scale = np.abs(ours[np.isfinite(ours)]).max(initial=0)
-    return bool(((first == second) | (np.abs(ours - theirs) <= scale * _BFLOAT16_STEP)).all())
+    step = np.where(in_one_warp | (first.itemsize == 2), _BFLOAT16_STEP, _FEW_FLOAT32_STEPS)[:, None]
+    return bool(((first == second) | (np.abs(ours - theirs) <= scale * step)).all())

@@ -16,6 +16,7 @@ from bitwatch.probes.replay.machine.memory import Region
 from bitwatch.probes.replay.ptx.syntax import Integer, Statement
 
 MOST_RELEASES = 200_000
+_MOST_WORDS_A_BLOCK = 2
 _WARPGROUP = 128
 
 
@@ -25,6 +26,11 @@ class Words:
 
     flags: dict[Region, dict[tuple[int, int | None], Flag]] = field(default_factory=lambda: defaultdict(dict))
     releases: int = 0
+    follows_all: bool = False
+    left_some_out: bool = False
+    """Atomics on a word for each thread are seldom flags, and slow to follow as such."""
+    orders_blocks: bool = False
+    """Whether any thread has acquired a release."""
 
 
 class Flags:
@@ -43,6 +49,10 @@ class Flags:
         if not may_release and not (flags and (access.observes or replaces)):
             return
         blocks, cleared = event.threads // self._batch.padded_threads, set[int]()
+        most = _MOST_WORDS_A_BLOCK * len(self._batch.blocks)
+        if not self._global.follows_all and len(blocks) > most and len(np.unique(event.offsets << 10 | blocks)) > most:
+            self._global.left_some_out = True
+            return
         for rows in groups_of(event.offsets, blocks):
             offset, block = int(event.offsets[rows[0]]), int(self._batch.blocks[blocks[rows[0]]])
             wide, narrow = (offset, None), (offset, None if is_shared else block)
@@ -55,6 +65,7 @@ class Flags:
                     if scope <= access.scope and (access.releases or order.has_fenced(scope)):
                         order.release(flags.setdefault(key, Flag()), writers, None if access.releases else scope)
             for key in {wide, narrow} & flags.keys() if access.observes else ():
+                words.orders_blocks |= flags[key].count > 0
                 order.acquire(flags[key], flags[key].count, event.threads[rows], not access.acquires)
 
 

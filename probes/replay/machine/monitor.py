@@ -40,6 +40,12 @@ class Monitor:
         """`undefined` flags those whose source takes no part. Gives the values that the threads get."""
         return values
 
+    def warp_waiting(self, position: int, threads: Array) -> None:
+        """These threads are to run the segment at that position, while others wait for lanes of their warps."""
+
+    def warp_leave(self, party: Party, members: Array) -> None:
+        """They have waited for the lanes of their masks, until those came or exited."""
+
     def outside_mask(self, statement: Statement, thread: int, mask: int) -> None:
         pass
 
@@ -58,8 +64,8 @@ class Monitor:
     def barrier_complete(self, number: int, waiting: Sequence[int], passing: Sequence[int]) -> None:
         """Some of a block's warps have met. Those that only arrived are `passing`."""
 
-    def barrier_waiting(self, parties: Sequence[Party]) -> None:
-        """All who now wait at a block's barriers."""
+    def barrier_waiting(self, waiting: Sequence[Party], position: int, threads: Array) -> None:
+        """These threads are to run the segment at that position, while others wait at barriers."""
 
     def barrier_leave(self, parties: Sequence[Party]) -> None:
         pass

@@ -1,9 +1,9 @@
 // Kernels that are sound unless `bad`, and idioms that are always sound. Each runs as 4 blocks of 128 threads on 512
 // random words, with 2,048 words of zeros to write to.
 #define GIVEN const unsigned *in, unsigned *out
-#define BODY(name) __device__ __forceinline__ void name(GIVEN, unsigned t, unsigned b, unsigned i, const bool bad)
+#define BODY(name) template <bool bad> __device__ __forceinline__ void name(GIVEN, unsigned t, unsigned b, unsigned i)
 #define ENTRY(name, as, bad, ...) extern "C" __global__ void __VA_ARGS__ as(GIVEN) { \
-    name(in, out, threadIdx.x, blockIdx.x, blockIdx.x * blockDim.x + threadIdx.x, bad); }
+    name<bad>(in, out, threadIdx.x, blockIdx.x, blockIdx.x * blockDim.x + threadIdx.x); }
 #define TWINS(name, ...) BODY(name); ENTRY(name, name##_ok, false, __VA_ARGS__) ENTRY(name, name##_bad, true, __VA_ARGS__) BODY(name)
 #define SOUND(name) BODY(name); ENTRY(name, name##_ok, false, ) BODY(name)
 #define PAIRS __cluster_dims__(2, 1, 1)
@@ -144,7 +144,73 @@ TWINS(store_after_arriving) {
     }
 }
 
+__device__ __forceinline__ void raise_to(unsigned *most, unsigned value) {
+    for (unsigned old = *most, expected = ~old; old < value && old != expected;)
+        old = atomicCAS(most, expected = old, value);
+}
+TWINS(maximum_by_swapping) {
+    __shared__ unsigned most;
+    if (!t) most = 0;
+    __syncthreads();
+    raise_to(&most, in[i]);
+    if (!bad) __syncthreads();
+    if (!t) raise_to(out, most);
+}
+TWINS(winner_chosen_early) {
+    __shared__ unsigned most;
+    if (!t) most = 0;
+    __syncthreads();
+    atomicMax(&most, in[i]);
+    if (!bad) __syncthreads();
+    if (in[i] == most) out[b] = t;
+}
+TWINS(volatile_sum_cleared_late) {
+    __shared__ volatile unsigned sum;
+    if (!t) sum = 0;
+    if (!bad) __syncthreads();
+    atomicAdd((unsigned *)&sum, in[i]);
+    __syncthreads();
+    out[i] = sum;
+}
+TWINS(sums_of_warps_never_joined) {
+    float sum = 1000 + in[i] % 7;
+    for (int step = 16; step; step /= 2) sum += __shfl_xor_sync(ALL, sum, step);
+    if (t % 32 == 0) out[bad ? b : i / 32] = __float_as_uint(sum);
+}
+
 // Races in global memory
+TWINS(maximum_by_exchanging) {
+    if (in[i] > *out) bad ? atomicExch(out, in[i]) : atomicMax(out, in[i]);
+}
+TWINS(grid_barrier_used_twice) {
+    for (unsigned round = 1; round < 3; round++) {
+        out[512 * (round - 1) + i] = in[i] + (round == 2 ? out[511 - i] : 0);
+        __syncthreads();
+        if (!t) {
+            __threadfence();
+            atomicAdd(out + 2047, 1);
+            while (*(volatile unsigned *)(out + 2047) < gridDim.x * (bad ? 1 : round)) {}
+        }
+        __syncthreads();
+    }
+    out[1024 + i] = out[512 + (i + 128) % 512];
+}
+TWINS(last_block_by_its_index) {
+    if (t) return;
+    out[b] = in[b];
+    __threadfence();
+    out[8 + b] = atomicAdd(out + 1024, 1);
+    if ((bad ? b : out[8 + b]) != gridDim.x - 1) return;
+    out[16] = out[0] + out[1] + out[2] + out[3];
+    out[1024] = 0;
+}
+TWINS(a_flag_for_each_thread) {
+    out[i] = in[i];
+    if (!bad) __threadfence();
+    atomicExch(out + 1024 + i, 1);
+    while (!atomicAdd(out + 1024 + 511 - i, 0)) {}
+    out[512 + i] = out[511 - i];
+}
 TWINS(neighbours_in_place) {
     out[i] = in[i];
     __syncthreads();
@@ -153,6 +219,9 @@ TWINS(neighbours_in_place) {
 TWINS(lost_update) {
     if (t) return;
     if (bad) *out += in[b]; else atomicAdd(out, in[b]);
+}
+TWINS(lost_count) {
+    if (bad) ++*out; else atomicAdd(out, 1);
 }
 TWINS(cleared_by_one_block) {
     if (bad && !i) *out = 0;
@@ -170,25 +239,25 @@ TWINS(ticket_with_no_fence) {
     out[i] = in[i];
     if (!bad) __threadfence();
     __syncthreads();
-    sum_in_the_last_block(in, out, t, b, i, false);
+    sum_in_the_last_block<false>(in, out, t, b, i);
 }
 TWINS(fence_of_one_block) {
     out[i] = in[i];
     __syncthreads();
     if (!t) bad ? __threadfence_block() : __threadfence();
-    sum_in_the_last_block(in, out, t, b, i, false);
+    sum_in_the_last_block<false>(in, out, t, b, i);
 }
 TWINS(fence_before_the_barrier) {
     out[i] = in[i];
     if (!bad || !t) __threadfence();
     __syncthreads();
-    sum_in_the_last_block(in, out, t, b, i, false);
+    sum_in_the_last_block<false>(in, out, t, b, i);
 }
 TWINS(wrong_ticket) {
     out[i] = in[i];
     __threadfence();
     __syncthreads();
-    sum_in_the_last_block(in, out, t, b, i, bad);
+    sum_in_the_last_block<bad>(in, out, t, b, i);
 }
 TWINS(lock_with_no_fence) {
     if (t % 32) return;
@@ -336,6 +405,12 @@ TWINS(histogram_never_cleared) {
     __syncthreads();
     out[i] = bins[t];
 }
+TWINS(flag_never_cleared) {
+    __shared__ unsigned state;
+    if (!t && (!bad || b)) state = in[b];
+    __syncthreads();
+    out[i] = state == 77 ? 1 : 2;
+}
 TWINS(local_array) {
     unsigned counts[16];
 #pragma unroll 1
@@ -387,6 +462,19 @@ TWINS(barrier_gone_round) {
     }
     out[i] = value;
 }
+TWINS(barrier_inside_a_reduction) {
+    __shared__ unsigned s[128];
+    s[t] = in[i];
+    __syncthreads();
+    for (unsigned step = blockDim.x / 2; step; step /= 2) {
+        if (t < step) {
+            s[t] += s[t + step];
+            if (bad) __syncthreads();
+        }
+        if (!bad) __syncthreads();
+    }
+    if (!t) out[b] = s[0];
+}
 TWINS(barrier_in_an_uneven_loop) {
     unsigned sum = 0;
 #pragma unroll 1
@@ -399,6 +487,11 @@ TWINS(barrier_in_an_uneven_loop) {
 
 // Shuffles
 TWINS(source_outside_the_mask) { out[i] = __shfl_xor_sync(t & 16 ? 0xffff0000 : 0xffff, in[i], bad ? 16 : 8); }
+TWINS(full_mask_in_a_branch) {
+    unsigned votes = 0, mask = bad ? ALL : __ballot_sync(ALL, in[i] & 1);
+    if (in[i] & 1) votes = __ballot_sync(mask, in[i] & 2);
+    out[i] = votes;
+}
 TWINS(lane_outside_its_mask) {
     if (t % 32 < 16 || bad) out[i] = __shfl_sync(0xffff, in[i], 0);
 }
@@ -460,6 +553,9 @@ SOUND(swap_loop) {
 }
 SOUND(look_before_an_atomic) {
     if (in[i] > *out) atomicMax(out, in[i]);
+}
+SOUND(flag_set_once) {
+    if (in[i] & 1 && !*out) *out = 1;
 }
 SOUND(queue_of_slots) {
     __shared__ unsigned count, s[128];
