@@ -246,8 +246,6 @@ class Stack:
 
     def __init__(self, program: Program, batch: Batch) -> None:
         self.program, self.batch = program, batch
-        self._callers: dict[int, np.ndarray] = {}
-        """By depth, the segment whose call each thread is in."""
 
     def enter(self, position: int, lanes: Lanes) -> Iterator[tuple[Lanes, int]]:
         call, depth = cast(Call, self.program.segments[position].control), lanes.depth + 1
@@ -257,9 +255,9 @@ class Stack:
         recurses = depth >= len(self.program.signatures)
         if recurses and self.program.layout.frame_end(depth) * len(self.batch.threads) > MAX_RECURSION_BYTES:
             raise Unsupported(f"the stacks of its recursion are over the limit of {MAX_RECURSION_BYTES >> 20} MiB")
-        if depth not in self._callers:
-            self._callers[depth] = np.zeros(len(self.batch.threads), np.int32)
-        self._callers[depth][lanes.threads] = position
+        if depth not in self.batch.callers:
+            self.batch.callers[depth] = np.zeros(len(self.batch.threads), np.int32)
+        self.batch.callers[depth][lanes.threads] = position
         for function, caller in self._callees(call, lanes):
             signature, callee = self.program.signatures[function], self.batch.lanes(depth, caller.threads)
             for actual, formal in ((call.arguments, signature.parameters), (call.results, signature.results)):
@@ -282,7 +280,7 @@ class Stack:
             yield function, lanes.part(np.flatnonzero(addresses == address))
 
     def leave(self, position: int, lanes: Lanes) -> Iterator[tuple[Lanes, int]]:
-        function, sites = self.program.segments[position].function, self._callers[lanes.depth][lanes.threads]
+        function, sites = self.program.segments[position].function, self.batch.callers[lanes.depth][lanes.threads]
         for site in np.unique(sites).tolist():
             segment, callee = self.program.segments[site], lanes.part(np.flatnonzero(sites == site))
             caller = self.batch.lanes(lanes.depth - 1, callee.threads)

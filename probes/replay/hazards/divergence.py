@@ -53,7 +53,7 @@ class Divergence:
             return
         working = Party(work, threads)
         for party in waiting:
-            if self._is_past(position, party.statement):
+            if self._is_past(batch, position, party):
                 what = "are on two sides of a barrier that the second went round"
                 self._compare(batch, party, working, self._unit(batch, party.statement), what)
 
@@ -64,14 +64,17 @@ class Divergence:
         named_threads = (32 * (warps >> 32)[:, None] + lanes)[warps[:, None] >> lanes & 1 == 1]
         gone = named_threads[~batch.alive[named_threads] & (last_access[named_threads] >= 0)]
         for position in np.unique(last_access[gone]).tolist():
-            if (access := self.accesses[position]) and self._is_past(position, party.statement):
+            if (access := self.accesses[position]) and self._is_past(batch, position, party):
                 working = Party(access, gone[last_access[gone] == position])
                 what = "are in one mask, but the second never comes to the first's statement"
                 self._compare(batch, party, working, 32, what)
 
-    def _is_past(self, position: int, statement: Statement) -> bool:
-        meeting = self._positions[statement]
-        return position in self._reachable(meeting) and meeting not in self._reachable(position)
+    def _is_past(self, batch: Batch, position: int, party: Party) -> bool:
+        """Threads that wait in a device function stand, in the kernel, at the call that led there."""
+        places, own = [self._positions[party.statement]], self._segments[position].function
+        if self._segments[places[0]].function is not own and own is batch.layout.entry:
+            places = np.unique(batch.callers[1][party.threads]).tolist()
+        return all(position in self._reachable(each) and each not in self._reachable(position) for each in places)
 
     def _search(self, start: int) -> frozenset[int]:
         found, waiting = set[int](), [start]
@@ -90,7 +93,8 @@ class Divergence:
         _, ours, theirs = np.intersect1d(first.threads // unit, second.threads // unit, return_indices=True)
         if len(ours):
             sites = [_site(batch, first, ours), _site(batch, second, theirs)]
-            message = f"A divergent {'barrier' if kind == 'barrier' else 'warp'}: {named(sites[0])} and {named(sites[1])} {what}."
+            title = "A divergent barrier" if kind == "barrier" else "A divergent warp"
+            message = f"{title}: {named(sites[0])} and {named(sites[1])} {what}."
             self._report.add(kind, statements, message, sites).confirm()
 
 

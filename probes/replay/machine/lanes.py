@@ -107,6 +107,8 @@ class Batch:
         self.memory = Memory(state, len(blocks), self.padded_threads, layout.shared_bytes, self.cluster_size, watcher)
         self.cluster_phases = np.zeros(len(self.threads), np.int32)
         """How often each thread has arrived at its cluster's barrier."""
+        self.callers: dict[int, Array] = {}
+        """By depth, the segment whose call each thread is in."""
         self.extras: dict[str, Any] = {}
         """State that only some instructions have, by a name of their choosing. Each has a `finish()`."""
         self.frames: list[Lanes] = []
