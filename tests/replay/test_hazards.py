@@ -1,6 +1,8 @@
 """Hazards as a user meets them: the status, the cause, the findings and the three modes."""
 
+import gc
 import json
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import pytest
 from bitwatch import UserError, simulate
 from bitwatch.probes.replay.executor import simulation
 from bitwatch.probes.replay.hazards import search, stamps, synchronisation
+from bitwatch.probes.replay.machine.lanes import Batch
 
 from replay_results import capture, constant, output, ptx_of, replayed
 from replay_support import CAPTURES, kernel, line_of, run_kernel
@@ -89,6 +92,17 @@ def test_a_race_between_blocks_that_are_simulated_apart(writer, narrow_times, mo
     @%p2 ld.global.u32 %r1, [out+262140]; st.global.u32 [out_i], %r1;"""
     [race] = hazards(body, 40, 1024)
     assert {each.block[0] for each in race.sites} == {writer, 32 - writer * 32 // 39}
+
+
+def test_a_batch_is_freed_with_no_help_from_the_collector(monkeypatch):
+    batches = weakref.WeakSet()
+    monkeypatch.setattr(Batch, "close", lambda batch, close=Batch.close: (batches.add(batch), close(batch)))
+    gc.disable()
+    try:
+        assert hazards("st.global.u32 [out_i], i;", 40, 1024) == []
+        assert not batches
+    finally:
+        gc.enable()
 
 
 def test_the_same_thread_of_another_batch_is_another_thread():

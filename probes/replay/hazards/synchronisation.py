@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 
@@ -138,7 +139,7 @@ class Groups:
 
     def __init__(self, batch: Batch, timeline: Timeline, order: Order, races: Races) -> None:
         self._timeline, self._order, self._races, self._size = timeline, order, races, len(batch.threads)
-        self._committed: dict[Queue | None, Array] = defaultdict(lambda: np.zeros(self._size, np.int32))
+        self._committed: dict[Queue | None, Array] = defaultdict(partial(np.zeros, self._size, np.int32))
         self._under_way: dict[Queue | None, list[_UnderWay]] = defaultdict(list)
 
     def start(self, event: Event, writes: bool) -> None:

@@ -27,7 +27,7 @@ def apply_hazards(verdict: Verdict, run: Run, mode: HazardMode, prefix: str = ""
     texts = {each.ptx_line: each.ptx for each in first.sites}
     return ReplayCause(
         kind=first.kind,
-        summary=[first.message, *(f"Line {line} is: {one_line(text, 200)}" for line, text in sorted(texts.items()))],
+        summary=[f"PTX line {line} is: {one_line(text, 200)}" for line, text in sorted(texts.items())],
         key=hashlib.sha256(f"{run.launch.kernel} {first.kind} {lines}".encode()).hexdigest()[:16],
         ptx_file=str(run.program.layout.module.path),
         ptx_lines=lines,
