@@ -94,6 +94,13 @@ def test_a_race_between_blocks_that_are_simulated_apart(writer, narrow_times, mo
     assert {each.block[0] for each in race.sites} == {writer, 32 - writer * 32 // 39}
 
 
+def test_each_further_run_starts_from_the_variables_of_the_capture():
+    body = """.shared .u32 s; ld.shared.u32 %r1, [s]; and.b32 %r1, %r1, 0;
+    atom.global.add.u32 %r2, [count], 1; add.u32 %r1, %r1, %r2; st.global.u32 [out_i], %r1;"""
+    ran = run_kernel(kernel(body, top=".global .u32 count = 5;"), COUNTS, hazards=True)
+    assert (ran.run.hazards, ran.arrays[0].tolist()) == ([], list(range(5, 37)))
+
+
 def test_a_batch_is_freed_with_no_help_from_the_collector(monkeypatch):
     batches = weakref.WeakSet()
     monkeypatch.setattr(Batch, "close", lambda batch, close=Batch.close: (batches.add(batch), close(batch)))

@@ -212,8 +212,9 @@ class Layout:
         """Global memory as the launch finds it. A page of an allocation is read when touched, and copied if written."""
         arguments = np.frombuffer(self.launch.arguments, np.uint8)
         regions = [Region("the parameters", self._arguments_at, arguments, writable=False)]
-        for variable, data in self._initial.items():
+        for variable, initial in self._initial.items():
             writable = variable.space == "global"
+            data = initial.copy() if variable.initial else np.zeros(len(initial), np.uint8)
             regions.append(Region(variable.name, self._addresses[variable], data, writable, is_output=writable))
             regions[-1].starts_undefined = variable in self.unrecorded
         for each in self.launch.allocations:
