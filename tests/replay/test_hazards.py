@@ -101,6 +101,14 @@ def test_each_further_run_starts_from_the_variables_of_the_capture():
     assert (ran.run.hazards, ran.arrays[0].tolist()) == ([], list(range(5, 37)))
 
 
+@pytest.mark.parametrize(("last", "status"), [("%r1", "identical"), ("i", "crash")])
+def test_a_crash_in_another_order_of_blocks_counts(last, status):
+    body = f"""st.global.u32 [out_i], 1; fence.gpu; atom.global.add.u32 %r1, [out+16], 1;
+    setp.gt.u32 %p1, %r1, 9; @%p1 ret; setp.ne.u32 %p1, {last}, 3; @%p1 ret;
+    ld.global.u32 %r2, [out]; setp.eq.u32 %p2, %r2, 0; @%p2 trap;"""
+    assert replayed(capture(body, output(np.uint32([1, 1, 1, 1, 4])), grid=4, block=1)).status == status
+
+
 def test_a_batch_is_freed_with_no_help_from_the_collector(monkeypatch):
     batches = weakref.WeakSet()
     monkeypatch.setattr(Batch, "close", lambda batch, close=Batch.close: (batches.add(batch), close(batch)))

@@ -40,7 +40,11 @@ def find_hazards(
     check, (state, stop), hazards = check_and_confirm(run, False)
     if check.words.orders_blocks and program.layout.launch.block_count > 1 and not (hazards or stop):
         # In lock step, a wait that asks for too little still comes after all that it should have waited for.
-        check, _, hazards = check_and_confirm(lambda monitors: rerun(monitors, _step_cap(state), True), True)
+        check, (_, later), hazards = check_and_confirm(lambda monitors: rerun(monitors, _step_cap(state), True), True)
+        if later and later.is_crash:
+            stop = Stop(
+                later.kind, f"{later.message} That happens when the last block and the first go ahead.", later.site
+            )
     races = [each for each in hazards if each.kind == "race"]
     if races and check.words.releases > MOST_RELEASES:
         return [each for each in hazards if each not in races], stop or _undecided(races[0])
