@@ -85,7 +85,7 @@ class Run:
 
     @property
     def is_whole_grid(self) -> bool:
-        return len(self.blocks) == self.launch.block_count
+        return self.state.is_whole_grid
 
     @property
     def instruction_mix(self) -> dict[str, int]:
